@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# CuPy has a build for each CUDA generation. The driver says which it supports, if there is one.
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
+GPU_EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda,cuda13))
+COMMA := ,
+
+.PHONY: demo test lint bench
+
+demo: .venv/installed
+	$(BIN)/loadgen demo
+
+test: lint
+	$(BIN)/pytest
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed-dev
+	$(BIN)/python -m benchmarks.speed
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "loadgen needs Python 3.11 or newer: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.$(if $(GPU_EXTRA),[$(GPU_EXTRA)])'
+	touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[dev$(if $(GPU_EXTRA),$(COMMA)$(GPU_EXTRA))]'
+	touch $@ .venv/installed

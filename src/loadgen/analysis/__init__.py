@@ -1,0 +1,1 @@
+"""Thresholds and comparisons: a Run in, verdicts out."""

@@ -1,0 +1,1 @@
+"""Commands, the flags that build a Plan, and exit codes."""

@@ -1,0 +1,1 @@
+"""Fetches and starts a real Triton, with a few small models."""

@@ -1,0 +1,20 @@
+"""The two ways things go wrong: an error ends the run, a failure is counted."""
+
+from dataclasses import dataclass
+
+# Causes of our own. The others are the server's status, such as `http_400` or `grpc_internal`.
+CONNECTION = "connection"
+TIMEOUT = "timeout"
+BAD_REPLY = "bad_reply"
+
+
+class LoadgenError(Exception):
+    """Says what happened, with the values, and what to do. Shown to the user without a traceback."""
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """Why one request did not succeed."""
+
+    cause: str
+    message: str

@@ -1,0 +1,1 @@
+"""What a model takes, and the requests that are built for it."""

@@ -1,0 +1,50 @@
+"""Requests as plain values, built once and the same for every way of sending them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Place:
+    """A part of a shared-memory region."""
+
+    region: str
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Data is in KServe's raw form: little-endian, row-major, and a 4-byte length before each BYTES element."""
+
+    name: str
+    datatype: str
+    shape: tuple[int, ...]  # As it is sent, with any batch dimension.
+    chunks: tuple[bytes, ...] = ()  # One for each item of a batch, so that requests can share the steps of a file.
+    place: Place | None = None  # Where the data is instead, when it is in shared memory.
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.chunks))
+
+    @property
+    def data(self) -> bytes:
+        return b"".join(self.chunks)
+
+    def __str__(self) -> str:
+        return f"{self.datatype}[{','.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class Request:
+    inputs: tuple[Tensor, ...]
+    expected: tuple[Tensor, ...] = ()  # Outputs to validate. Their shapes may be unknown: compare them flat.
+    origin: str = ""  # For messages, such as "data.json, step 3".
+    at_ms: float | None = None  # When a fixed schedule sends it.
+
+
+@dataclass(frozen=True)
+class Workload:
+    requests: tuple[Request, ...]
+    streams: tuple[range, ...]  # Of indexes into the requests. A sequence follows one; other loads cycle through all.
+    steps: int | None = None  # In the first stream of the data files. None for generated data.
+    warnings: tuple[str, ...] = ()

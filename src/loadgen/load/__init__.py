@@ -1,0 +1,1 @@
+"""Workers that hold a load and time it. Nothing here knows a protocol."""

@@ -1,0 +1,34 @@
+"""What a worker saw over a stretch of time, in a form that adds up."""
+
+from collections import Counter
+from dataclasses import dataclass, field, fields
+
+from loadgen.histogram import EMPTY, Histogram
+
+
+@dataclass(frozen=True)
+class Samples:
+    duration_ns: int = 0  # From the last completion before the stretch to the last in it, so no request is cut.
+    wall_ns: int = 0
+    latency: Histogram = EMPTY  # Of successes.
+    first_response: Histogram = EMPTY
+    response_gap: Histogram = EMPTY
+    lag: Histogram = EMPTY  # From due to sent, of every request that an open loop sent.
+    responses: int = 0
+    sequences: int = 0  # Those that ended.
+    errors: Counter[str] = field(default_factory=Counter)
+    messages: dict[str, str] = field(default_factory=dict)  # The first for each cause.
+    send_ns: int = 0
+    recv_ns: int = 0
+    cpu_ns: int = 0
+
+    def __add__(self, later: "Samples") -> "Samples":
+        sums = {name: getattr(self, name) + getattr(later, name) for name in _ADDED}
+        return Samples(**sums, messages=later.messages | self.messages)
+
+    @property
+    def completions(self) -> int:
+        return self.latency.count + self.errors.total()
+
+
+_ADDED = [each.name for each in fields(Samples) if each.name != "messages"]

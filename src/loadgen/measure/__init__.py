@@ -1,0 +1,1 @@
+"""The concurrency manager: levels, windows, the stabilizer and server statistics."""

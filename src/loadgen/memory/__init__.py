@@ -1,0 +1,1 @@
+"""System and CUDA shared memory."""

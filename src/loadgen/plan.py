@@ -1,0 +1,184 @@
+"""What to measure. A plan is saved in every result file, so a field keeps its name and meaning once released."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+Protocol = Literal["http", "grpc"]
+TensorFormat = Literal["binary", "json"]
+LoadMode = Literal["concurrency", "rate", "intervals", "schedule", "periodic"]
+Parameter = bool | int | float | str
+
+HIDDEN = "(hidden)"
+DEFAULT_PERCENTILES = (50.0, 90.0, 95.0, 99.0)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    host: str = "localhost"
+    port: int = 8000
+    secure: bool = False
+    prefix: str = ""  # What a proxy expects before /v2, such as "/triton".
+
+    @property
+    def authority(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def __str__(self) -> str:
+        return self.authority + self.prefix
+
+
+@dataclass(frozen=True)
+class Tls:
+    ca_file: str | None = None
+    certificate_file: str | None = None
+    key_file: str | None = None
+    verify_peer: bool = True
+    verify_host: bool = True
+    server_name: str | None = None
+
+
+@dataclass(frozen=True)
+class Connection:
+    """How every call reaches the server, control calls included."""
+
+    protocol: Protocol = "http"
+    endpoints: tuple[Endpoint, ...] = (Endpoint(),)
+    tls: Tls = Tls()
+    headers: dict[str, str] = field(default_factory=dict, repr=False)  # Names in lower case. Values are secrets.
+    timeout_s: float = 60.0
+
+
+@dataclass(frozen=True)
+class Transport:
+    """How inference requests and their tensors travel."""
+
+    client: Literal["loadgen", "tritonclient"] = "loadgen"
+    streaming: bool = False
+    input_format: TensorFormat | None = None  # None is binary where the server takes it.
+    output_format: TensorFormat | None = None
+    compression: Literal["none", "gzip", "deflate"] = "none"
+    connections: int = 1  # For gRPC, to each endpoint. HTTP has one for each request in flight.
+    gather: bool = True
+    shared_memory: Literal["none", "system", "cuda"] = "none"
+    cuda_device: int = 0
+    output_bytes: int | None = None  # For each item of a batch, in each output of variable size.
+
+
+@dataclass(frozen=True)
+class Data:
+    """What the requests hold."""
+
+    generated: Literal["random", "zero"] = "random"  # Used when there are no files.
+    files: tuple[str, ...] = ()
+    batch_size: int = 1
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    string_length: int = 128
+    string_data: str | None = None
+    parameters: dict[str, Parameter] = field(default_factory=dict)
+    vary: bool = False
+    check_reply: bool = True
+    rtol: float = 1e-3
+    atol: float = 1e-5
+
+
+@dataclass(frozen=True)
+class Sequences:
+    count: int = 4  # Live at once in an open loop. In a closed loop it is the concurrency.
+    length: int | None = None  # None is the length of a data file's stream, or else 20.
+    variation_percent: float = 20.0
+    first_id: int | None = None  # None picks a range that no other run is likely to use.
+    end_id: int | None = None  # Excluded.
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """Such as p99<30ms. The limit is in microseconds, inferences a second, or a share of all requests."""
+
+    figure: Literal["latency", "first_response", "throughput", "errors"]
+    statistic: str | None  # Of a time: "mean", or a percentile's key.
+    operator: Literal["<", "<=", ">", ">="]
+    limit: float
+    text: str
+
+
+@dataclass(frozen=True)
+class Load:
+    """Which levels to hold."""
+
+    mode: LoadMode = "concurrency"
+    start: float = 1
+    end: float | None = 1  # None has no end: the latency limit or the SLO stops it.
+    step: float = 1
+    distribution: Literal["constant", "poisson"] = "constant"
+    intervals_file: str | None = None
+    request_period: int = 10
+    binary_search: bool = False
+    latency_limit_ms: float | None = None
+    slo: tuple[Threshold, ...] = ()
+    max_in_flight: int = 1000  # Of an open loop.
+    workers: int = 1
+    repeats: int = 1
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """When a level has been measured long enough, and what is read beside it."""
+
+    rule: Literal["precision", "duration", "time_windows", "count_windows", "count"] = "precision"
+    precision_percent: float = 3.0
+    max_duration_s: float = 30.0
+    duration_s: float | None = None
+    window_ms: int = 5000
+    window_requests: int = 50
+    stability_percent: float = 10.0
+    max_windows: int = 10
+    request_count: int | None = None
+    warmup_requests: int = 0
+    percentile: float | None = None  # Takes the mean's place in stability, the latency limit and summaries.
+    composing_models: tuple[tuple[str, str], ...] = ()  # Name, and version or "".
+    metrics_url: str | None = None
+    metrics_interval_ms: int = 1000
+
+
+@dataclass(frozen=True)
+class Gates:
+    max_error_rate: float = 0.0  # A share of all requests.
+    requirements: tuple[Threshold, ...] = ()
+    tolerance: float = 0.05  # A share of the baseline.
+    metrics: tuple[str, ...] = ("throughput", "p50")  # "throughput", "mean", or a percentile's key.
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: str
+    version: str = ""
+    seed: int = 0
+    connection: Connection = field(default_factory=Connection)
+    transport: Transport = Transport()
+    data: Data = field(default_factory=Data)
+    sequences: Sequences = Sequences()
+    load: Load = Load()
+    measurement: Measurement = Measurement()
+    gates: Gates = Gates()
+    trace: dict[str, tuple[str, ...]] = field(default_factory=dict)  # Triton's trace settings, by its names.
+
+    @property
+    def statistic(self) -> str:
+        """The key of the latency figure that stands for a level."""
+        percentile = self.measurement.percentile
+        return "mean" if percentile is None else percentile_key(percentile)
+
+    @property
+    def percentiles(self) -> tuple[float, ...]:
+        """The usual ones, and every other that a flag names."""
+        keys = [self.statistic, *self.gates.metrics]
+        keys += [threshold.statistic or "" for threshold in (*self.load.slo, *self.gates.requirements)]
+        return tuple(sorted({*DEFAULT_PERCENTILES, *(float(key[1:]) for key in keys if key.startswith("p"))}))
+
+    def without_secrets(self) -> "Plan":
+        hidden = dict.fromkeys(self.connection.headers, HIDDEN)
+        return replace(self, connection=replace(self.connection, headers=hidden))
+
+
+def percentile_key(percent: float) -> str:
+    return f"p{percent:.10g}"

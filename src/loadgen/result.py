@@ -1,0 +1,237 @@
+"""What was measured. A Run is the result file, so a field keeps its name and meaning once released.
+
+A figure that is not known is None, never 0.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from loadgen.plan import Plan
+
+FORMAT = 1
+
+Status = Literal["stable", "unstable", "counted", "overloaded", "interrupted", "failed"]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A figure with its 95% interval, where the samples support one."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+
+# By "mean", "p50" and the other percentiles, "std", "min" and "max". Empty when there was no sample.
+Times = dict[str, Estimate]
+
+
+@dataclass(frozen=True)
+class Window:
+    start_s: float  # From the start of the level's load.
+    duration_s: float
+    requests: int
+    errors: int
+    throughput: float
+    latency_us: dict[str, float]  # By "mean", "std", and the plan's statistic. Empty when no request succeeded.
+    pooled: bool  # Whether the level's figures include it.
+
+
+@dataclass(frozen=True)
+class Cache:
+    hits: int
+    misses: int
+    hit_us: float | None
+    miss_us: float | None
+
+
+@dataclass(frozen=True)
+class ServerFigures:
+    """Differences of the server's own counters. Times are means for one request.
+
+    For an ensemble the queue and compute times include its steps', so that a step's wait is not taken for network.
+    """
+
+    model: str
+    version: str
+    requests: int
+    inferences: int
+    executions: int
+    request_us: float | None  # From arrival to answer.
+    overhead_us: float | None  # What the times below leave of it. Never negative.
+    queue_us: float | None
+    compute_input_us: float | None  # With a response cache, compute times are means over the misses.
+    compute_infer_us: float | None
+    compute_output_us: float | None
+    batch_sizes: dict[int, int] = field(default_factory=dict)  # Executions, by their rows.
+    batch_compute_us: dict[int, float] = field(default_factory=dict)
+    cache: Cache | None = None
+    steps: "tuple[ServerFigures, ...]" = ()  # Composing models, by name.
+    doubt: str | None = None  # Why these may not describe our requests alone.
+
+
+@dataclass(frozen=True)
+class ClientFigures:
+    cpu_us_per_request: float | None = None  # Of all of loadgen's processes.
+    busiest_worker: float | None = None  # The share of one core that it used.
+    workers: int = 1
+    send_us: float | None = None  # From a request's first byte written to its last.
+    recv_us: float | None = None  # From a reply's first byte read to its last.
+    network_us: float | None = None  # The mean latency less send lag, these two and the server's queue and compute.
+
+
+@dataclass(frozen=True)
+class Pacing:
+    """How well an open loop kept its schedule."""
+
+    sent_per_s: float
+    late_share: float  # Of requests, sent more than 1 ms after they were due.
+    lag_us: Times
+
+
+@dataclass(frozen=True)
+class Gpu:
+    utilization: float | None  # The mean, from 0 to 1.
+    power_watts: float | None  # The mean.
+    max_memory_bytes: int | None
+    total_memory_bytes: int | None
+
+
+@dataclass(frozen=True)
+class EndpointFigures:
+    endpoint: str
+    requests: int
+    errors: int
+    throughput: float
+    latency_us: Times
+
+
+@dataclass(frozen=True, kw_only=True)
+class Level:
+    concurrency: int | None = None
+    rate: float | None = None  # Requests a second that were asked for.
+    variant: str | None = None  # Which target it is, in a run that has several.
+    repeat: int = 0
+    status: Status
+    reason: str | None = None  # Why it is unstable, overloaded or failed.
+    within_limit: bool | None = None  # Of the latency limit or the SLO. None when there is neither.
+    duration_s: float
+    requests: int  # Successes.
+    errors: dict[str, int] = field(default_factory=dict)  # By cause, from the level's first request to its last.
+    error_samples: dict[str, str] = field(default_factory=dict)  # One message for each cause.
+    attempts: int = 0  # Every request over that same time, warm-up included.
+    throughput: Estimate  # Successful requests times the batch size, a second.
+    goodput: float | None = None  # The part of it that was answered within the SLO's latency.
+    latency_us: Times
+    first_response_us: Times | None = None  # This and the next two are for decoupled models.
+    response_gap_us: Times | None = None
+    responses_per_s: float | None = None
+    sequences: int | None = None  # Those that ended.
+    pacing: Pacing | None = None
+    server: ServerFigures | None = None
+    client: ClientFigures = ClientFigures()
+    gpus: dict[str, Gpu] = field(default_factory=dict)  # By UUID.
+    endpoints: tuple[EndpointFigures, ...] = ()  # Where there are several.
+    windows: tuple[Window, ...] = ()
+    histograms: dict[str, str] = field(default_factory=dict)  # Nanoseconds, by "latency", "first_response"...
+
+    @property
+    def load(self) -> float:
+        return self.concurrency if self.concurrency is not None else self.rate or 0.0
+
+    @property
+    def label(self) -> str:
+        load = f"concurrency {self.concurrency}" if self.concurrency is not None else f"rate {self.load:.6g}/s"
+        return load if self.variant is None else f"{self.variant}, {load}"
+
+    @property
+    def error_rate(self) -> float:
+        errors = sum(self.errors.values())
+        return errors / max(self.attempts, errors + self.requests, 1)
+
+
+@dataclass(frozen=True)
+class Model:
+    """The model as the server describes it, and what was sent to it."""
+
+    name: str
+    version: str = ""
+    platform: str = ""
+    max_batch_size: int | None = None  # None when the server has no config to say.
+    scheduler: Literal["none", "dynamic", "sequence", "ensemble"] = "none"
+    sequences: bool = False  # Also true of an ensemble with such a step.
+    decoupled: bool = False
+    response_cache: bool = False
+    statistics: bool = False  # Whether the server keeps counters.
+    inputs: dict[str, str] = field(default_factory=dict)  # Of the first request, such as "FP16[1,3,384,640]".
+    data_streams: int | None = None  # This and the next are for data files.
+    data_steps: int | None = None  # Of the first stream.
+    first_request_us: float | None = None
+
+
+@dataclass(frozen=True)
+class Environment:
+    loadgen: str = ""
+    started_at: str = ""  # ISO 8601, in UTC.
+    python: str = ""
+    tritonclient: str = ""
+    system: str = ""
+    host: str = ""
+    cpu: str = ""
+    cores: int | None = None
+    server: str = ""
+    server_version: str = ""
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Check:
+    """One threshold held against one level."""
+
+    threshold: str
+    level: str
+    outcome: Literal["passed", "failed", "undecided"]
+    message: str
+
+
+@dataclass(frozen=True)
+class Change:
+    """One metric at one level, in a new run against its baseline."""
+
+    level: str
+    metric: str
+    base: float | None  # Inferences a second, or microseconds.
+    new: float | None
+    change: Estimate | None  # As a share of the base.
+    verdict: Literal["regressed", "improved", "same", "inconclusive"]
+    more_repeats: int | None = None  # A side, to decide an inconclusive one.
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    base: str
+    new: str
+    tolerance: float
+    changes: tuple[Change, ...]
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    format: int = FORMAT
+    plan: Plan  # Without secrets, and with the tensor formats that were used.
+    environment: Environment = Environment()
+    model: Model
+    levels: tuple[Level, ...] = ()  # In the order in which they were measured.
+    capacity: dict[str, float] | None = None  # A search's answer: {"rate": 88.0} or {"concurrency": 24}.
+    findings: tuple[Finding, ...] = ()
+    checks: tuple[Check, ...] = ()
+    comparison: Comparison | None = None
+    warnings: tuple[str, ...] = ()
+    error: str | None = None  # What ended the run early.

@@ -1,0 +1,66 @@
+"""What HTTP/1.1 and HTTP/2 share: the interface that a connection drives, and a queue of unsent bytes."""
+
+from collections import deque
+from collections.abc import Iterable
+from typing import Protocol
+
+from loadgen.errors import Failure
+
+Buffer = bytes | memoryview
+
+MAX_HEAD_BYTES = 64 << 10
+MAX_KEPT_BYTES = 1 << 30  # Of one reply that is read. Replies that are only counted have no limit.
+SMALL_BYTES = 16 << 10  # Below this, copying into one buffer is cheaper than a vectored write.
+
+
+class ProtocolError(Exception):
+    """The peer sent something that the protocol forbids, or more than we are willing to hold."""
+
+
+class Framing(Protocol):
+    """One connection's protocol state. It touches no socket and reads no clock."""
+
+    ready: bool  # Requests may start.
+    spent: bool  # Nothing is open and nothing more may start, so the connection should close.
+
+    def feed(self, data: memoryview, at_ns: int) -> None:
+        """Consumes all of `data`, which is valid only during the call. Raises ProtocolError."""
+
+    def take(self, limit: int) -> tuple[list[Buffer], int, int, bool]:
+        """Hands over about `limit` bytes to write.
+
+        Also returns how many requests begin in them, how many end in them, and whether more could go now.
+        """
+
+    def lost(self, failure: Failure, at_ns: int) -> None:
+        """Ends whatever is open. Called once, last."""
+
+
+class Backlog:
+    """Bytes that wait to be written, cut to size without copying."""
+
+    __slots__ = ("_parts", "size")
+
+    def __init__(self) -> None:
+        self._parts: deque[memoryview] = deque()
+        self.size = 0
+
+    def add(self, parts: Iterable[Buffer], size: int) -> None:
+        self._parts.extend(memoryview(part) for part in parts if part)
+        self.size += size
+
+    def cut(self, count: int) -> list[Buffer]:
+        self.size -= count
+        pieces: list[Buffer] = []
+        while count:
+            part = self._parts.popleft()
+            if len(part) > count:
+                self._parts.appendleft(part[count:])
+                part = part[:count]
+            pieces.append(part)
+            count -= len(part)
+        return pieces
+
+    def clear(self) -> None:
+        self._parts.clear()
+        self.size = 0

@@ -1,0 +1,129 @@
+"""gRPC on an HTTP/2 stream: length-prefixed messages, then a status in the trailers."""
+
+import struct
+from collections.abc import Sequence
+from urllib.parse import unquote
+
+from loadgen.errors import BAD_REPLY, Failure
+from loadgen.wire.framing import MAX_KEPT_BYTES, ProtocolError
+from loadgen.wire.header_blocks import Headers
+from loadgen.wire.http2 import Stream
+
+PREFIX = struct.Struct(">BI")  # Whether the message is compressed, and its length.
+_read_prefix = PREFIX.unpack_from
+
+_STATUS_NAMES = (
+    "ok cancelled unknown invalid_argument deadline_exceeded not_found already_exists permission_denied "
+    "resource_exhausted failed_precondition aborted out_of_range unimplemented internal unavailable data_loss "
+    "unauthenticated"
+)
+_CAUSES = {b"%d" % code: f"grpc_{name}" for code, name in enumerate(_STATUS_NAMES.split())}
+
+
+def request_headers(
+    authority: str, method: str, secure: bool, metadata: Sequence[tuple[str, str]]
+) -> list[tuple[bytes, bytes]]:
+    headers = [
+        (":method", "POST"),
+        (":scheme", "https" if secure else "http"),
+        (":path", method),
+        (":authority", authority),
+        ("content-type", "application/grpc"),
+        ("te", "trailers"),
+        *metadata,
+    ]
+    return [(name.encode(), value.encode()) for name, value in headers]
+
+
+class GrpcStream(Stream):
+    """Turns a stream's frames into `on_message` for each message, then one `on_status`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.keep = False  # Whether messages are collected, or only counted.
+        self.first_ns = 0  # When the first byte of the latest message was read.
+        self.reset()
+
+    def reset(self) -> None:
+        self._head: Headers | None = None
+        self._last_headers: Headers | None = None
+        self._is_grpc = False
+        self._prefix = b""
+        self._missing = 0
+        self._message: bytearray | None = None
+
+    def on_message(self, message: bytes, at_ns: int) -> None:
+        """`message` is empty unless `keep` is set."""
+        raise NotImplementedError
+
+    def on_status(self, failure: Failure | None, at_ns: int) -> None:
+        raise NotImplementedError
+
+    def on_headers(self, headers: Headers, at_ns: int) -> None:
+        self._last_headers = headers
+        if self._head is None:
+            self._head = headers
+            self._is_grpc = headers.get(b"content-type", b"").startswith(b"application/grpc")
+
+    def on_data(self, data: memoryview, at_ns: int) -> None:
+        if not self._is_grpc:
+            if self._head is None:
+                raise ProtocolError("data before headers")
+            return
+        position, size, stream_id = 0, len(data), self.id
+        while position < size and self.id == stream_id:
+            if not self._missing:
+                if self._prefix or size - position < PREFIX.size:
+                    if not self._prefix:
+                        self.first_ns = at_ns
+                    wanted = PREFIX.size - len(self._prefix)
+                    self._prefix += data[position : position + wanted]
+                    position += wanted
+                    if len(self._prefix) < PREFIX.size:
+                        return
+                    compressed, self._missing = PREFIX.unpack(self._prefix)
+                    self._prefix = b""
+                else:
+                    self.first_ns = at_ns
+                    compressed, self._missing = _read_prefix(data, position)
+                    position += PREFIX.size
+                if compressed:
+                    raise ProtocolError("a compressed message, which was not asked for")
+                if self.keep and self._missing > MAX_KEPT_BYTES:
+                    raise ProtocolError(f"a message of {self._missing} bytes, more than {MAX_KEPT_BYTES}")
+            end = position + self._missing
+            if end > size:
+                self._missing = end - size
+                if self.keep:
+                    self._message = self._message or bytearray()
+                    self._message += data[position:]
+                return
+            self._missing = 0
+            message = b""
+            if self._message:
+                message, self._message = b"".join((self._message, data[position:end])), None
+            elif self.keep:
+                message = bytes(data[position:end])
+            position = end
+            self.on_message(message, at_ns)
+
+    def on_end(self, at_ns: int) -> None:
+        trailers = self._last_headers
+        if trailers is None:
+            self.on_status(Failure(BAD_REPLY, "the server ended the call with no headers"), at_ns)
+        elif trailers.get(b"grpc-status") == b"0" and not self._missing and not self._prefix:
+            self.on_status(None, at_ns)
+        else:
+            self.on_status(self._failure(self._head or {}, trailers), at_ns)
+
+    def _failure(self, head: Headers, trailers: Headers) -> Failure:
+        status = trailers.get(b"grpc-status")
+        if status == b"0":
+            return Failure(BAD_REPLY, "the server ended the call in the middle of a message")
+        if status is not None:
+            cause = _CAUSES.get(status, "grpc_unknown")
+            return Failure(cause, unquote(trailers.get(b"grpc-message", b"")) or cause)
+        code = head.get(b":status", b"")
+        if code != b"200" and code.isdigit() and len(code) == 3:
+            return Failure(f"http_{int(code)}", f"HTTP status {int(code)} in place of a gRPC reply")
+        return Failure(BAD_REPLY, "the server ended the call with no gRPC status")

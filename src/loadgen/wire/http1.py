@@ -1,0 +1,220 @@
+"""The client's side of HTTP/1.1 (RFC 9112): one request at a time on one connection.
+
+Rules:
+- A request ends in exactly one call of `on_reply` or `on_failure`, from inside which the next may start.
+- httptools parses heads, and chunked bodies. A body of known length is only counted, unless it is to be kept.
+- The start of an error's body is always kept: it holds the server's own words.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Protocol
+
+import httptools
+
+from loadgen.errors import CONNECTION, Failure
+from loadgen.wire.framing import MAX_HEAD_BYTES, MAX_KEPT_BYTES, SMALL_BYTES, Backlog, Buffer, ProtocolError
+
+_PARSER_ERRORS = (httptools.HttpParserError, httptools.HttpParserUpgrade)
+
+
+@dataclass(frozen=True, slots=True)
+class Head:
+    raw: bytes
+    status: int
+    headers: dict[bytes, bytes]  # Names are in lower case.
+    length: int | None  # None when the body is chunked, or runs until the connection closes.
+    chunked: bool
+    keep_alive: bool
+
+
+class Listener(Protocol):
+    def on_reply(self, head: Head, body: bytes, first_ns: int, at_ns: int) -> None: ...
+
+    def on_failure(self, failure: Failure, at_ns: int) -> None: ...
+
+
+class _HeadParser:
+    def __init__(self) -> None:
+        self.headers: dict[bytes, bytes] = {}
+        self.keep_alive: bool | None = None
+        self.parser = httptools.HttpResponseParser(self)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers[name.lower()] = value.strip()
+
+    def on_headers_complete(self) -> None:
+        self.keep_alive = self.parser.should_keep_alive()
+
+
+@lru_cache(maxsize=64)
+def _parse_head(raw: bytes) -> Head:
+    parsed = _HeadParser()
+    try:
+        parsed.parser.feed_data(raw)
+    except _PARSER_ERRORS as error:
+        raise ProtocolError(f"something other than HTTP/1.1 ({error})") from None
+    if parsed.keep_alive is None:
+        raise ProtocolError("something other than HTTP/1.1")
+    status, headers = parsed.parser.get_status_code(), parsed.headers
+    chunked = headers.get(b"transfer-encoding", b"").lower().endswith(b"chunked")
+    length = None
+    if status < 200 or status in (204, 304):
+        length, chunked = 0, False
+    elif b"content-length" in headers and not chunked:
+        length = int(headers[b"content-length"])
+    return Head(raw, status, headers, length, chunked, parsed.keep_alive)
+
+
+class _ChunkParser:
+    def __init__(self, head: Head) -> None:
+        self._pieces: list[bytes] = []
+        self._framing_bytes = 0
+        self.complete = False
+        self._parser = httptools.HttpResponseParser(self)
+        self._parser.feed_data(head.raw)
+
+    def on_body(self, body: bytes) -> None:
+        self._pieces.append(body)
+
+    def on_message_begin(self) -> None:
+        if self.complete:
+            raise ProtocolError
+
+    def on_message_complete(self) -> None:
+        self.complete = True
+
+    def feed(self, data: memoryview) -> list[bytes]:
+        try:
+            self._parser.feed_data(data)
+        except _PARSER_ERRORS as error:
+            raise ProtocolError(f"a broken chunked body ({error})") from None
+        pieces, self._pieces = self._pieces, []
+        # The parser holds trailers in memory until they end.
+        self._framing_bytes = 0 if pieces else self._framing_bytes + len(data)
+        if self._framing_bytes > MAX_HEAD_BYTES:
+            raise ProtocolError(f"more than {MAX_HEAD_BYTES} bytes of trailers")
+        return pieces
+
+
+class Http1:
+    def __init__(self, listener: Listener) -> None:
+        self.ready = True
+        self.spent = False
+        self._listener = listener
+        self._open = False
+        self._keep = False
+        self._small: bytes | None = None
+        self._backlog = Backlog()
+        self._begun = 0
+
+        self._first_ns = 0
+        self._partial = b""  # The start of a head whose end has not arrived.
+        self._head: Head | None = None
+        self._last_head: Head | None = None
+        self._chunks: _ChunkParser | None = None
+        self._body = bytearray()
+        self._received = 0
+
+    def request(self, parts: Sequence[Buffer], size: int, keep: bool) -> None:
+        """Queues a whole request, head included. The parts must not change afterwards."""
+        self._open, self._keep = True, keep
+        if size <= SMALL_BYTES:
+            self._small = b"".join(parts)
+        else:
+            self._backlog.add(parts, size)
+            self._begun = 1
+
+    def abandon(self) -> None:
+        """Forgets the open request, which leaves the connection unusable."""
+        self._open, self.spent = False, True
+
+    def take(self, limit: int) -> tuple[list[Buffer], int, int, bool]:
+        if self._small is not None:
+            small, self._small = self._small, None
+            return [small], 1, 1, False
+        if not self._backlog.size:
+            return [], 0, 0, False
+        buffers = self._backlog.cut(min(limit, self._backlog.size))
+        begun, self._begun = self._begun, 0
+        return buffers, begun, int(not self._backlog.size), bool(self._backlog.size)
+
+    def feed(self, data: memoryview, at_ns: int) -> None:
+        if not self._open:
+            raise ProtocolError("a reply to no request")
+        head = self._head
+        if head is None:
+            if not self._partial:
+                self._first_ns = at_ns
+                head = self._last_head
+            if head is not None and bytes(data[: len(head.raw)]) == head.raw:
+                data = data[len(head.raw) :]
+            else:
+                head, data = self._read_head(data)
+                if head is None:
+                    return
+            self._head, self._received = head, 0
+            if head.chunked:
+                self._chunks = _ChunkParser(head)
+
+        if self._chunks is not None:
+            for piece in self._chunks.feed(data):
+                self._store(head, piece)
+            if self._chunks.complete:
+                self._finish(head, at_ns)
+            return
+        self._received += len(data)
+        if self._keep or head.status != 200:
+            self._store(head, data)
+        if self._received == head.length:
+            self._finish(head, at_ns)
+        elif head.length is not None and self._received > head.length:
+            raise ProtocolError(f"more than the {head.length} bytes of body that it announced")
+
+    def _read_head(self, data: memoryview) -> tuple[Head | None, memoryview]:
+        """The final head once it is whole, and what follows it. Interim replies (1xx) are skipped."""
+        while True:
+            seen = len(self._partial)
+            text = self._partial + data[: MAX_HEAD_BYTES - seen]
+            if not b"HTTP/".startswith(text[:5]):
+                raise ProtocolError("something other than HTTP/1.1")
+            end = text.find(b"\r\n\r\n", max(0, seen - 3)) + 4
+            if end < 4:
+                if len(text) == MAX_HEAD_BYTES:
+                    raise ProtocolError(f"more than {MAX_HEAD_BYTES} bytes of headers")
+                self._partial = text
+                return None, data
+            self._partial, data = b"", data[end - seen :]
+            head = _parse_head(text[:end])
+            if head.status >= 200:
+                self._last_head = head
+                return head, data
+
+    def _store(self, head: Head, piece: Buffer) -> None:
+        if head.status != 200:
+            self._body += piece[: MAX_HEAD_BYTES - len(self._body)]
+        elif self._keep:
+            if len(self._body) + len(piece) > MAX_KEPT_BYTES:
+                raise ProtocolError(f"a reply of more than {MAX_KEPT_BYTES} bytes")
+            self._body += piece
+
+    def _finish(self, head: Head, at_ns: int) -> None:
+        body = b""
+        if self._body:
+            body, self._body = bytes(self._body), bytearray()
+        self._open, self._head, self._chunks = False, None, None
+        if not head.keep_alive or self._backlog.size:  # A refusal may come before the request is all written.
+            self.spent = True
+        self._listener.on_reply(head, body, self._first_ns, at_ns)
+
+    def lost(self, failure: Failure, at_ns: int) -> None:
+        self.spent = True
+        if not self._open:
+            return
+        head = self._head
+        if head is not None and head.length is None and not head.chunked and failure.cause == CONNECTION:
+            self._finish(head, at_ns)
+        else:
+            self._open = False
+            self._listener.on_failure(failure, at_ns)

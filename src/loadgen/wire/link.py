@@ -1,0 +1,209 @@
+"""Sockets. A link carries one framing over one connection; a wire is what all of a sender's links share."""
+
+import asyncio
+import os
+import socket
+import ssl
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from time import monotonic_ns
+from typing import Any, Generic, TypeVar, cast
+
+from loadgen.errors import BAD_REPLY, CONNECTION, Failure
+from loadgen.wire.framing import Framing, ProtocolError
+
+F = TypeVar("F", bound=Framing)
+
+_READ_BYTES = 1 << 20
+# What one turn of the loop may write. Encrypting is slow, and no reply is timed while it goes on.
+_TURN_BYTES, _TLS_TURN_BYTES = 2 << 20, 128 << 10
+_REDIAL_PAUSE_S = 0.05
+
+
+class DialError(Exception):
+    @property
+    def failure(self) -> Failure:
+        return Failure(CONNECTION, str(self))
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+    tls: ssl.SSLContext | None = None
+    server_name: str | None = None
+
+    @property
+    def authority(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def describe(error: BaseException) -> str:
+    """A network error in a few words, without the decoration that each library adds."""
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"its certificate was refused: {error.verify_message}"
+    if isinstance(error, TimeoutError):
+        return "timed out"
+    if isinstance(error, OSError) and error.errno and not isinstance(error, ssl.SSLError | socket.gaierror):
+        return os.strerror(error.errno).lower()
+    return str(error) or "closed by the server"
+
+
+class Wire:
+    def __init__(self, address: Address, timeout_s: float) -> None:
+        self.address = address
+        self.buffer = memoryview(bytearray(_READ_BYTES))  # A framing consumes each read whole, so one serves all.
+        self.unflushed: set[Link[Any]] = set()
+        self.links: set[Link[Any]] = set()
+        # Summed over requests: from the first byte written to the last, and from the first byte read to the last.
+        self.send_ns = 0
+        self.recv_ns = 0
+        self._timeout_s = timeout_s
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def flush(self) -> None:
+        while self.unflushed:
+            self.unflushed.pop().flush()
+
+    async def dial(self, framing: F) -> "Link[F]":
+        """A link on which requests may start. Raises DialError."""
+        link, address = Link(self, framing), self.address
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                await asyncio.get_running_loop().create_connection(
+                    lambda: link,
+                    address.host,
+                    address.port,
+                    ssl=address.tls,
+                    server_hostname=address.server_name if address.tls else None,
+                )
+                await link.settled.wait()
+        except OSError as error:
+            link.close()
+            reason = describe(error)
+        else:
+            if link.failure is None:
+                return link
+            reason = link.failure.message
+        await asyncio.sleep(_REDIAL_PAUSE_S)  # A closed loop would otherwise spin on a dead server.
+        raise DialError(f"cannot connect to {address.authority}: {reason}")
+
+    def in_background(self, work: Coroutine[None, None, None]) -> "asyncio.Task[None]":
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        self.flush()
+        for link in list(self.links):
+            link.close()
+
+
+class Link(asyncio.BufferedProtocol, Generic[F]):
+    def __init__(self, wire: Wire, framing: F) -> None:
+        self.framing = framing
+        self.settled = asyncio.Event()  # The framing is ready, or never will be.
+        self.failure: Failure | None = None
+        self._wire = wire
+        self._transport: asyncio.Transport | None = None
+        self._turn_bytes = _TLS_TURN_BYTES if wire.address.tls else _TURN_BYTES
+        self._greeting = True
+        self._paused = False
+        self._scheduled = False
+        self._writing = 0  # Requests that are partly written.
+        self._buffered = 0  # Those among them whose last bytes are with the transport.
+        self._charged_ns = 0  # Until when they have been added to the wire's send time.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        # Pause whenever the kernel did not take everything, so that resuming marks the last byte written.
+        if not self._wire.address.tls:
+            self._transport.set_write_buffer_limits(0)
+        self._wire.links.add(self)
+        self.flush()
+        self._note_greeting()
+
+    def _note_greeting(self) -> None:
+        if self.framing.ready:
+            self._greeting = False
+            self.settled.set()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._wire.buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        at_ns = monotonic_ns()
+        wire = self._wire
+        try:
+            self.framing.feed(wire.buffer[:nbytes], at_ns)
+        except ProtocolError as error:
+            self._fail(Failure(BAD_REPLY, f"the server sent {error}"))
+            return
+        wire.unflushed.add(self)
+        wire.flush()
+        if self._greeting:
+            self._note_greeting()
+
+    def flush(self) -> None:
+        transport = self._transport
+        if transport is None or transport.is_closing():
+            return
+        if self.framing.spent:
+            self.close()
+            return
+        if self._paused:
+            return
+        buffers, begun, ended, more = self.framing.take(self._turn_bytes)
+        if not buffers:
+            self._writing += begun - ended
+            return
+        before_ns = monotonic_ns()
+        transport.writelines(buffers)
+        after_ns = monotonic_ns()
+        self._wire.send_ns += self._writing * (after_ns - self._charged_ns) + begun * (after_ns - before_ns)
+        self._charged_ns = after_ns
+        if self._paused:
+            self._writing += begun
+            self._buffered = ended
+            return
+        self._writing += begun - ended
+        if more and not self._scheduled:
+            self._scheduled = True
+            asyncio.get_running_loop().call_soon(self._next_turn)
+
+    def _next_turn(self) -> None:
+        self._scheduled = False
+        self.flush()
+
+    def pause_writing(self) -> None:
+        self._paused = True
+
+    def resume_writing(self) -> None:
+        now_ns = monotonic_ns()
+        self._wire.send_ns += self._writing * (now_ns - self._charged_ns)
+        self._charged_ns = now_ns
+        self._writing -= self._buffered
+        self._paused, self._buffered = False, 0
+        self.flush()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        reason = describe(exc) if exc else "closed by the server"
+        self._fail(Failure(CONNECTION, f"the connection to {self._wire.address.authority} was lost ({reason})"))
+
+    def close(self) -> None:
+        """Whatever is open fails later, from the loop."""
+        self._wire.links.discard(self)
+        if self._transport is not None:
+            self._transport.abort()
+            self._transport = None
+
+    def _fail(self, failure: Failure) -> None:
+        if self.failure is None:
+            self.failure = failure
+            self.close()
+            self.settled.set()
+            self.framing.lost(failure, monotonic_ns())
+            self._wire.flush()
