@@ -1,0 +1,106 @@
+"""Figures from pooled samples, with 95% intervals from batch means over consecutive spans. See docs/intervals.md."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
+from operator import add
+
+import numpy as np
+from numpy.typing import NDArray
+
+from loadgen.histogram import EMPTY, Histogram
+from loadgen.measure.span import Span
+from loadgen.plan import percentile_key
+from loadgen.result import Estimate, Times
+
+Floats = NDArray[np.float64]
+
+LEAST_BATCHES = 3
+_BATCHES = (5, 12)  # Few long ones absorb correlation, and many short ones are seldom alike by luck. The wider counts.
+_BEYOND = 10
+_RESOLUTION = 0.0005  # The histogram's, as a share of the value. No interval is narrower on either side.
+_Z = 1.96
+# Student's t at 97.5%, by degrees of freedom. Importing scipy would cost 0.4 s of CPU in the middle of a level.
+_T = (math.inf, 12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228, 2.201)
+
+
+def samples_needed(percent: float) -> int:
+    """For a percentile to have an interval: ten must lie beyond it, on the side that has fewer."""
+    tail = min(percent, 100 - percent) / 100
+    return math.ceil(round(_BEYOND / max(tail, 1e-15), 3))
+
+
+def throughput(spans: Sequence[Span], batch_size: int) -> Estimate:
+    """Successful inferences a second: the sum of the workers' rates, each over its own time."""
+    spans = [span for span in spans if span.total.duration_ns or span.requests]
+    if not spans:
+        return Estimate(0.0)
+    counts = np.array([[worker.latency.count for worker in span.workers] for span in spans], float)
+    seconds = np.array([[worker.duration_ns / 1e9 for worker in span.workers] for span in spans])
+    timed = seconds.sum(axis=0) > 0
+    counts, seconds = counts[:, timed], seconds[:, timed]
+    rates = counts.sum(axis=0) / seconds.sum(axis=0)
+    rate = float(rates.sum())
+    if len(spans) < LEAST_BATCHES or not rate:
+        return Estimate(rate * batch_size)
+    errors = ((counts - rates * seconds) / seconds.sum(axis=0)).sum(axis=1)
+    return _around(rate * batch_size, _margin(errors, seconds.sum(axis=1)) / rate)
+
+
+def times(spans: Sequence[Span], pick: Callable[[Span], Histogram], percentiles: Iterable[float]) -> Times:
+    """In microseconds."""
+    parts = [part for part in map(pick, spans) if part.count]
+    pooled = reduce(add, parts, EMPTY)
+    if not parts:
+        return {}
+    found = {"mean": _mean(parts)}
+    found |= {percentile_key(percent): _percentile(parts, pooled, percent) for percent in percentiles}
+    exact = {"std": pooled.deviation, "min": pooled.lowest, "max": pooled.highest}
+    return found | {key: Estimate(value_ns / 1000) for key, value_ns in exact.items()}
+
+
+def _mean(parts: list[Histogram]) -> Estimate:
+    counts = np.array([part.count for part in parts], float)
+    totals = np.array([part.total / 1000 for part in parts])
+    mean = float(totals.sum() / counts.sum())
+    if len(parts) < LEAST_BATCHES or not mean:
+        return Estimate(mean)
+    return _around(mean, _margin((totals - mean * counts) / counts.sum(), counts) / mean)
+
+
+def _percentile(parts: list[Histogram], pooled: Histogram, percent: float) -> Estimate:
+    """Woodruff's method: an interval for the share of samples up to the value, read back through the histogram."""
+    value = pooled.percentile(percent)
+    if len(parts) < LEAST_BATCHES or pooled.count < samples_needed(percent) or not pooled.highest:
+        return Estimate(value / 1000)
+    counts = np.array([part.count for part in parts], float)
+    below = np.array([part.count_up_to(value) for part in parts], float)
+    margin = _margin((below - below.sum() / pooled.count * counts) / pooled.count, counts)
+    share = percent / 100
+    odds, factor = share / (1 - share), _factor(margin / (share * (1 - share)))
+    binomial = _Z * math.sqrt(share * (1 - share) / pooled.count) + 2 / pooled.count  # 2 covers its skew and rounding.
+    low = pooled.percentile(100 * min(odds / (odds + factor), share - binomial))
+    high = pooled.percentile(100 * max(odds / (odds + 1 / factor), share + binomial))
+    step = max(value * _RESOLUTION, 1)
+    return Estimate(value / 1000, max(0, min(low, value - step)) / 1000, max(high, value + step) / 1000)
+
+
+def _margin(errors: Floats, sizes: Floats) -> float:
+    """Half the interval of a ratio, from what each span adds to its error and each span's part of the denominator."""
+    margins = []
+    for batches in {min(most, len(errors)) for most in _BATCHES}:
+        starts = np.arange(batches) * len(errors) // batches
+        weights = np.add.reduceat(sizes, starts) / sizes.sum()
+        variance = np.sum(np.add.reduceat(errors, starts) ** 2 / np.maximum(1 - weights, 1e-12))
+        margins.append(_T[batches - 1] * math.sqrt(variance))
+    return max(margins)
+
+
+def _around(value: float, share: float) -> Estimate:
+    """On a scale of logarithms, which leans the way that times are skewed and keeps a bound above zero."""
+    factor = _factor(max(share, _RESOLUTION))
+    return Estimate(value, value / factor, value * factor)
+
+
+def _factor(exponent: float) -> float:
+    return math.exp(min(exponent, 20))
