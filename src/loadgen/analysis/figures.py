@@ -1,0 +1,75 @@
+"""A level's figures: finding them, grouping them by repeat, and putting them in words."""
+
+import math
+from collections.abc import Iterable
+from decimal import Decimal
+
+from loadgen.result import Estimate, Level, Run
+
+SETTLED = ("stable", "counted")
+SAMPLES_BEYOND = 10  # A percentile has an interval only with this many.
+
+
+def estimate(level: Level, figure: str, statistic: str | None) -> Estimate | None:
+    if figure == "throughput":
+        return level.throughput
+    times = level.first_response_us if figure == "first_response" else level.latency_us
+    return (times or {}).get(statistic or "")
+
+
+def samples_for(statistic: str | None) -> int:
+    """The fewest samples that support a percentile. Other figures have no fixed number, and get 0."""
+    if not statistic or not statistic.startswith("p"):
+        return 0
+    percent = Decimal(statistic[1:])
+    return math.ceil(100 * SAMPLES_BEYOND / min(percent, 100 - percent))
+
+
+def repeats_of(levels: Iterable[Level]) -> list[list[Level]]:
+    """The levels of each variant and load together, in the order first measured."""
+    groups: dict[tuple[str | None, int | None, float | None], list[Level]] = {}
+    for level in levels:
+        groups.setdefault((level.variant, level.concurrency, level.rate), []).append(level)
+    return list(groups.values())
+
+
+def is_search(run: Run) -> bool:
+    return bool(run.plan.load.slo) or run.plan.load.binary_search
+
+
+def at_capacity(run: Run) -> list[Level]:
+    """The levels measured at a search's answer."""
+    answer = run.capacity or {}
+    return [
+        level
+        for level in run.levels
+        if any(
+            load is not None and math.isclose(load, answer.get(kind, math.nan))
+            for kind, load in (("concurrency", level.concurrency), ("rate", level.rate))
+        )
+    ]
+
+
+def cut_short(run: Run) -> bool:
+    return run.error is not None or any(level.status in ("interrupted", "failed") for level in run.levels)
+
+
+def t_quantile(freedom: float, tail: float) -> float:
+    """The value that Student's t exceeds with probability `tail`."""
+    from scipy.special import stdtrit
+
+    return -float(stdtrit(freedom, tail))
+
+
+def show(figure: str, value: float) -> str:
+    """A value in a threshold's units, in those that people read."""
+    if figure == "errors":
+        return f"{number(100 * value)}%"
+    if figure == "throughput":
+        return f"{number(value)} infer/s"
+    unit, scale = ("s", 1e6) if value >= 1e6 else ("ms", 1e3) if value >= 1e3 else ("us", 1)
+    return f"{number(value / scale)} {unit}"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{Decimal(f'{value:.4g}'):f}"

@@ -1,0 +1,95 @@
+"""Thresholds, shares and metrics, as people type them."""
+
+import re
+import unicodedata
+from decimal import Decimal
+from typing import Any
+
+from loadgen.errors import LoadgenError
+from loadgen.plan import Threshold, percentile_key
+
+_NUMBER = r"(?:[0-9]{1,15}(?:\.[0-9]{0,15})?|\.[0-9]{1,15})(?:e[-+]?[0-9]{1,2})?"
+_THRESHOLD = re.compile(rf"([^<>=]+?) ?(< ?=?|> ?=?|==?) ?({_NUMBER}) ?([^ ]*)")
+_TIME = re.compile(rf"(?:(ttft|first[ _-]response|latency) ?[._ ] ?)?(mean|avg|average|median|p ?{_NUMBER})")
+_MICROSECONDS = {"us": 1, "usec": 1, "ms": 1000, "msec": 1000, "s": 10**6, "sec": 10**6}
+_PER_SECOND = ("", "/s", "/sec", "infer/s", "infer/sec")
+_SYMBOLS = str.maketrans({"\N{GREEK SMALL LETTER MU}": "u", "≤": "<=", "≥": ">="})
+_EXAMPLES = "'p99<30ms', 'mean<500us', 'ttft.p99<500ms', 'throughput>=500' or 'errors<0.1%'"
+
+
+def parse_threshold(text: str) -> Threshold:
+    nonsense = LoadgenError(
+        f"{text!r} is not a threshold. Give one to each flag, in quotes so that the shell leaves < and > alone, "
+        f"such as {_EXAMPLES}."
+    )
+    if not (parts := _THRESHOLD.fullmatch(_plain(text))):
+        raise nonsense
+    name, amount, unit = parts[1], Decimal(parts[3]), parts[4]
+    operator: Any = parts[2].replace(" ", "")
+    typed = " ".join(text.split())
+    if name in ("errors", "error") and unit in ("", "%"):
+        if amount and not unit:
+            raise LoadgenError(
+                f"{text!r} could be a count, a share or a percentage. Give a percentage: 'errors<{amount:f}%'."
+            )
+        if amount > 100:
+            raise LoadgenError(f"{text!r} is past 100% of the requests. Give a limit such as 'errors<0.1%'.")
+        if not amount and operator[0] != ">":
+            return Threshold("errors", None, "<=", 0.0, typed)  # Every way to write it means "none".
+        if operator[0] != "=":
+            return Threshold("errors", None, operator, float(amount / 100), typed)
+    if operator[0] == "=":
+        raise LoadgenError(f"{text!r} asks for an exact value. Use <, <=, > or >=, such as {_EXAMPLES}.")
+    if name == "throughput":
+        if unit not in _PER_SECOND:
+            raise LoadgenError(f"{text!r}: throughput is in inferences a second, such as 'throughput>=500'.")
+        return Threshold("throughput", None, operator, float(amount), typed)
+    if not (time := _TIME.fullmatch(name)):
+        raise nonsense
+    if unit not in _MICROSECONDS:
+        problem = f"has the unknown unit {unit!r}" if unit else "has no unit"
+        raise LoadgenError(f"{text!r} {problem}. Use us, ms or s, such as '{name}{operator}{amount:f}ms'.")
+    statistic, limit = _statistic(time[2], text), float(amount * _MICROSECONDS[unit])
+    return Threshold("latency" if time[1] in (None, "latency") else "first_response", statistic, operator, limit, typed)
+
+
+def parse_share(text: str) -> float:
+    """'5%' and '0.05' are both 0.05."""
+    if not (parts := re.fullmatch(rf"({_NUMBER}) ?(%?)", _plain(text))):
+        raise LoadgenError(f"{text!r} is not a share. Give a percentage such as 5%, or a fraction such as 0.05.")
+    amount = Decimal(parts[1])
+    if amount >= 1 and not parts[2]:
+        raise LoadgenError(
+            f"{text!r} could be a percentage or a fraction. For the first, write {amount:f}% or {amount / 100:f}."
+        )
+    return float(amount / 100 if parts[2] else amount)
+
+
+def parse_metric(text: str) -> str:
+    """Returns "throughput", "mean", or a percentile's key."""
+    name = _plain(text)
+    if name == "throughput":
+        return name
+    if not (time := _TIME.fullmatch(name)) or time[1] not in (None, "latency"):
+        raise LoadgenError(
+            f"{text!r} is not a metric. Give one to each flag: throughput, mean, or a percentile such as p50 or p99.9."
+        )
+    return _statistic(time[2], text)
+
+
+def _plain(text: str) -> str:
+    plain = " ".join(unicodedata.normalize("NFKC", text).lower().translate(_SYMBOLS).split())
+    if re.search("[0-9],[0-9]", plain):
+        raise LoadgenError(
+            f"{text!r} has a comma in a number. Write a decimal comma as a point (1.5), and thousands as 1500."
+        )
+    return plain
+
+
+def _statistic(name: str, text: str) -> str:
+    if not name.startswith("p"):
+        return "p50" if name == "median" else "mean"
+    key = percentile_key(float(name[1:]))
+    if not 0 < float(key[1:]) < 100:
+        raise LoadgenError(f"{text!r}: a percentile lies between 0 and 100, such as p99 or p99.9.")
+    return key

@@ -1,0 +1,50 @@
+"""Which levels to hold, for a range and for --binary-search. Whether a level is within its limit is decided above."""
+
+from collections.abc import Awaitable, Callable
+from decimal import Decimal
+
+from loadgen.plan import Load
+from loadgen.result import Level
+
+Hold = Callable[[float], Awaitable[Level]]  # Measures one level, and sets its `within_limit`.
+
+
+def passes(level: Level) -> bool:
+    return bool(level.within_limit) and level.status in ("stable", "counted")
+
+
+async def sweep(load: Load, hold: Hold) -> None:
+    """Holds the start, then each step up to the end or to the first level past the limit."""
+    at = _decimal(load.start)
+    while (await hold(_number(load, at))).within_limit is not False:
+        at += _decimal(load.step)
+        if load.end is not None and at > _decimal(load.end):
+            return
+
+
+async def bisect(load: Load, hold: Hold) -> float | None:
+    """Tries the start, the end, then midpoints until one step is left. Returns the highest load that passed."""
+    assert load.end is not None, "a binary search needs an end"
+    low, high = _decimal(load.start), _decimal(load.end)
+    if not passes(await hold(_number(load, low))):
+        return None
+    if high > low and passes(await hold(_number(load, high))):
+        return _number(load, high)
+    while high - low > _decimal(load.step):
+        middle = (low + high) // 2 if load.mode == "concurrency" else (low + high) / 2
+        if not float(low) < float(middle) < float(high):
+            break
+        if passes(await hold(_number(load, middle))):
+            low = middle
+        else:
+            high = middle
+    return _number(load, low)
+
+
+def _decimal(value: float) -> Decimal:
+    """The number as it was typed, so that three steps of 0.1 make 0.3."""
+    return Decimal(str(value))
+
+
+def _number(load: Load, value: Decimal) -> float:
+    return int(value) if load.mode == "concurrency" else float(value)
