@@ -230,6 +230,7 @@ class Run:
     model: Model
     levels: tuple[Level, ...] = ()  # In the order in which they were measured.
     capacity: dict[str, float] | None = None  # A search's answer: {"rate": 88.0} or {"concurrency": 24}.
+    conclusions: tuple[str, ...] = ()  # The knee of a sweep, or the answer of a search, in words.
     findings: tuple[Finding, ...] = ()
     checks: tuple[Check, ...] = ()
     comparison: Comparison | None = None
