@@ -1,0 +1,3 @@
+"""Never loads."""
+
+raise RuntimeError("planned load failure")
