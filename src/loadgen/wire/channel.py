@@ -8,7 +8,7 @@ from loadgen.errors import Failure
 from loadgen.wire.framing import Buffer
 from loadgen.wire.grpc import GrpcStream
 from loadgen.wire.http2 import Http2
-from loadgen.wire.link import DialError, Link, Wire
+from loadgen.wire.link import REDIAL_PAUSE_S, DialError, Link, Wire
 
 
 class Call(GrpcStream):
@@ -21,19 +21,19 @@ class Call(GrpcStream):
         self._channel = channel
         self._parts: Sequence[Buffer] = ()
         self._size = 0
-        self._end = False
+        self.complete = False  # The first message is also the last.
         self._repeatable = False
 
     def start(self, parts: Sequence[Buffer], size: int, end: bool) -> None:
         """Opens the call with its first message, prefix included."""
-        self._parts, self._size, self._end = parts, size, end
+        self._parts, self._size, self.complete = parts, size, end
         self._channel.place(self)
 
     def open_on(self, link: Link[Http2]) -> None:
         self.reset()
         self.link, self._repeatable = link, True
         link.framing.open(self)
-        link.framing.send(self, self._parts, self._size, self._end)
+        link.framing.send(self, self._parts, self._size, self.complete)
         self.wire.unflushed.add(link)
 
     def send(self, link: Link[Http2], parts: Sequence[Buffer], size: int) -> None:
@@ -65,46 +65,93 @@ class Call(GrpcStream):
 
 
 class Channel:
-    def __init__(self, wire: Wire, headers: Sequence[tuple[bytes, bytes]]) -> None:
+    """Keeps at least `connections`. With several, each call goes to the one that has the fewest open."""
+
+    def __init__(self, wire: Wire, headers: Sequence[tuple[bytes, bytes]], connections: int = 1) -> None:
         self.wire = wire
         self.waiting: dict[Call, None] = {}  # For a connection with room, oldest first.
+        self.place = self._place_first if connections == 1 else self._place_evenly
         self._headers = headers
+        self._connections = connections
         self._links: list[Link[Http2]] = []
         self._dialing: asyncio.Task[None] | None = None
 
     async def reserve(self, calls: int) -> None:
-        """Connects until `calls` more can start at once. Raises DialError."""
-        while sum(link.framing.room for link in self._links) < calls:
+        """Dials every connection, and more until `calls` more can start at once. Raises DialError."""
+        for _ in range(self._missing()):
+            await self._dial()
+        for _ in range(calls):  # Each has room for one at least, but the peer may close them as fast as they come.
+            if sum(max(0, link.framing.room) for link in self._links) >= calls:
+                return
             await self._dial()
 
-    def place(self, call: Call) -> None:
+    def _place_first(self, call: Call) -> None:
         for link in self._links:
             if link.framing.room > 0:
                 call.open_on(link)
                 return
         self.waiting[call] = None
+        self._start_dialing()
+
+    def _place_evenly(self, call: Call) -> None:
+        missing = self._missing()
+        # A long-lived call stays where it is put, so it waits for the replacement, which would otherwise stay idle.
+        if (missing and not call.complete) or not self._open_on_emptiest(call):
+            self.waiting[call] = None
+        if missing or self.waiting:
+            self._start_dialing()
+
+    def _open_on_emptiest(self, call: Call) -> bool:
+        best = None
+        for link in self._links:
+            if link.framing.room > 0 and (best is None or len(link.framing.streams) < len(best.framing.streams)):
+                best = link
+        if best is None:
+            return False
+        self._links.remove(best)  # To the back, so that equals take turns.
+        self._links.append(best)
+        call.open_on(best)
+        return True
+
+    def _missing(self) -> int:
+        return max(0, self._connections - len([link for link in self._links if not link.framing.draining]))
+
+    def _start_dialing(self) -> None:
         if self._dialing is None:
             self._dialing = self.wire.in_background(self._serve_waiting())
 
-    async def _dial(self) -> Link[Http2]:
+    async def _dial(self) -> None:
         link = await self.wire.dial(Http2(self._headers))
         if link.framing.room <= 0:
             link.close()
+            await asyncio.sleep(REDIAL_PAUSE_S)
             raise DialError(f"{self.wire.address.authority} accepts connections but no calls")
         self._links = [each for each in self._links if not each.framing.draining] + [link]
-        return link
 
     async def _serve_waiting(self) -> None:
-        while self.waiting:
-            try:
-                link = await self._dial()
-            except DialError as error:
-                failed, self.waiting = self.waiting, {}
-                for call in failed:
-                    call.on_status(error.failure, monotonic_ns())
+        try:
+            while True:
+                failure = None
+                try:
+                    for _ in range(self._missing() or bool(self.waiting)):
+                        await self._dial()
+                except DialError as error:
+                    failure = error.failure
+                self._release_waiting(failure)
+                if not self.waiting:
+                    return
+        finally:
+            self._dialing = None
+
+    def _release_waiting(self, failure: Failure | None) -> None:
+        for call in list(self.waiting):
+            if call not in self.waiting:  # Cancelled from the callback of an earlier one.
+                continue
+            if self._open_on_emptiest(call):
+                del self.waiting[call]
+            elif failure is None:
+                break
             else:
-                for call in list(self.waiting)[: link.framing.room]:
-                    del self.waiting[call]
-                    call.open_on(link)
-            self.wire.flush()
-        self._dialing = None
+                del self.waiting[call]
+                call.on_status(failure, monotonic_ns())
+        self.wire.flush()

@@ -67,7 +67,7 @@ class Http2:
         self.spent = False
         self.draining = False  # Open streams may finish, but no new one may start.
         self.room = 0  # How many more streams may open now.
-        self._streams: dict[int, Stream] = {}
+        self.streams: dict[int, Stream] = {}
         self._next_id, self._last_id = 1, last_stream_id
         self._encoder, self._decoder = BlockEncoder(headers), BlockDecoder()
 
@@ -94,7 +94,7 @@ class Http2:
         stream.id = stream_id = self._next_id
         stream.window = self._initial_window
         stream.unacknowledged = 0
-        self._streams[stream_id] = stream
+        self.streams[stream_id] = stream
         self._next_id += 2
         self.room -= 1
         if self._next_id > self._last_id:
@@ -177,7 +177,7 @@ class Http2:
 
     def _read_frames(self, data: memoryview, at_ns: int) -> int:
         """Handles every whole frame, and returns how many bytes they took."""
-        position, size, streams = 0, len(data), self._streams
+        position, size, streams = 0, len(data), self.streams
         while position + 9 <= size:
             word, flags, stream_id = _unpack(data, position)
             length, kind = word >> 8, word & 0xFF
@@ -229,7 +229,7 @@ class Http2:
         # No stream has used more of its window than the connection has, so all can be refilled together.
         self._out.append(_frame(WINDOW_UPDATE, 0, 0, self._unacknowledged.to_bytes(4)))
         self._unacknowledged = 0
-        for stream in self._streams.values():
+        for stream in self.streams.values():
             if stream.unacknowledged:
                 self._out.append(_frame(WINDOW_UPDATE, 0, stream.id, stream.unacknowledged.to_bytes(4)))
                 stream.unacknowledged = 0
@@ -241,10 +241,10 @@ class Http2:
             raise ProtocolError(f"a frame of type {kind} with {len(payload)} bytes")
         elif kind == WINDOW_UPDATE:
             self._widen(stream_id, int.from_bytes(payload) & MAX_31_BITS)
-        elif kind == RST_STREAM and stream_id in self._streams:
+        elif kind == RST_STREAM and stream_id in self.streams:
             code = int.from_bytes(payload)
             failure = Failure(CONNECTION, f"the server reset the stream (HTTP/2 error {code})")
-            self._abort(self._streams[stream_id], failure, code == REFUSED_STREAM, at_ns)
+            self._abort(self.streams[stream_id], failure, code == REFUSED_STREAM, at_ns)
         elif kind == PING and not flags & ACK:
             self._reply(_frame(PING, ACK, 0, bytes(payload)))
         elif kind == SETTINGS and not flags & ACK:
@@ -263,13 +263,13 @@ class Http2:
             raise ProtocolError(f"more than {MAX_HEAD_BYTES} bytes of headers")
         self._block = None if flags & END_HEADERS else (stream_id, first_flags, block)
         if flags & END_HEADERS:
-            self._read_headers(self._streams.get(stream_id), first_flags, block, at_ns)
+            self._read_headers(self.streams.get(stream_id), first_flags, block, at_ns)
 
     def _widen(self, stream_id: int, increment: int) -> None:
         window = 0
         if stream_id == 0:
             self._window = window = self._window + increment
-        elif stream := self._streams.get(stream_id):
+        elif stream := self.streams.get(stream_id):
             stream.window = window = stream.window + increment
         if not increment or window > MAX_31_BITS:
             raise ProtocolError(f"a window update of {increment}, which is out of range")
@@ -285,7 +285,7 @@ class Http2:
             elif name == INITIAL_WINDOW_SIZE:
                 if value > MAX_31_BITS:
                     raise ProtocolError(f"an initial window of {value}, which is out of range")
-                for stream in self._streams.values():
+                for stream in self.streams.values():
                     stream.window += value - self._initial_window
                 self._initial_window = value
             elif name == MAX_FRAME_SIZE:
@@ -294,7 +294,7 @@ class Http2:
                 self._frame_bytes = value
         self._reply(_frame(SETTINGS, ACK, 0))
         self.ready = True
-        self.room = 0 if self.draining else self._stream_limit - len(self._streams)
+        self.room = 0 if self.draining else self._stream_limit - len(self.streams)
 
     def _reply(self, frame: bytes) -> None:
         self._queued_replies += 1
@@ -306,16 +306,16 @@ class Http2:
         if len(payload) < 8:
             raise ProtocolError(f"a GOAWAY of {len(payload)} bytes")
         last_processed = int.from_bytes(payload[:4]) & MAX_31_BITS
-        self.draining, self.room, self.spent = True, 0, not self._streams
+        self.draining, self.room, self.spent = True, 0, not self.streams
         failure = Failure(CONNECTION, "the server is closing the connection")
-        for stream in [stream for stream in self._streams.values() if stream.id > last_processed]:
+        for stream in [stream for stream in self.streams.values() if stream.id > last_processed]:
             self._abort(stream, failure, True, at_ns)
 
     # Closing
 
     def lost(self, failure: Failure, at_ns: int) -> None:
         self.draining, self.room, self.spent = True, 0, True
-        for stream in list(self._streams.values()):
+        for stream in list(self.streams.values()):
             self._abort(stream, failure, False, at_ns)
 
     def _end(self, stream: Stream, at_ns: int) -> None:
@@ -330,12 +330,12 @@ class Http2:
         stream.on_abort(failure, unprocessed, at_ns)
 
     def _forget(self, stream: Stream) -> None:
-        del self._streams[stream.id]
+        del self.streams[stream.id]
         if self._waiting.pop(stream.id, None) is not None:
             stream.backlog.clear()
             self._ended += 1
         if self.draining:
-            self.spent = not self._streams
+            self.spent = not self.streams
         else:
             self.room += 1
 

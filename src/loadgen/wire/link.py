@@ -17,7 +17,7 @@ F = TypeVar("F", bound=Framing)
 _READ_BYTES = 1 << 20
 # What one turn of the loop may write. Encrypting is slow, and no reply is timed while it goes on.
 _TURN_BYTES, _TLS_TURN_BYTES = 2 << 20, 128 << 10
-_REDIAL_PAUSE_S = 0.05
+REDIAL_PAUSE_S = 0.05
 
 
 class DialError(Exception):
@@ -85,7 +85,7 @@ class Wire:
             if link.failure is None:
                 return link
             reason = link.failure.message
-        await asyncio.sleep(_REDIAL_PAUSE_S)  # A closed loop would otherwise spin on a dead server.
+        await asyncio.sleep(REDIAL_PAUSE_S)  # A closed loop would otherwise spin on a dead server.
         raise DialError(f"cannot connect to {address.authority}: {reason}")
 
     def in_background(self, work: Coroutine[None, None, None]) -> "asyncio.Task[None]":
