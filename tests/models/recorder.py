@@ -43,8 +43,10 @@ def raw_bytes(tensor, datatype):
 def echo(output, given, rows):
     name, datatype = output["name"], output["data_type"]
     if datatype == "TYPE_BF16":
-        bits = np.frombuffer(raw_bytes(given, "BF16"), np.uint16).reshape(given.shape()) if given else None
-        capsule = (bits.copy() if given else np.zeros((rows, 1), np.uint16)).__dlpack__()
+        bits = np.zeros((rows, 1), np.uint16)
+        if given:
+            bits = np.frombuffer(raw_bytes(given, "BF16"), np.uint16).reshape(given.shape())
+        capsule = pb.Tensor(name, bits).to_dlpack()  # numpy's own capsule would crash the backend.
         DLTensor.inside(capsule).type_code = DLTensor.BFLOAT
         return pb.Tensor.from_dlpack(name, capsule)
     if given:
