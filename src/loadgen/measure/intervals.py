@@ -15,13 +15,15 @@ from loadgen.result import Estimate, Times
 
 Floats = NDArray[np.float64]
 
-LEAST_BATCHES = 3
+_LEAST_SPANS = 3
 _BATCHES = (5, 12)  # Few long ones absorb correlation, and many short ones are seldom alike by luck. The wider counts.
+_MOST_CORRELATION = 0.8
 _BEYOND = 10
+_CLUMPED = 0.7  # The margin in log odds that about ten independent samples beyond a percentile give.
 _RESOLUTION = 0.0005  # The histogram's, as a share of the value. No interval is narrower on either side.
 _Z = 1.96
 # Student's t at 97.5%, by degrees of freedom. Importing scipy would cost 0.4 s of CPU in the middle of a level.
-_T = (math.inf, 12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228, 2.201)
+STUDENT_T = (math.inf, 12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228, 2.201)
 
 
 def samples_needed(percent: float) -> int:
@@ -41,7 +43,7 @@ def throughput(spans: Sequence[Span], batch_size: int) -> Estimate:
     counts, seconds = counts[:, timed], seconds[:, timed]
     rates = counts.sum(axis=0) / seconds.sum(axis=0)
     rate = float(rates.sum())
-    if len(spans) < LEAST_BATCHES or not rate:
+    if len(spans) < _LEAST_SPANS or not rate:
         return Estimate(rate * batch_size)
     errors = ((counts - rates * seconds) / seconds.sum(axis=0)).sum(axis=1)
     return _around(rate * batch_size, _margin(errors, seconds.sum(axis=1)) / rate)
@@ -63,7 +65,7 @@ def _mean(parts: list[Histogram]) -> Estimate:
     counts = np.array([part.count for part in parts], float)
     totals = np.array([part.total / 1000 for part in parts])
     mean = float(totals.sum() / counts.sum())
-    if len(parts) < LEAST_BATCHES or not mean:
+    if len(parts) < _LEAST_SPANS or not mean:
         return Estimate(mean)
     return _around(mean, _margin((totals - mean * counts) / counts.sum(), counts) / mean)
 
@@ -71,16 +73,21 @@ def _mean(parts: list[Histogram]) -> Estimate:
 def _percentile(parts: list[Histogram], pooled: Histogram, percent: float) -> Estimate:
     """Woodruff's method: an interval for the share of samples up to the value, read back through the histogram."""
     value = pooled.percentile(percent)
-    if len(parts) < LEAST_BATCHES or pooled.count < samples_needed(percent) or not pooled.highest:
+    if len(parts) < _LEAST_SPANS or pooled.count < samples_needed(percent) or not pooled.highest:
         return Estimate(value / 1000)
     counts = np.array([part.count for part in parts], float)
     below = np.array([part.count_up_to(value) for part in parts], float)
     margin = _margin((below - below.sum() / pooled.count * counts) / pooled.count, counts)
     share = percent / 100
-    odds, factor = share / (1 - share), _factor(margin / (share * (1 - share)))
+    log_odds_margin = margin / (share * (1 - share))
+    odds, factor = share / (1 - share), _factor(log_odds_margin)
     binomial = _Z * math.sqrt(share * (1 - share) / pooled.count) + 2 / pooled.count  # 2 covers its skew and rounding.
     low = pooled.percentile(100 * min(odds / (odds + factor), share - binomial))
     high = pooled.percentile(100 * max(odds / (odds + 1 / factor), share + binomial))
+    if log_odds_margin > _CLUMPED and percent > 50:
+        # The tail came in a few clumps, so the truth may lie past the largest sample. Extend the slope from the median.
+        slope = (value - pooled.percentile(50)) / math.log(odds)
+        high = max(high, value + 2 * slope * log_odds_margin)
     step = max(value * _RESOLUTION, 1)
     return Estimate(value / 1000, max(0, min(low, value - step)) / 1000, max(high, value + step) / 1000)
 
@@ -91,8 +98,12 @@ def _margin(errors: Floats, sizes: Floats) -> float:
     for batches in {min(most, len(errors)) for most in _BATCHES}:
         starts = np.arange(batches) * len(errors) // batches
         weights = np.add.reduceat(sizes, starts) / sizes.sum()
-        variance = np.sum(np.add.reduceat(errors, starts) ** 2 / np.maximum(1 - weights, 1e-12))
-        margins.append(_T[batches - 1] * math.sqrt(variance))
+        sums = np.add.reduceat(errors, starts)
+        variance = np.sum(sums**2 / np.maximum(1 - weights, 1e-12))
+        if batches > _BATCHES[0] and variance:
+            correlation = np.clip(sums[1:] @ sums[:-1] / (sums @ sums), 0, _MOST_CORRELATION)
+            variance *= (1 + correlation) / (1 - correlation)
+        margins.append(STUDENT_T[batches - 1] * math.sqrt(variance))
     return max(margins)
 
 

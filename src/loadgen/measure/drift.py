@@ -1,0 +1,104 @@
+"""Where a level's warm-up ends, and whether what follows holds still. See docs/intervals.md.
+
+A series is the logarithm of one figure in each of a level's blocks, so a difference in it is a share.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from loadgen.measure.intervals import STUDENT_T, Floats
+from loadgen.measure.span import Span
+
+_EARLY_S = 1.0  # Whatever happens this soon may be warm-up, even after an ordinary start.
+_LONGEST_WARMUP_S = 60.0  # A soak that changes after this has changed.
+_TOLERATED = 3  # Times the precision.
+_BATCHES = 12
+_PHASE_BLOCKS = 3  # Anything briefer is a stall, which belongs in the figures.
+_PHASE_SHARE = 0.1
+_PHASE_GAP = 5  # In standard deviations within a phase. Halving a normal gives 2.6, and a straight line 3.5.
+
+
+def series(blocks: Sequence[Span], statistic: str, with_throughput: bool) -> dict[str, Floats]:
+    """By the figure's name. A block of failures counts half a success, and takes its neighbours' latency."""
+    found = {}
+    if with_throughput:
+        found["throughput"] = np.log([block.rate or 0.5 / block.wall_s for block in blocks])
+    if places := [place for place, block in enumerate(blocks) if block.requests]:
+        for key in dict.fromkeys(("mean", statistic)):
+            values = np.log1p([blocks[place].latency.statistic(key) for place in places])
+            found[f"{key} latency"] = np.interp(range(len(blocks)), places, values)
+    return found
+
+
+def warmup(values: Floats, starts_s: Floats, precision: float) -> int:
+    """How many blocks to cut: by MSER, the number that leaves the smallest standard error, up to half.
+
+    Plain MSER would also cut a stall in mid-run and all before it, so the cut ends where the series first crosses its
+    later median. The floor under the variance keeps it from cutting what is too small to matter.
+    """
+    half = len(values) // 2
+    sides = np.sign(values - np.median(values[half:]))
+    early = min(half, int(np.searchsorted(starts_s, _EARLY_S - 0.05)))
+    crossing = early + int(np.argmax(np.append(sides[early:] != sides[max(early - 1, 0)], True)))
+    most = min(half, crossing, int(np.searchsorted(starts_s, _LONGEST_WARMUP_S)))
+    errors = [(values[cut:].var() + (precision / 3) ** 2) / (len(values) - cut) for cut in range(most + 1)]
+    best = int(np.argmin(errors))
+    return best if errors[best] < 0.75 * errors[0] else 0  # Cutting for a slight gain would only trim the slow tail.
+
+
+def change(values: Floats, starts_s: Floats, precision: float, limit_s: float, final: bool) -> str | None:
+    """How the series moves, if it does so clearly and by enough to matter.
+
+    Before the `final` look an answer only prolongs the level, so less evidence will do.
+    """
+    batches = min(_BATCHES, len(values))
+    if batches < 4:
+        return None
+    means, at_s = (np.array([part.mean() for part in np.array_split(each, batches)]) for each in (values, starts_s))
+    clear = STUDENT_T[batches - 2] * (2 if final else 1)
+    tolerated = math.log1p(_TOLERATED * precision)
+    length_s = starts_s[-1] - starts_s[0]
+
+    slope, trend_score = _fit(at_s, means)
+    edge = 2 if final else 1  # One batch apart from the rest may be a stall.
+    after = np.triu(np.ones((batches, batches)))
+    steps = {place: _fit(after[place], means) for place in range(edge, batches - edge + 1)}
+    place = max(steps, key=lambda each: steps[each][1])
+    step, step_score = steps[place]
+
+    # The best of many places has to score higher.
+    if step_score > max(clear, trend_score, 1.5 * STUDENT_T[batches - 2]) and abs(step) > (
+        tolerated if final else precision
+    ):
+        return f"{_moved(step)} about {(at_s[place - 1] + at_s[place]) / 2:.0f} s into the level"
+    if trend_score > clear and abs(slope) * limit_s > tolerated and abs(slope) * length_s > precision * 2 / 3:
+        return f"{_moved(slope * length_s)} over the last {length_s:.0f} s"
+    gap = _phase_gap(values)
+    return f"moved between two phases {math.expm1(gap):.0%} apart" if gap > tolerated else None
+
+
+def _fit(x: Floats, y: Floats) -> tuple[float, float]:
+    """The slope by least squares, and how many standard errors it lies from zero."""
+    x, y = x - x.mean(), y - y.mean()
+    slope = float(x @ y / (x @ x))
+    error = math.sqrt(np.sum((y - slope * x) ** 2) / (len(x) - 2) / (x @ x))
+    return slope, abs(slope) / max(error, 1e-12)
+
+
+def _phase_gap(values: Floats) -> float:
+    """The distance between two distinct, lasting levels that the values keep to, or else 0."""
+    high = values > np.mean(np.quantile(values, [_PHASE_SHARE / 2, 1 - _PHASE_SHARE / 2]))
+    fewer = min(high.sum(), (~high).sum())
+    visits = math.ceil(np.count_nonzero(np.diff(high)) / 2)
+    if fewer < max(_PHASE_SHARE * len(values), _PHASE_BLOCKS * visits, _PHASE_BLOCKS):
+        return 0.0
+    upper, lower = np.median(values[high]), np.median(values[~high])
+    # Medians, because a block that holds a switch lies between the two. 1.48 makes a standard deviation of one.
+    noise = 1.48 * max(np.median(abs(values[high] - upper)), np.median(abs(values[~high] - lower)))
+    return float(upper - lower) if upper - lower > _PHASE_GAP * noise else 0.0
+
+
+def _moved(logarithm: float) -> str:
+    return f"{'rose' if logarithm > 0 else 'fell'} {abs(math.expm1(logarithm)):.1%}"
