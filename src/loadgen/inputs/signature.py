@@ -4,6 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import msgspec
+
+from loadgen.errors import LoadgenError
+
 Document = Mapping[str, Any]
 
 
@@ -28,3 +32,72 @@ class Signature:
     decoupled: bool = False
     response_cache: bool = False
     steps: tuple[tuple[str, str], ...] = ()  # Of an ensemble: name, and version or "".
+
+
+def parse_signature(metadata: Document, config: Document | None) -> Signature:
+    """Takes the JSON of HTTP, or of gRPC, which has 64-bit numbers as text and leaves defaults out."""
+    try:
+        return _parse(msgspec.convert(metadata, dict[str, Any]), config)
+    except ValueError as error:
+        raise LoadgenError(
+            f"the server's description of the model is malformed: {error}.\n"
+            "Check that -u names a KServe v2 server, and the model's metadata and config there."
+        ) from None
+
+
+def _parse(metadata: Document, answer: Document | None) -> Signature:
+    config = msgspec.convert({} if answer is None else answer, dict[str, Any])
+    config = _field(config, "config", dict, config)  # gRPC wraps it.
+    max_batch_size = _field(config, "max_batch_size", int, 0)
+    if max_batch_size < 0:
+        raise ValueError(f"max_batch_size is {max_batch_size}")
+    schedulers: dict[str, Literal["dynamic", "sequence", "ensemble"]] = {
+        "ensemble_scheduling": "ensemble",
+        "sequence_batching": "sequence",
+        "dynamic_batching": "dynamic",
+    }
+    chosen = [name for key, name in schedulers.items() if config.get(key) is not None]
+    steps = [
+        (_field(step, "model_name", str, ""), _field(step, "model_version", int, -1))
+        for step in _field(_field(config, "ensemble_scheduling", dict, {}), "step", list[dict[str, Any]], [])
+    ]
+    return Signature(
+        name=_field(metadata, "name", str, ""),
+        inputs=_specs(metadata, config, "input", batched=max_batch_size > 0),
+        outputs=_specs(metadata, config, "output", batched=max_batch_size > 0),
+        max_batch_size=None if answer is None else max_batch_size,
+        platform=_field(metadata, "platform", str, ""),
+        scheduler=chosen[0] if chosen else "none",
+        sequences="sequence" in chosen,
+        decoupled=_field(_field(config, "model_transaction_policy", dict, {}), "decoupled", bool, False),
+        response_cache=_field(_field(config, "response_cache", dict, {}), "enable", bool, False),
+        steps=tuple(dict.fromkeys((name, "" if version < 0 else str(version)) for name, version in steps)),
+    )
+
+
+def _specs(metadata: Document, config: Document, side: str, batched: bool) -> tuple[TensorSpec, ...]:
+    configured = {_field(each, "name", str, ""): each for each in _field(config, side, list[dict[str, Any]], [])}
+    specs: dict[str, TensorSpec] = {}
+    for tensor in _field(metadata, f"{side}s", list[dict[str, Any]], []):
+        name, shape = _field(tensor, "name", str, ""), _field(tensor, "shape", list[int | None], [])
+        if not name or name in specs:
+            raise ValueError(f"two {side}s are named {name!r}" if name else f"an {side} has no name")
+        settings = configured.get(name, {})
+        specs[name] = TensorSpec(
+            name,
+            _field(tensor, "datatype", str, "").upper(),
+            # Triton puts -1 before the config's dims of every tensor, shape tensors too. A reshape never shows.
+            tuple(-1 if size is None else max(size, -1) for size in shape[batched:]),
+            optional=_field(settings, "optional", bool, False),
+            is_shape_tensor=_field(settings, "is_shape_tensor", bool, False),
+        )
+    return tuple(specs.values())
+
+
+def _field(document: Document, key: str, kind: Any, default: Any) -> Any:
+    if document.get(key) is None:
+        return default
+    try:
+        return msgspec.convert(document[key], kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"in {key!r}: {error}") from None

@@ -1,0 +1,11 @@
+"""The limits on what requests are built from. docs/input-data.md states them."""
+
+REQUEST_BYTES = 2**31 - 1  # The most that a protobuf message holds.
+BATCH_SIZE = 1_000_000
+FILE_BYTES = 2**31  # Also of the arrays in a .npz, once unpacked.
+JSON_VALUES = 200_000_000
+DIMENSIONS = 32
+STEPS = 5_000_000
+BATCHED_STEPS = 50_000_000  # In all the batches that -b makes before they repeat.
+INTERVALS_BYTES = 2**28
+INTERVAL_US = 86_400_000_000

@@ -1,0 +1,118 @@
+"""Whether a reply is what the model promised, and what the data file expects. Each returns what is wrong, or None."""
+
+import math
+import reprlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from loadgen.inputs.layout import fits
+from loadgen.inputs.signature import Signature, TensorSpec
+from loadgen.inputs.tensors import DTYPES, FLOATS, Array, item_bytes, show_shape, to_array
+from loadgen.inputs.workload import Request, Tensor
+
+SHOWN_DIFFERENCES = 3
+
+
+def check_reply(signature: Signature, request: Request, outputs: Sequence[Tensor]) -> str | None:
+    specs = {spec.name: spec for spec in signature.outputs}
+    names = [output.name for output in outputs]
+    missing = [name for name in specs if name not in names]
+    if signature.max_batch_size is None:
+        # Such servers choose among the outputs they list, or list none.
+        if not outputs:
+            return "the reply has no outputs"
+    elif missing and not signature.decoupled:
+        return f"the reply lacks output {_listed(missing)} (it has {_listed(names)})"
+    for output in outputs:
+        spec = specs.get(output.name)
+        if problem := (spec and _against_spec(signature, request, spec, output)) or _against_shape(output):
+            return f"output {output.name!r}{problem}"
+    return None
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names)) or "none"
+
+
+def _against_spec(signature: Signature, request: Request, spec: TensorSpec, output: Tensor) -> str | None:
+    if spec.datatype and output.datatype != spec.datatype:
+        return f" is {output.datatype}, but the model declares {spec.datatype}"
+    pattern = spec.shape
+    if signature.max_batch_size is None:
+        # The metadata is written by hand, and MLServer answers [n,1] for [n]. Only whole rows are asked for.
+        fitting = math.prod(output.shape) % math.prod(size for size in pattern if size > 0) == 0
+    elif spec.is_shape_tensor:
+        fitting = len(output.shape) == 1  # Backends differ on whether its values start with the batch size.
+    else:
+        if signature.max_batch_size:
+            # A decoupled model may answer for part of the batch at a time.
+            pattern = (-1 if signature.decoupled else _batch_size(signature, request), *pattern)
+        fitting = fits(output.shape, pattern)
+    if fitting:
+        return None
+    return f" has the shape {show_shape(output.shape)}, but the model's signature makes it {show_shape(pattern)}"
+
+
+def _batch_size(signature: Signature, request: Request) -> int:
+    unbatched = {spec.name for spec in signature.inputs if spec.is_shape_tensor}
+    return next((each.shape[0] for each in request.inputs if each.shape and each.name not in unbatched), -1)
+
+
+def _against_shape(output: Tensor) -> str | None:
+    if output.place is not None and not output.chunks:
+        needed = math.prod(output.shape) * (item_bytes(output.datatype) or 4)
+        return f": {output} does not fit in its {output.place.size:,} bytes" if needed > output.place.size else None
+    if output.datatype in DTYPES:
+        try:
+            to_array(output)
+        except ValueError as error:
+            return f": {error}"
+    return None
+
+
+def validate(request: Request, outputs: Sequence[Tensor], rtol: float, atol: float) -> str | None:
+    """A float passes within atol + rtol * |expected|."""
+    for expected in request.expected:
+        output = next((each for each in outputs if each.name == expected.name), None)
+        if problem := "is missing from the reply" if output is None else _difference(expected, output, rtol, atol):
+            return f"{request.origin}{': ' if request.origin else ''}output {expected.name!r} {problem}"
+    return None
+
+
+def _difference(expected: Tensor, output: Tensor, rtol: float, atol: float) -> str | None:
+    if output.datatype != expected.datatype:
+        return f"is {output.datatype}, expected {expected.datatype}"
+    data = expected.data
+    if output.data == data:
+        return None
+    try:
+        got = to_array(output).ravel()
+    except ValueError as error:
+        return f"is broken: {error}"
+    size = item_bytes(expected.datatype)
+    want = to_array(replace(expected, shape=(len(data) // size,)) if size else expected).ravel()
+    if got.size != want.size:
+        return f"has {got.size:,} values ({output}), expected {want.size:,}"
+    tolerance = ""
+    if output.datatype in FLOATS:
+        with np.errstate(all="ignore"):
+            wrong = ~np.isclose(got.astype(np.float64), want.astype(np.float64), rtol, atol, equal_nan=True)
+        tolerance = f" beyond --rtol {rtol:g} and --atol {atol:g}"
+    else:
+        wrong = got != want
+    indexes = np.flatnonzero(wrong)
+    if not indexes.size:
+        return None
+    shown = "; ".join(
+        f"{show_shape([int(each) for each in np.unravel_index(index, output.shape or (1,))])} "
+        f"is {_show(got, index)}, expected {_show(want, index)}"
+        for index in indexes[:SHOWN_DIFFERENCES]
+    )
+    return f"differs in {indexes.size:,} of {got.size:,} values{tolerance}: {shown}"
+
+
+def _show(values: Array, index: int) -> str:
+    value = values[index]
+    return reprlib.repr(value) if isinstance(value, bytes) else str(value)

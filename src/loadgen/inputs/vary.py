@@ -1,0 +1,74 @@
+"""Makes each request's data unique by rewriting the end of one tensor, with values that the model still accepts."""
+
+import math
+import random
+from dataclasses import replace
+
+import numpy as np
+
+from loadgen.errors import LoadgenError
+from loadgen.inputs.tensors import DTYPES, from_array, to_array
+from loadgen.inputs.workload import Request, Tensor
+
+_WANTED_BITS = 48
+_LEAST_BITS = 24
+_FRACTION_BITS = {"BF16": 8, "FP16": 11, "FP32": 24, "FP64": 48}  # k / 2**bits is exact, and lies in [0, 1).
+_SUFFIX = b"0" * (_WANTED_BITS // 4)
+
+
+class Variation:
+    """`request` has the tensor that varies last. Its final `size` bytes are replaced by those of `tail`."""
+
+    def __init__(self, request: Request, fixed: frozenset[str] = frozenset()) -> None:
+        candidates = [tensor for tensor in request.inputs if tensor.name not in fixed]
+        tensor = max(candidates, key=_room, default=None)
+        if tensor is None or _room(tensor)[0] < _LEAST_BITS:
+            raise LoadgenError(
+                f"--vary-inputs needs an input with room for {2**_LEAST_BITS:,} different values, and "
+                f"{request.origin or 'this model'} has none.\nGive many different steps with --input-data instead."
+            )
+        others = [each for each in request.inputs if each is not tensor]
+        self.datatype = tensor.datatype
+        if tensor.datatype == "BYTES":
+            array = to_array(tensor)
+            array.flat[-1] += _SUFFIX
+            tensor = from_array(tensor.name, "BYTES", array)
+            self.elements, self.size = 1, len(_SUFFIX)
+        else:
+            self._bits, self.elements = _digits(tensor)
+            self.size = self.elements * np.dtype(DTYPES[tensor.datatype]).itemsize
+            self._shifts = np.arange(self.elements, dtype=np.int64) * self._bits
+        self.request = replace(request, inputs=(*others, tensor))
+
+    def tail(self, number: int) -> bytes:
+        if self.datatype == "BYTES":
+            return b"%012x" % (number % 2**_WANTED_BITS)
+        digits = (number >> self._shifts) & ((1 << self._bits) - 1)
+        values = digits / 2**self._bits if self.datatype in _FRACTION_BITS else digits
+        return values.astype(DTYPES[self.datatype]).tobytes()
+
+    def tensor(self, number: int) -> Tensor:
+        tensor = self.request.inputs[-1]
+        return replace(tensor, chunks=(tensor.data[: -self.size] + self.tail(number),))
+
+
+def first_number() -> int:
+    """Not from the plan's seed: the server's cache remembers the run before."""
+    return random.SystemRandom().getrandbits(_WANTED_BITS)
+
+
+def _digits(tensor: Tensor) -> tuple[int, int]:
+    """How many bits each changed element carries, and how many elements change. Integers stay as small as they can."""
+    count = max(1, math.prod(tensor.shape))
+    bits = _FRACTION_BITS.get(tensor.datatype)
+    if bits is None:
+        most = 1 if tensor.datatype == "BOOL" else np.dtype(DTYPES[tensor.datatype]).itemsize * 8 - 1
+        bits = min(most, math.ceil(_WANTED_BITS / count))
+    return bits, min(count, math.ceil(_WANTED_BITS / bits))
+
+
+def _room(tensor: Tensor) -> tuple[int, int]:
+    if not tensor.size:
+        return 0, 0
+    bits = _WANTED_BITS if tensor.datatype == "BYTES" else math.prod(_digits(tensor))
+    return min(bits, _WANTED_BITS), tensor.size
