@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterable
 from decimal import Decimal
 
+from loadgen.measure.intervals import samples_needed
+from loadgen.plan import Threshold
 from loadgen.result import Estimate, Level, Run
 
 SETTLED = ("stable", "counted")
-SAMPLES_BEYOND = 10  # A percentile has an interval only with this many.
 
 
 def estimate(level: Level, figure: str, statistic: str | None) -> Estimate | None:
@@ -19,10 +20,7 @@ def estimate(level: Level, figure: str, statistic: str | None) -> Estimate | Non
 
 def samples_for(statistic: str | None) -> int:
     """The fewest samples that support a percentile. Other figures have no fixed number, and get 0."""
-    if not statistic or not statistic.startswith("p"):
-        return 0
-    percent = Decimal(statistic[1:])
-    return math.ceil(100 * SAMPLES_BEYOND / min(percent, 100 - percent))
+    return samples_needed(float(statistic[1:])) if statistic and statistic.startswith("p") else 0
 
 
 def repeats_of(levels: Iterable[Level]) -> list[list[Level]]:
@@ -59,6 +57,15 @@ def t_quantile(freedom: float, tail: float) -> float:
     from scipy.special import stdtrit
 
     return -float(stdtrit(freedom, tail))
+
+
+def name(threshold: Threshold) -> str:
+    return {
+        "latency": f"{threshold.statistic} latency",
+        "first_response": f"{threshold.statistic} time to the first response",
+        "throughput": "throughput",
+        "errors": "the error rate",
+    }[threshold.figure]
 
 
 def show(figure: str, value: float) -> str:

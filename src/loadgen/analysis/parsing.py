@@ -9,7 +9,7 @@ from loadgen.errors import LoadgenError
 from loadgen.plan import Threshold, percentile_key
 
 _NUMBER = r"(?:[0-9]{1,15}(?:\.[0-9]{0,15})?|\.[0-9]{1,15})(?:e[-+]?[0-9]{1,2})?"
-_THRESHOLD = re.compile(rf"([^<>=]+?) ?(< ?=?|> ?=?|==?) ?({_NUMBER}) ?([^ ]*)")
+_THRESHOLD = re.compile(rf"([^<>=]+?) ?(< ?=?|> ?=?|==?) ?({_NUMBER}) ?([a-z%/]*)")
 _TIME = re.compile(rf"(?:(ttft|first[ _-]response|latency) ?[._ ] ?)?(mean|avg|average|median|p ?{_NUMBER})")
 _MICROSECONDS = {"us": 1, "usec": 1, "ms": 1000, "msec": 1000, "s": 10**6, "sec": 10**6}
 _PER_SECOND = ("", "/s", "/sec", "infer/s", "infer/sec")

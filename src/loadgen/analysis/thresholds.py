@@ -7,7 +7,7 @@ from statistics import fmean, stdev
 from typing import Literal
 
 from loadgen.analysis import figures
-from loadgen.analysis.figures import SETTLED, show
+from loadgen.analysis.figures import SETTLED, name, show
 from loadgen.analysis.parsing import parse_metric, parse_share, parse_threshold
 from loadgen.plan import Threshold
 from loadgen.result import Check, Estimate, Level, Run
@@ -65,17 +65,17 @@ def _alone(threshold: Threshold, level: Level) -> Judgement:
     found = figures.estimate(level, threshold.figure, threshold.statistic)
     if found is None:
         if not level.requests:
-            return "undecided", f"{_name(threshold)} is not known: no request succeeded"
+            return "undecided", f"{name(threshold)} is not known: no request succeeded"
         only = ": only a decoupled model has it" if threshold.figure == "first_response" else ""
-        return "undecided", f"{_name(threshold)} was not measured{only}"
+        return "undecided", f"{name(threshold)} was not measured{only}"
     # Under overload the queue only grows, so no number of samples would bring the figure back.
     if level.status == "overloaded" and not _meets(threshold, found.value):
-        return "failed", f"{_name(threshold)} is {show(threshold.figure, found.value)}, {_against(threshold, False)}"
+        return "failed", f"{name(threshold)} is {show(threshold.figure, found.value)}, {_against(threshold, False)}"
     needed = figures.samples_for(threshold.statistic)
     if found.low is None or found.high is None:
         lack = f"it needs {needed:,}" if level.requests < needed else "measure for longer"
         value = show(threshold.figure, found.value)
-        return "undecided", f"{_name(threshold)} is {value}, with no interval from {level.requests:,} samples: {lack}"
+        return "undecided", f"{name(threshold)} is {value}, with no interval from {level.requests:,} samples: {lack}"
     outcome, message = _judge(threshold, found, "95% interval")
     if outcome == "undecided":
         message += _advice(threshold, found, level.requests, "samples")
@@ -133,7 +133,7 @@ def _binomial(rate: float, attempts: int) -> Estimate:
 def _judge(threshold: Threshold, found: Estimate, interval: str) -> Judgement:
     assert found.low is not None and found.high is not None
     value, low, high = (show(threshold.figure, one) for one in (found.value, found.low, found.high))
-    words = f"{_name(threshold)} is {value} ({interval}: {low} to {high})"
+    words = f"{name(threshold)} is {value} ({interval}: {low} to {high})"
     met = {_meets(threshold, one) for one in (found.value, found.low, found.high)}
     if len(met) > 1:
         return "undecided", f"{words}, which straddles the limit of {show(threshold.figure, threshold.limit)}"
@@ -156,12 +156,3 @@ def _meets(threshold: Threshold, value: float) -> bool:
 def _against(threshold: Threshold, met: bool) -> str:
     side = "under" if met == (threshold.operator[0] == "<") else "over"
     return f"{side} the limit of {show(threshold.figure, threshold.limit)}"
-
-
-def _name(threshold: Threshold) -> str:
-    return {
-        "latency": f"{threshold.statistic} latency",
-        "first_response": f"{threshold.statistic} time to the first response",
-        "throughput": "throughput",
-        "errors": "the error rate",
-    }[threshold.figure]

@@ -1,0 +1,168 @@
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from loadgen.analysis.compare import check_comparable, compare, compare_variants
+from loadgen.errors import LoadgenError
+from loadgen.plan import Connection, Data, Endpoint, Load, Transport
+from tests.analysis.builders import level, run
+
+STEADY = (1, 1.002, 0.998, 1.001)
+
+
+def repeats(slowness, **fields):
+    return [level(100 / slow, 10_000 * slow, repeat=repeat, **fields) for repeat, slow in enumerate(slowness)]
+
+
+def against(base, new, metrics=("throughput", "p50"), tolerance=0.05):
+    return compare(run(*base), run(*new), tolerance, metrics, ("old", "new"))
+
+
+def verdicts(comparison):
+    return [change.verdict for change in comparison.changes]
+
+
+def gate(comparison):
+    return next((verdict for verdict in ("regressed", "inconclusive") if verdict in verdicts(comparison)), "passed")
+
+
+def simulate(noise, slowdown, trials, levels=1):
+    """Gate outcomes at 4 repeats a side. Throughput and latency move together, as in a closed loop."""
+    random = np.random.default_rng(0)
+
+    def side(slow):
+        draws = slow * random.lognormal(0, noise, (levels, 4))
+        return [one for load, row in enumerate(draws.tolist(), 1) for one in repeats(row, concurrency=load)]
+
+    return Counter(gate(against(side(1), side(slowdown))) for _ in range(trials))
+
+
+@pytest.mark.parametrize(("slow", "verdict"), [(1.1, "regressed"), (1.03, "same"), (1, "same"), (0.9, "improved")])
+def test_throughput_and_latency_are_worse_in_opposite_directions(slow, verdict):
+    found = against(repeats(STEADY), repeats(slow * one for one in STEADY))
+    assert verdicts(found) == [verdict] * 2 and not found.notes
+    assert [change.change.value for change in found.changes] == pytest.approx([1 / slow - 1, slow - 1])
+
+
+@pytest.mark.parametrize("new", [[1.1, 1.0, 1.05, 1.2], [1.1, 1.0, 1.05, 1.2, 1.3, 0.9]])
+def test_the_interval_is_students_or_for_unequal_counts_welchs(new):
+    expected = stats.ttest_ind(np.log(new), np.log(STEADY), equal_var=len(new) == 4).confidence_interval()
+    change = against(repeats(STEADY), repeats(new)).changes[1].change
+    assert [change.low, change.high] == pytest.approx(np.expm1(expected))
+
+
+def test_an_inconclusive_change_is_decided_by_the_repeats_that_it_asks_for():
+    def noisy(count, centre):
+        spread = np.linspace(-1, 1, count)
+        return repeats(centre * np.exp(0.03 * spread / spread.std(ddof=1)))
+
+    def change(count):
+        return against(noisy(count, 1), noisy(count, 1.08), ["p50"]).changes[0]
+
+    more = change(4).more_repeats
+    assert [change(count).verdict for count in (4, 3 + more, 4 + more)] == ["inconclusive"] * 2 + ["regressed"]
+
+
+def test_doubt_about_the_size_of_a_gain_does_not_block():
+    assert gate(against(repeats(STEADY), repeats([0.92, 0.95, 0.98, 0.95]))) == "passed"
+
+
+@pytest.mark.parametrize(("slow", "verdict"), [(1.06, "regressed"), (1.05, "same"), (0.9, "improved")])
+def test_one_run_a_side_is_only_a_tolerance_check(slow, verdict):
+    found = against(repeats([1]), repeats([slow]), ["p50"])
+    assert verdicts(found) == [verdict] and found.changes[0].change.low is None
+    assert "only a tolerance check" in found.notes[0]
+
+
+def test_a_single_run_borrows_the_noise_of_the_other_side():
+    assert gate(against(repeats(STEADY), repeats([1.1]))) == "regressed"
+    assert gate(against(repeats([0.95, 1, 1.05]), repeats([1.1]))) == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("new", "metric", "reason"),
+    [
+        ([], "p50", "did not measure"),
+        ([level(), level(status="failed")], "throughput", "failed"),
+        ([level(), level(status="interrupted")], "throughput", "interrupted"),
+        ([level(status="unstable")], "p50", "unstable"),
+        ([level(0.0, requests=0)] * 2, "throughput", "no request succeeded"),
+        ([level(requests=999)] * 2, "p99", "needs 1,000"),
+        ([level()] * 2, "p75", "did not record p75"),
+    ],
+)
+def test_what_is_missing_on_either_side_is_inconclusive(new, metric, reason):
+    for sides in ((repeats(STEADY), new), (new, repeats(STEADY))):
+        (change,) = against(*sides, [metric]).changes
+        assert change.verdict == "inconclusive" and reason in change.reason
+
+
+def test_runs_with_no_levels_do_not_pass():
+    assert gate(against([], [])) == gate(compare_variants(run())) == "inconclusive"
+    assert gate(compare_variants(run(level(variant="a")))) == "inconclusive"
+
+
+def test_becoming_overloaded_is_a_regression():
+    assert gate(against([level(rate=100)], [level(99, 900_000, rate=100, status="overloaded")])) == "regressed"
+
+
+@pytest.mark.parametrize("noise", [0.003, 0.01, 0.03])
+def test_a_model_seldom_regresses_against_itself(noise):
+    assert simulate(noise, 1, 200)["regressed"] <= 2
+
+
+@pytest.mark.parametrize("noise", [0.003, 0.01])
+def test_a_slowdown_of_a_tenth_is_caught(noise):
+    assert simulate(noise, 1.1, 200)["regressed"] >= 196
+
+
+def test_many_levels_right_at_the_tolerance_share_one_risk():
+    assert simulate(0.03, 1.05, 150, levels=7)["regressed"] <= 10  # 24 would, each at 2.5%.
+
+
+def test_alternated_targets_cancel_the_machines_drift():
+    drift = np.array([1, 1.3, 0.8, 1.15])
+    base, new = repeats(drift, variant="b"), repeats(1.1 * drift * STEADY, variant="a")
+    found = compare_variants(run(*base, *reversed(new)))
+    assert (found.base, found.new, verdicts(found)) == ("b", "a", ["regressed"] * 2)
+    expected = stats.ttest_rel(np.log(1.1 * drift * STEADY), np.log(drift)).confidence_interval()
+    assert [found.changes[1].change.low, found.changes[1].change.high] == pytest.approx(np.expm1(expected))
+    assert gate(against(repeats(drift), repeats(1.1 * drift * STEADY))) == "inconclusive"
+
+
+def test_every_difference_of_workload_is_listed_before_any_load():
+    new = run(
+        inputs={"IN": "FP16[2,4]"},
+        data=Data("zero", batch_size=2),
+        load=Load("rate", 10, 30, 10, "poisson"),
+        connection=Connection("grpc"),
+        transport=Transport(shared_memory="system"),
+    )
+    with pytest.raises(LoadgenError) as error:
+        check_comparable(run(level(), load=Load("rate")), new)
+    for words in ("FP16[2,4]", "batch size: 1", "zero", "10:30:10", "poisson", "grpc", "system"):
+        assert words in str(error.value)
+
+
+def test_a_search_is_not_compared():
+    with pytest.raises(LoadgenError, match="chooses its own loads"):
+        check_comparable(run(), run(load=Load(binary_search=True)))
+
+
+def test_another_model_url_or_spelling_is_fine_and_another_machine_is_a_note():
+    base = run(*repeats(STEADY), load=Load(start=40, end=100, step=25), host="a")
+    new = run(
+        *repeats(STEADY),
+        model="other",
+        version="2",
+        inputs={"x": "FP32[1,4]"},
+        connection=Connection(endpoints=(Endpoint("127.0.0.1", 9),)),
+        load=Load(start=40.0, end=90.0, step=25.0, repeats=9),
+        host="b",
+    )
+    (note,) = compare(base, new, 0.05, ["p50"], ("old", "new")).notes
+    assert "different machines" in note
+    assert not compare(base, replace(new, environment=base.environment), 0.05, ["p50"], ("old", "new")).notes
