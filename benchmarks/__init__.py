@@ -1,0 +1,1 @@
+"""Measurements of loadgen itself, beside the real perf_analyzer."""
