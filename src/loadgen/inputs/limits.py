@@ -7,5 +7,6 @@ JSON_VALUES = 200_000_000
 DIMENSIONS = 32
 STEPS = 5_000_000
 BATCHED_STEPS = 50_000_000  # In all the batches that -b makes before they repeat.
-INTERVALS_BYTES = 2**28
+TIMESTAMP_MS = 30 * 86_400_000  # Well below a date in Unix time, which is the likely mistake.
+INTERVALS_BYTES = 2**27
 INTERVAL_US = 86_400_000_000

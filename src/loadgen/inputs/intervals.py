@@ -1,0 +1,33 @@
+"""The file of --request-intervals."""
+
+import re
+import reprlib
+from pathlib import Path
+
+from loadgen.errors import LoadgenError
+from loadgen.inputs import limits
+from loadgen.inputs.files import read_bytes
+
+# Not 1.000, which is a thousand in much of the world.
+GAP = re.compile(r"\+?([0-9]{1,20})(?:\.0{1,2}|\.0{4,})?")
+
+
+def read_intervals(path: str | Path) -> tuple[int, ...]:
+    """The gap before each request, in nanoseconds. The file has microseconds."""
+    try:
+        lines = read_bytes(Path(path), limits.INTERVALS_BYTES).decode("utf-8-sig").splitlines()
+    except UnicodeDecodeError:
+        raise LoadgenError(f"{path} is not UTF-8 text. Save it with that encoding.") from None
+    gaps_ns = []
+    for number, line in enumerate(map(str.strip, lines), 1):
+        if not line:
+            continue
+        if not (match := GAP.fullmatch(line)) or int(match[1]) > limits.INTERVAL_US:
+            raise LoadgenError(
+                f"{path}, line {number} is {reprlib.repr(line)}.\n"
+                f"Give one gap on each line, in whole microseconds from 0 to {limits.INTERVAL_US}, in digits only."
+            )
+        gaps_ns.append(int(match[1]) * 1000)
+    if not any(gaps_ns):
+        raise LoadgenError(f"{path} has no gap above 0, so it sets no rate.\nGive one on each line, in microseconds.")
+    return tuple(gaps_ns)
