@@ -7,6 +7,7 @@ import socket
 
 import uvloop
 
+from loadgen.wire.channel import Call
 from loadgen.wire.link import Address, Wire
 from tests.wire import frames as f
 
@@ -24,7 +25,7 @@ def on_uvloop(test):
                 await test(*args, **kwargs)
 
         uvloop.run(main())
-        assert not errors
+        assert not errors, errors
 
     return run
 
@@ -89,3 +90,27 @@ def echo(peer, stream_id, body):
 
 def hold(peer, stream_id, body):
     """Leaves the answer to the test."""
+
+
+class Owner(Call):
+    def __init__(self, channel, body=b"request", end=True):
+        super().__init__(channel)
+        self.keep, self.messages, self.statuses, self.then = True, [], [], lambda: None
+        self.go(body, end)
+
+    def go(self, body=b"request", end=True):
+        self.start([f.message(body)], 5 + len(body), end)
+        self.wire.flush()
+
+    def on_message(self, message, at_ns):
+        self.messages.append(message)
+
+    def on_status(self, failure, at_ns):
+        self.link = None
+        self.statuses.append(failure)
+        self.then()
+
+
+async def ended(*calls):
+    await until(lambda: all(call.statuses for call in calls))
+    return [call.statuses for call in calls]

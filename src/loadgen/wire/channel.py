@@ -10,6 +10,9 @@ from loadgen.wire.grpc import GrpcStream
 from loadgen.wire.http2 import Http2
 from loadgen.wire.link import REDIAL_PAUSE_S, DialError, Link, Wire
 
+# Before each further try of a call that is refused. After the last, the refusal is its failure.
+_RETRY_PAUSES_S = (0, 0.005, 0.02, 0.05, 0.1, 0.25, 0.5)
+
 
 class Call(GrpcStream):
     """One call at a time, reusable. A call that the peer says it did not process starts again by itself."""
@@ -21,19 +24,22 @@ class Call(GrpcStream):
         self._channel = channel
         self._parts: Sequence[Buffer] = ()
         self._size = 0
-        self.complete = False  # The first message is also the last.
+        self.one_message = False  # The first message is also the last.
         self._repeatable = False
+        self._refusals = 0
+        self._retrying: asyncio.Task[None] | None = None
 
     def start(self, parts: Sequence[Buffer], size: int, end: bool) -> None:
         """Opens the call with its first message, prefix included."""
-        self._parts, self._size, self.complete = parts, size, end
+        self._parts, self._size, self.one_message = parts, size, end
+        self._refusals = 0
         self._channel.place(self)
 
     def open_on(self, link: Link[Http2]) -> None:
         self.reset()
         self.link, self._repeatable = link, True
         link.framing.open(self)
-        link.framing.send(self, self._parts, self._size, self.complete)
+        link.framing.send(self, self._parts, self._size, self.one_message)
         self.wire.unflushed.add(link)
 
     def send(self, link: Link[Http2], parts: Sequence[Buffer], size: int) -> None:
@@ -43,6 +49,8 @@ class Call(GrpcStream):
         self.wire.unflushed.add(link)
 
     def finish(self) -> None:
+        """Says that no message follows. The call stays open, and must not start anew, until `on_status`."""
+        self.one_message = True  # In case it is yet to open, or has to open again.
         if self.link is not None:
             self.link.framing.finish(self)
             self.wire.unflushed.add(self.link)
@@ -51,17 +59,31 @@ class Call(GrpcStream):
         """No callback follows."""
         if self.link is None:
             self._channel.waiting.pop(self, None)
+            if self._retrying is not None:
+                self._retrying.cancel()
         else:
             self.link.framing.cancel(self)
             self.wire.unflushed.add(self.link)
             self.link = None
+            self.reset()
 
     def on_abort(self, failure: Failure, unprocessed: bool, at_ns: int) -> None:
-        self.link = None
-        if unprocessed and self._repeatable and self._head is None:
+        link, self.link = self.link, None
+        if not (link and unprocessed and self._repeatable and self._head is None):
+            self.on_status(failure, at_ns)
+        elif 0 < link.framing.last_processed < self.id:  # The peer took earlier calls, so this one's turn will come.
             self._channel.place(self)
+        elif self._refusals < len(_RETRY_PAUSES_S):
+            self._retrying = self.wire.in_background(self._retry())
         else:
             self.on_status(failure, at_ns)
+
+    async def _retry(self) -> None:
+        await asyncio.sleep(_RETRY_PAUSES_S[self._refusals])
+        self._refusals += 1
+        self._retrying = None
+        self._channel.place(self)
+        self.wire.flush()
 
 
 class Channel:
@@ -96,7 +118,7 @@ class Channel:
     def _place_evenly(self, call: Call) -> None:
         missing = self._missing()
         # A long-lived call stays where it is put, so it waits for the replacement, which would otherwise stay idle.
-        if (missing and not call.complete) or not self._open_on_emptiest(call):
+        if (missing and not call.one_message) or not self._open_on_emptiest(call):
             self.waiting[call] = None
         if missing or self.waiting:
             self._start_dialing()

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from loadgen.errors import Failure
 
-Buffer = bytes | memoryview
+Buffer = bytes | memoryview  # A view must be flat, and of single bytes.
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_KEPT_BYTES = 1 << 30  # Of one reply that is read. Replies that are only counted have no limit.
@@ -31,6 +31,9 @@ class Framing(Protocol):
 
         Also returns how many requests begin in them, how many end in them, and whether more could go now.
         """
+
+    def eof(self, at_ns: int) -> None:
+        """The peer closed its side in good order. `lost` follows."""
 
     def lost(self, failure: Failure, at_ns: int) -> None:
         """Ends whatever is open. Called once, last."""

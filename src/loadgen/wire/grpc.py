@@ -30,7 +30,7 @@ def request_headers(
         (":authority", authority),
         ("content-type", "application/grpc"),
         ("te", "trailers"),
-        *metadata,
+        *((name.lower(), value) for name, value in metadata),
     ]
     return [(name.encode(), value.encode()) for name, value in headers]
 
@@ -42,11 +42,13 @@ class GrpcStream(Stream):
         super().__init__()
         self.keep = False  # Whether messages are collected, or only counted.
         self.first_ns = 0  # When the first byte of the latest message was read.
+        self._usual_head: Headers | None = None  # The decoder gives the same object for a repeated block.
         self.reset()
 
     def reset(self) -> None:
+        """Readies the stream for another call. From inside `on_message`, it drops the messages that follow."""
         self._head: Headers | None = None
-        self._last_headers: Headers | None = None
+        self._trailers: Headers | None = None
         self._is_grpc = False
         self._prefix = b""
         self._missing = 0
@@ -60,18 +62,29 @@ class GrpcStream(Stream):
         raise NotImplementedError
 
     def on_headers(self, headers: Headers, at_ns: int) -> None:
-        self._last_headers = headers
-        if self._head is None:
+        if self._head is not None:
+            if self._trailers is not None:
+                raise ProtocolError("headers after trailers")
+            self._trailers = headers
+        elif headers is self._usual_head:
+            self._head, self._is_grpc = headers, True
+        elif (code := headers.get(b":status", b""))[:1] != b"1":  # Interim replies are skipped.
             self._head = headers
-            self._is_grpc = headers.get(b"content-type", b"").startswith(b"application/grpc")
+            self._is_grpc = code == b"200" and headers.get(b"content-type", b"").startswith(b"application/grpc")
+            if b"grpc-status" in headers:
+                self._trailers = headers
+            elif self._is_grpc:
+                self._usual_head = headers
 
     def on_data(self, data: memoryview, at_ns: int) -> None:
         if not self._is_grpc:
             if self._head is None:
                 raise ProtocolError("data before headers")
             return
-        position, size, stream_id = 0, len(data), self.id
-        while position < size and self.id == stream_id:
+        if self._trailers is not None and data:
+            raise ProtocolError("data after trailers")
+        position, size = 0, len(data)
+        while position < size and self._is_grpc:
             if not self._missing:
                 if self._prefix or size - position < PREFIX.size:
                     if not self._prefix:
@@ -108,22 +121,22 @@ class GrpcStream(Stream):
             self.on_message(message, at_ns)
 
     def on_end(self, at_ns: int) -> None:
-        trailers = self._last_headers
-        if trailers is None:
-            self.on_status(Failure(BAD_REPLY, "the server ended the call with no headers"), at_ns)
-        elif trailers.get(b"grpc-status") == b"0" and not self._missing and not self._prefix:
+        status = self._trailers.get(b"grpc-status") if self._trailers else None
+        if status == b"0" and self._is_grpc and not self._missing and not self._prefix:
             self.on_status(None, at_ns)
         else:
-            self.on_status(self._failure(self._head or {}, trailers), at_ns)
+            self.on_status(self._failure(self._head or {}, self._trailers or {}), at_ns)
 
     def _failure(self, head: Headers, trailers: Headers) -> Failure:
         status = trailers.get(b"grpc-status")
-        if status == b"0":
-            return Failure(BAD_REPLY, "the server ended the call in the middle of a message")
-        if status is not None:
-            cause = _CAUSES.get(status, "grpc_unknown")
+        if status not in (None, b"0"):
+            cause = _CAUSES.get(trailers[b"grpc-status"], "grpc_unknown")
             return Failure(cause, unquote(trailers.get(b"grpc-message", b"")) or cause)
         code = head.get(b":status", b"")
         if code != b"200" and code.isdigit() and len(code) == 3:
             return Failure(f"http_{int(code)}", f"HTTP status {int(code)} in place of a gRPC reply")
-        return Failure(BAD_REPLY, "the server ended the call with no gRPC status")
+        if not self._is_grpc:
+            return Failure(BAD_REPLY, "the server answered with something other than gRPC")
+        if status is None:
+            return Failure(BAD_REPLY, "the server ended the call with no gRPC status")
+        return Failure(BAD_REPLY, "the server ended the call in the middle of a message")

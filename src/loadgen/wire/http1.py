@@ -13,10 +13,12 @@ from typing import Protocol
 
 import httptools
 
-from loadgen.errors import CONNECTION, Failure
+from loadgen.errors import Failure
 from loadgen.wire.framing import MAX_HEAD_BYTES, MAX_KEPT_BYTES, SMALL_BYTES, Backlog, Buffer, ProtocolError
 
 _PARSER_ERRORS = (httptools.HttpParserError, httptools.HttpParserUpgrade)
+_MAX_INTERIM_REPLIES = 100
+_MAX_LENGTH_DIGITS = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,11 +60,15 @@ def _parse_head(raw: bytes) -> Head:
     if parsed.keep_alive is None:
         raise ProtocolError("something other than HTTP/1.1")
     status, headers = parsed.parser.get_status_code(), parsed.headers
-    chunked = headers.get(b"transfer-encoding", b"").lower().endswith(b"chunked")
+    if status <= 99 or status == 101:
+        raise ProtocolError(f"a status of {status}")
+    chunked = headers.get(b"transfer-encoding", b"").lower().split(b",")[-1].strip() == b"chunked"
     length = None
     if status < 200 or status in (204, 304):
         length, chunked = 0, False
     elif b"content-length" in headers and not chunked:
+        if len(headers[b"content-length"]) > _MAX_LENGTH_DIGITS:  # The parser lets any number of leading zeros by.
+            raise ProtocolError(f"a content length of more than {_MAX_LENGTH_DIGITS} digits")
         length = int(headers[b"content-length"])
     return Head(raw, status, headers, length, chunked, parsed.keep_alive)
 
@@ -113,6 +119,7 @@ class Http1:
         self._partial = b""  # The start of a head whose end has not arrived.
         self._head: Head | None = None
         self._last_head: Head | None = None
+        self._interim_replies = 0
         self._chunks: _ChunkParser | None = None
         self._body = bytearray()
         self._received = 0
@@ -141,7 +148,7 @@ class Http1:
         return buffers, begun, int(not self._backlog.size), bool(self._backlog.size)
 
     def feed(self, data: memoryview, at_ns: int) -> None:
-        if not self._open:
+        if not self._open or self._begun or self._small is not None:
             raise ProtocolError("a reply to no request")
         head = self._head
         if head is None:
@@ -154,7 +161,7 @@ class Http1:
                 head, data = self._read_head(data)
                 if head is None:
                     return
-            self._head, self._received = head, 0
+            self._head, self._received, self._interim_replies = head, 0, 0
             if head.chunked:
                 self._chunks = _ChunkParser(head)
 
@@ -190,6 +197,9 @@ class Http1:
             if head.status >= 200:
                 self._last_head = head
                 return head, data
+            self._interim_replies += 1
+            if self._interim_replies > _MAX_INTERIM_REPLIES:
+                raise ProtocolError(f"more than {_MAX_INTERIM_REPLIES} interim replies")
 
     def _store(self, head: Head, piece: Buffer) -> None:
         if head.status != 200:
@@ -208,13 +218,18 @@ class Http1:
             self.spent = True
         self._listener.on_reply(head, body, self._first_ns, at_ns)
 
+    def eof(self, at_ns: int) -> None:
+        self.spent = True
+        head = self._head
+        if self._open and head is not None and head.length is None and not head.chunked:
+            self._finish(head, at_ns)
+
     def lost(self, failure: Failure, at_ns: int) -> None:
         self.spent = True
         if not self._open:
             return
-        head = self._head
-        if head is not None and head.length is None and not head.chunked and failure.cause == CONNECTION:
-            self._finish(head, at_ns)
+        if self._head is not None and self._head.status >= 400:  # Its status says more than the loss does.
+            self._finish(self._head, at_ns)
         else:
             self._open = False
             self._listener.on_failure(failure, at_ns)

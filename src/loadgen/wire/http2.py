@@ -7,34 +7,21 @@ Rules:
 - Our windows are as large as they can be: a load generator must never be what slows the replies.
 """
 
-import struct
 from collections.abc import Sequence
 
 from loadgen.errors import CONNECTION, Failure
+from loadgen.wire import frames
+from loadgen.wire.frames import DATA, END_HEADERS, END_STREAM, HAS_PRIORITY, HEADERS, MAX_31_BITS, PADDED, frame
 from loadgen.wire.framing import MAX_HEAD_BYTES, SMALL_BYTES, Backlog, Buffer, ProtocolError
 from loadgen.wire.header_blocks import BlockDecoder, BlockEncoder, Headers
 
-DATA, HEADERS, PRIORITY, RST_STREAM, SETTINGS, PUSH_PROMISE, PING, GOAWAY, WINDOW_UPDATE, CONTINUATION = range(10)
-END_STREAM, ACK, END_HEADERS, PADDED, HAS_PRIORITY = 0x1, 0x1, 0x4, 0x8, 0x20
-HEADER_TABLE_SIZE, ENABLE_PUSH, MAX_CONCURRENT_STREAMS, INITIAL_WINDOW_SIZE, MAX_FRAME_SIZE = range(1, 6)
-REFUSED_STREAM, CANCEL = 7, 8
-
-MAX_31_BITS = 2**31 - 1
-_DEFAULT_WINDOW = 65_535
-_DEFAULT_FRAME_BYTES = 16_384
 _OUR_FRAME_BYTES = 128 << 10
 _REFILL_BYTES = 1 << 30
 _MAX_QUEUED_REPLIES = 10_000  # To pings and settings, from a peer that does not read them.
-_FIXED_LENGTHS = {PRIORITY: 5, RST_STREAM: 4, PING: 8, WINDOW_UPDATE: 4}
+_MAX_BLOCK_FRAMES = 1024
+_MAX_FAREWELL_BYTES = 200
 
-_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
-_FRAME = struct.Struct(">IBI")  # Length and type in one word, flags, stream id.
-_SETTING = struct.Struct(">HI")
-_pack, _unpack = _FRAME.pack, _FRAME.unpack_from
-
-
-def _frame(kind: int, flags: int, stream_id: int, payload: bytes = b"") -> bytes:
-    return _pack(len(payload) << 8 | kind, flags, stream_id) + payload
+_pack, _unpack = frames.HEADER.pack, frames.HEADER.unpack_from
 
 
 class Stream:
@@ -68,23 +55,26 @@ class Http2:
         self.draining = False  # Open streams may finish, but no new one may start.
         self.room = 0  # How many more streams may open now.
         self.streams: dict[int, Stream] = {}
+        self.last_processed = MAX_31_BITS  # The peer has promised to do nothing with the streams above it.
+        self._farewell = ""  # The reason that its GOAWAY gave, as a clause to end a message with.
         self._next_id, self._last_id = 1, last_stream_id
         self._encoder, self._decoder = BlockEncoder(headers), BlockDecoder()
 
         self._stream_limit = MAX_31_BITS
-        self._frame_bytes = _DEFAULT_FRAME_BYTES
-        self._initial_window = self._window = _DEFAULT_WINDOW
+        self._frame_bytes = frames.DEFAULT_FRAME_BYTES
+        self._initial_window = self._window = frames.DEFAULT_WINDOW
         self._unacknowledged = 0
 
         self._partial = bytearray()  # The start of a frame whose end has not arrived.
         self._block: tuple[int, int, bytes] | None = None  # Headers that await CONTINUATION: stream, flags, bytes.
+        self._block_frames = 0
         self._waiting: dict[int, Stream] = {}  # Those with a backlog, oldest first.
         self._begun = self._ended = self._queued_replies = 0
-        ours = {ENABLE_PUSH: 0, INITIAL_WINDOW_SIZE: MAX_31_BITS, MAX_FRAME_SIZE: _OUR_FRAME_BYTES}
+        ours = {frames.ENABLE_PUSH: 0, frames.INITIAL_WINDOW_SIZE: MAX_31_BITS, frames.MAX_FRAME_SIZE: _OUR_FRAME_BYTES}
         self._out: list[Buffer] = [
-            _PREFACE,
-            _frame(SETTINGS, 0, 0, b"".join(_SETTING.pack(*setting) for setting in ours.items())),
-            _frame(WINDOW_UPDATE, 0, 0, (MAX_31_BITS - _DEFAULT_WINDOW).to_bytes(4)),
+            frames.PREFACE,
+            frame(frames.SETTINGS, 0, 0, b"".join(frames.SETTING.pack(*setting) for setting in ours.items())),
+            frame(frames.WINDOW_UPDATE, 0, 0, (MAX_31_BITS - frames.DEFAULT_WINDOW).to_bytes(4)),
         ]
 
     # Sending
@@ -94,19 +84,20 @@ class Http2:
         stream.id = stream_id = self._next_id
         stream.window = self._initial_window
         stream.unacknowledged = 0
+        stream.ending = False
         self.streams[stream_id] = stream
         self._next_id += 2
         self.room -= 1
         if self._next_id > self._last_id:
             self.draining, self.room = True, 0
         block = self._encoder.steady or self._encoder.encode()
-        if len(block) <= _DEFAULT_FRAME_BYTES:
+        if len(block) <= frames.DEFAULT_FRAME_BYTES:
             self._out += (_pack(len(block) << 8 | HEADERS, END_HEADERS, stream_id), block)
             return
-        for start in range(0, len(block), _DEFAULT_FRAME_BYTES):
-            end = start + _DEFAULT_FRAME_BYTES
+        for start in range(0, len(block), frames.DEFAULT_FRAME_BYTES):
+            end = start + frames.DEFAULT_FRAME_BYTES
             flags = END_HEADERS if end >= len(block) else 0
-            self._out.append(_frame(CONTINUATION if start else HEADERS, flags, stream_id, block[start:end]))
+            self._out.append(frame(frames.CONTINUATION if start else HEADERS, flags, stream_id, block[start:end]))
 
     def send(self, stream: Stream, parts: Sequence[Buffer], size: int, end: bool) -> None:
         """Queues one request of `size` bytes, more than 0. The parts must not change afterwards."""
@@ -125,12 +116,12 @@ class Http2:
 
     def finish(self, stream: Stream) -> None:
         """Says that nothing more will be sent on the stream."""
+        if not stream.ending and not stream.backlog.size:
+            self._out.append(frame(DATA, END_STREAM, stream.id))
         stream.ending = True
-        if not stream.backlog.size:
-            self._out.append(_frame(DATA, END_STREAM, stream.id))
 
     def cancel(self, stream: Stream) -> None:
-        self._out.append(_frame(RST_STREAM, 0, stream.id, CANCEL.to_bytes(4)))
+        self._out.append(frame(frames.RST_STREAM, 0, stream.id, frames.CANCEL.to_bytes(4)))
         self._forget(stream)
 
     def take(self, limit: int) -> tuple[list[Buffer], int, int, bool]:
@@ -174,6 +165,13 @@ class Http2:
         used = self._read_frames(data, at_ns)
         if used < len(data):
             partial += data[used:]
+        if partial and len(partial) > 9 and partial[3] == DATA and not partial[4] & PADDED:
+            # Treated as two frames, so that a message's first byte has the time of its own read.
+            word, flags, stream_id = _unpack(partial)
+            arrived = len(partial) - 9
+            first = _pack(arrived << 8, 0, stream_id) + memoryview(partial)[9:]
+            partial[:] = _pack(word - (arrived << 8), flags, stream_id)
+            self._read_frames(memoryview(first), at_ns)
 
     def _read_frames(self, data: memoryview, at_ns: int) -> int:
         """Handles every whole frame, and returns how many bytes they took."""
@@ -181,7 +179,7 @@ class Http2:
         while position + 9 <= size:
             word, flags, stream_id = _unpack(data, position)
             length, kind = word >> 8, word & 0xFF
-            if not self.ready and (kind != SETTINGS or flags & ACK):
+            if not self.ready and (kind != frames.SETTINGS or flags & frames.ACK):
                 raise ProtocolError("something other than HTTP/2")
             if length > _OUR_FRAME_BYTES:
                 raise ProtocolError(f"a frame of {length} bytes, more than the {_OUR_FRAME_BYTES} agreed")
@@ -196,7 +194,7 @@ class Http2:
                 self._read_control(kind, flags, stream_id, payload, at_ns)
                 continue
             if flags & (PADDED | HAS_PRIORITY):
-                payload = _strip(payload, flags if kind == HEADERS else flags & PADDED)
+                payload = frames.strip(payload, flags if kind == HEADERS else flags & PADDED)
             stream = streams.get(stream_id)
             if stream is None and (stream_id >= self._next_id or not stream_id & 1):
                 raise ProtocolError(f"a frame for stream {stream_id}, which was never opened")
@@ -204,7 +202,7 @@ class Http2:
                 if flags & END_HEADERS:
                     self._read_headers(stream, flags, bytes(payload), at_ns)
                 else:
-                    self._block = stream_id, flags, bytes(payload)
+                    self._block, self._block_frames = (stream_id, flags, bytes(payload)), 1
                 continue
             self._unacknowledged += length
             if self._unacknowledged >= _REFILL_BYTES:
@@ -227,40 +225,48 @@ class Http2:
 
     def _refill(self) -> None:
         # No stream has used more of its window than the connection has, so all can be refilled together.
-        self._out.append(_frame(WINDOW_UPDATE, 0, 0, self._unacknowledged.to_bytes(4)))
+        self._out.append(frame(frames.WINDOW_UPDATE, 0, 0, self._unacknowledged.to_bytes(4)))
         self._unacknowledged = 0
         for stream in self.streams.values():
             if stream.unacknowledged:
-                self._out.append(_frame(WINDOW_UPDATE, 0, stream.id, stream.unacknowledged.to_bytes(4)))
+                self._out.append(frame(frames.WINDOW_UPDATE, 0, stream.id, stream.unacknowledged.to_bytes(4)))
                 stream.unacknowledged = 0
 
     def _read_control(self, kind: int, flags: int, stream_id: int, payload: memoryview, at_ns: int) -> None:
-        if kind == CONTINUATION or self._block is not None:
+        if kind == frames.CONTINUATION or self._block is not None:
             self._continue_headers(kind, flags, stream_id, payload, at_ns)
-        elif len(payload) != _FIXED_LENGTHS.get(kind, len(payload)):
-            raise ProtocolError(f"a frame of type {kind} with {len(payload)} bytes")
-        elif kind == WINDOW_UPDATE:
+            return
+        if kind != frames.WINDOW_UPDATE or len(payload) != 4:  # Some servers send one of these for each request.
+            frames.check_control(kind, flags, stream_id, len(payload))
+        if (
+            stream_id
+            and (stream_id >= self._next_id or not stream_id & 1)
+            and kind in (frames.WINDOW_UPDATE, frames.RST_STREAM)
+        ):
+            raise ProtocolError(f"a frame for stream {stream_id}, which was never opened")
+        if kind == frames.WINDOW_UPDATE:
             self._widen(stream_id, int.from_bytes(payload) & MAX_31_BITS)
-        elif kind == RST_STREAM and stream_id in self.streams:
+        elif kind == frames.RST_STREAM and stream_id in self.streams:
             code = int.from_bytes(payload)
-            failure = Failure(CONNECTION, f"the server reset the stream (HTTP/2 error {code})")
-            self._abort(self.streams[stream_id], failure, code == REFUSED_STREAM, at_ns)
-        elif kind == PING and not flags & ACK:
-            self._reply(_frame(PING, ACK, 0, bytes(payload)))
-        elif kind == SETTINGS and not flags & ACK:
+            failure = Failure(CONNECTION, f"the server reset the stream ({frames.error_name(code)})")
+            self._abort(self.streams[stream_id], failure, code == frames.REFUSED_STREAM, at_ns)
+        elif kind == frames.PING and not flags & frames.ACK:
+            self._reply(frame(frames.PING, frames.ACK, 0, bytes(payload)))
+        elif kind == frames.SETTINGS and not flags & frames.ACK:
             self._apply_settings(payload)
-        elif kind == GOAWAY:
+        elif kind == frames.GOAWAY:
             self._go_away(payload, at_ns)
-        elif kind == PUSH_PROMISE:
+        elif kind == frames.PUSH_PROMISE:
             raise ProtocolError("a pushed stream, though push is off")
 
     def _continue_headers(self, kind: int, flags: int, stream_id: int, payload: memoryview, at_ns: int) -> None:
-        if kind != CONTINUATION or self._block is None or self._block[0] != stream_id:
+        if kind != frames.CONTINUATION or self._block is None or self._block[0] != stream_id:
             raise ProtocolError("a header block whose frames are out of order")
         _, first_flags, block = self._block
         block += payload
-        if len(block) > MAX_HEAD_BYTES:
-            raise ProtocolError(f"more than {MAX_HEAD_BYTES} bytes of headers")
+        self._block_frames += 1
+        if len(block) > MAX_HEAD_BYTES or self._block_frames > _MAX_BLOCK_FRAMES:
+            raise ProtocolError(f"more than {MAX_HEAD_BYTES} bytes or {_MAX_BLOCK_FRAMES} frames of headers")
         self._block = None if flags & END_HEADERS else (stream_id, first_flags, block)
         if flags & END_HEADERS:
             self._read_headers(self.streams.get(stream_id), first_flags, block, at_ns)
@@ -275,48 +281,56 @@ class Http2:
             raise ProtocolError(f"a window update of {increment}, which is out of range")
 
     def _apply_settings(self, payload: memoryview) -> None:
-        if len(payload) % _SETTING.size:
-            raise ProtocolError(f"settings of {len(payload)} bytes")
-        for name, value in _SETTING.iter_unpack(payload):
-            if name == HEADER_TABLE_SIZE:
+        old_window = self._initial_window
+        for name, value in frames.SETTING.iter_unpack(payload):
+            frames.check_setting(name, value)
+            if name == frames.HEADER_TABLE_SIZE:
                 self._encoder.limit_table(value)
-            elif name == MAX_CONCURRENT_STREAMS:
+            elif name == frames.MAX_CONCURRENT_STREAMS:
                 self._stream_limit = value
-            elif name == INITIAL_WINDOW_SIZE:
-                if value > MAX_31_BITS:
-                    raise ProtocolError(f"an initial window of {value}, which is out of range")
-                for stream in self.streams.values():
-                    stream.window += value - self._initial_window
+            elif name == frames.INITIAL_WINDOW_SIZE:
                 self._initial_window = value
-            elif name == MAX_FRAME_SIZE:
-                if not _DEFAULT_FRAME_BYTES <= value < 1 << 24:
-                    raise ProtocolError(f"a frame size of {value}, which is out of range")
+            elif name == frames.MAX_FRAME_SIZE:
                 self._frame_bytes = value
-        self._reply(_frame(SETTINGS, ACK, 0))
+        if change := self._initial_window - old_window:
+            for stream in self.streams.values():
+                stream.window += change
+                if stream.window > MAX_31_BITS:
+                    raise ProtocolError(f"an initial window of {self._initial_window}, which is out of range")
+        self._reply(frame(frames.SETTINGS, frames.ACK, 0))
         self.ready = True
         self.room = 0 if self.draining else self._stream_limit - len(self.streams)
 
-    def _reply(self, frame: bytes) -> None:
+    def _reply(self, reply: bytes) -> None:
         self._queued_replies += 1
         if self._queued_replies > _MAX_QUEUED_REPLIES:
             raise ProtocolError("a flood of pings or settings")
-        self._out.append(frame)
+        self._out.append(reply)
 
     def _go_away(self, payload: memoryview, at_ns: int) -> None:
-        if len(payload) < 8:
-            raise ProtocolError(f"a GOAWAY of {len(payload)} bytes")
-        last_processed = int.from_bytes(payload[:4]) & MAX_31_BITS
         self.draining, self.room, self.spent = True, 0, not self.streams
-        failure = Failure(CONNECTION, "the server is closing the connection")
-        for stream in [stream for stream in self.streams.values() if stream.id > last_processed]:
-            self._abort(stream, failure, True, at_ns)
+        if code := int.from_bytes(payload[4:8]):
+            words = str(payload[8 : 8 + _MAX_FAREWELL_BYTES], "utf-8", "replace")
+            self._farewell = f"; it sent GOAWAY with {frames.error_name(code)} {words}".rstrip()
+        last_processed = int.from_bytes(payload[:4]) & MAX_31_BITS
+        if last_processed < self.last_processed:
+            self.last_processed = last_processed
+            self._abort_above(last_processed, Failure(CONNECTION, "the server is closing the connection"), True, at_ns)
 
     # Closing
 
+    def eof(self, at_ns: int) -> None:
+        """Only a frame ends a stream."""
+
     def lost(self, failure: Failure, at_ns: int) -> None:
         self.draining, self.room, self.spent = True, 0, True
-        for stream in list(self.streams.values()):
-            self._abort(stream, failure, False, at_ns)
+        self._abort_above(0, failure, False, at_ns)
+
+    def _abort_above(self, last_id: int, failure: Failure, unprocessed: bool, at_ns: int) -> None:
+        failure = Failure(failure.cause, failure.message + self._farewell)
+        for stream_id in list(self.streams):
+            if stream_id > last_id and stream_id in self.streams:  # One stream's callback may cancel another.
+                self._abort(self.streams[stream_id], failure, unprocessed, at_ns)
 
     def _end(self, stream: Stream, at_ns: int) -> None:
         if stream.ending and not stream.backlog.size:
@@ -338,12 +352,3 @@ class Http2:
             self.spent = not self.streams
         else:
             self.room += 1
-
-
-def _strip(payload: memoryview, flags: int) -> memoryview:
-    """A frame's payload without its padding and priority."""
-    start = (1 if flags & PADDED else 0) + (5 if flags & HAS_PRIORITY else 0)
-    end = len(payload) - (payload[0] if flags & PADDED and payload else 0)
-    if end < start:
-        raise ProtocolError("a frame shorter than its padding")
-    return payload[start:end]

@@ -69,6 +69,8 @@ class Wire:
         """A link on which requests may start. Raises DialError."""
         link, address = Link(self, framing), self.address
         try:
+            if address.tls and address.server_name:
+                address.server_name.encode("idna")  # uvloop would print a traceback for it.
             async with asyncio.timeout(self._timeout_s):
                 await asyncio.get_running_loop().create_connection(
                     lambda: link,
@@ -78,7 +80,7 @@ class Wire:
                     server_hostname=address.server_name if address.tls else None,
                 )
                 await link.settled.wait()
-        except OSError as error:
+        except (OSError, ValueError) as error:  # The latter is for a name that no host could have.
             link.close()
             reason = describe(error)
         else:
@@ -158,7 +160,9 @@ class Link(asyncio.BufferedProtocol, Generic[F]):
             return
         buffers, begun, ended, more = self.framing.take(self._turn_bytes)
         if not buffers:
-            self._writing += begun - ended
+            if begun != ended:  # One waits for the peer's window, or was given up while it did.
+                self._charge()
+                self._writing += begun - ended
             return
         before_ns = monotonic_ns()
         transport.writelines(buffers)
@@ -182,12 +186,20 @@ class Link(asyncio.BufferedProtocol, Generic[F]):
         self._paused = True
 
     def resume_writing(self) -> None:
-        now_ns = monotonic_ns()
-        self._wire.send_ns += self._writing * (now_ns - self._charged_ns)
-        self._charged_ns = now_ns
+        self._charge()
         self._writing -= self._buffered
         self._paused, self._buffered = False, 0
         self.flush()
+
+    def _charge(self) -> None:
+        now_ns = monotonic_ns()
+        self._wire.send_ns += self._writing * (now_ns - self._charged_ns)
+        self._charged_ns = now_ns
+
+    def eof_received(self) -> None:
+        # The transport would first wait for its unsent bytes to go, which they may never do.
+        self.framing.eof(monotonic_ns())
+        self.connection_lost(None)
 
     def connection_lost(self, exc: Exception | None) -> None:
         reason = describe(exc) if exc else "closed by the server"
