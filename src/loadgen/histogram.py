@@ -33,7 +33,8 @@ class Histogram:
             return EMPTY
         buckets, counts = np.unique(_bucket(values), return_counts=True)
         squares = float(values.var()) * values.size
-        return cls(buckets, counts, values.size, int(values.sum()), squares, int(values.min()), int(values.max()))
+        total = (int((values >> 25).sum()) << 25) + int((values & (2**25 - 1)).sum())  # In halves, lest it overflow.
+        return cls(buckets, counts, values.size, total, squares, int(values.min()), int(values.max()))
 
     def __add__(self, other: "Histogram") -> "Histogram":
         if not self.count or not other.count:
@@ -55,6 +56,8 @@ class Histogram:
 
     def percentile(self, percent: float) -> float:
         """The value at perf_analyzer's rank, to within 0.05%."""
+        if not self.count:
+            raise ValueError("no samples, so no percentile")
         rank = math.floor(percent / 100 * (self.count - 1) + 0.5)
         if rank <= 0 or rank >= self.count - 1:
             return float(self.lowest if rank <= 0 else self.highest)
@@ -69,6 +72,8 @@ class Histogram:
 
     def count_up_to(self, value_ns: float) -> int:
         """Counts the value's own bucket in."""
+        if value_ns < 0:
+            return 0
         bucket = _bucket(np.array([min(value_ns, _HIGHEST_NS)], np.int64))[0]
         return int(self.counts[self.buckets <= bucket].sum())
 
