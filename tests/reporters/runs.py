@@ -1,6 +1,9 @@
 """Runs made by hand. `level()` has the figures of a real perf_analyzer run on a model that sleeps 10 ms."""
 
+import io
 from dataclasses import replace
+
+from rich.console import Console
 
 from loadgen.plan import Connection, Endpoint, Load, Measurement, Plan, Threshold, Transport
 from loadgen.result import (
@@ -144,3 +147,33 @@ def everything(text="words"):
         warnings=(text,),
         error=text,
     )
+
+
+def sweep():
+    """A detector behind a dynamic batcher, at seven levels."""
+    levels = []
+    for concurrency in range(40, 101, 10):
+        mean, rate = concurrency * 1e6 / (4000 + 60 * concurrency), 4000 + 60.0 * concurrency
+        scales = {"mean": 1, "p50": 0.98, "p90": 1.2, "p95": 1.3, "p99": 1.8}
+        half = concurrency // 2
+        figures = level(
+            concurrency=concurrency,
+            requests=19344,
+            throughput=Estimate(rate, rate * 0.99, rate * 1.012),
+            latency_us={key: Estimate(mean * by, mean * by * 0.98, mean * by * 1.02) for key, by in scales.items()},
+            server=server(queue_us=mean - 5600, compute_infer_us=5100.0, batch_sizes={half: 300, half + 4: 100}),
+            client=ClientFigures(cpu_us_per_request=14.2, network_us=350.0),
+        )
+        levels.append(figures)
+    return run(
+        *levels,
+        model={"name": "yolo", "inputs": {"images": "FP16[1,3,384,640]"}},
+        plan={"connection": Connection("grpc", (Endpoint(port=8001),)), "transport": Transport(shared_memory="system")},
+        environment=Environment(server="triton", server_version="2.51.0"),
+    )
+
+
+def drawn(renderable, width):
+    console = Console(file=io.StringIO(), width=width)
+    console.print(renderable)
+    return console.file.getvalue()

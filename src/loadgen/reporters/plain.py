@@ -102,7 +102,10 @@ def summary(run: Run) -> str:
 def comparison(run: Run) -> str:
     if run.comparison is None:
         return ""
-    lines = [f"{change.verdict.upper()} {wording.change_sentence(change)}" for change in run.comparison.changes]
+    lines = [
+        f"{change.verdict.upper()} {change.metric} at {change.level}; {wording.change_figures(change)}"
+        for change in run.comparison.changes
+    ]
     title = _ours(f"Comparison of {wording.comparison_title(run.comparison)}")
     return _text([title, *(_ours(line, "  ") for line in (*lines, *run.comparison.notes))])
 
@@ -257,7 +260,8 @@ def _details(run: Run, level: Level) -> Iterator[str]:
         if times:
             yield f"{name}: {wording.spread(times)}"
     for server in (level.server, *wording.steps(level.server)) if level.server else ():
-        if (mean := wording.mean_batch(server)) and len(server.batch_sizes) and set(server.batch_sizes) != {1}:
+        if wording.batches_formed(server):
+            mean = wording.mean_batch(server)
             yield f"Batch sizes of {server.model}: mean {number(mean)}; {wording.batch_sizes(server, 8)}"
     if level.server and level.server.doubt:
         yield f"The server's figures are in doubt: {level.server.doubt}"

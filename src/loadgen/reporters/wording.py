@@ -9,14 +9,13 @@ UNKNOWN = "-"
 SAMPLES_BEYOND = 10  # What a percentile needs for an interval.
 
 
+def decimals(value: float) -> int:
+    """How many digits after the point give three significant ones."""
+    return min(6, max(0, 2 - math.floor(math.log10(abs(float(f"{value:.3g}")))))) if value else 0
+
+
 def number(value: float | None) -> str:
-    """Three significant digits, and every digit before the point."""
-    if value is None or not math.isfinite(value):
-        return UNKNOWN
-    if value == 0:
-        return "0"
-    magnitude = math.floor(math.log10(abs(float(f"{value:.3g}"))))
-    return f"{value:,.{min(6, max(0, 2 - magnitude))}f}"
+    return UNKNOWN if value is None or not math.isfinite(value) else f"{value:,.{decimals(value)}f}"
 
 
 def duration(us: float | None) -> str:
@@ -27,7 +26,8 @@ def duration(us: float | None) -> str:
 
 
 def share(value: float) -> str:
-    return f"{value * 100:.3g}%" if abs(value) < 9.995 else f"{value:.0%}"
+    digits = number(value * 100)
+    return f"{digits.rstrip('0').rstrip('.') if '.' in digits else digits}%"
 
 
 def count(amount: int, noun: str) -> str:
@@ -85,7 +85,7 @@ def setting(run: Run) -> list[str]:
     return [
         f"{server} at {endpoints}" if server else endpoints,
         transport(run),
-        *(f"{name} {tensor}" for name, tensor in run.model.inputs.items()),
+        *(f"{name}={tensor}" for name, tensor in run.model.inputs.items()),
         f"batch {run.plan.data.batch_size}",
     ]
 
@@ -142,6 +142,10 @@ def mean_batch(server: ServerFigures | None) -> float | None:
     return server.inferences / server.executions if server.executions else None
 
 
+def batches_formed(server: ServerFigures) -> bool:
+    return not server.steps and any(rows > 1 and times for rows, times in server.batch_sizes.items())
+
+
 def batch_sizes(server: ServerFigures, most: int) -> str:
     """The commonest sizes, with their shares of the executions."""
     total = sum(server.batch_sizes.values())
@@ -175,11 +179,13 @@ def compared(change: Change, value: float | None) -> str:
     return f"{number(value)}/s" if change.metric == "throughput" and value is not None else duration(value)
 
 
-def difference(change: Change) -> str:
-    if change.change is None:
-        return UNKNOWN
-    value, low, high = change.change.value, change.change.low, change.change.high
-    return f"{value:+.1%}" + ("" if low is None or high is None else f" ({low:+.1%} to {high:+.1%})")
+def percent_change(change: Change) -> str:
+    return f"{change.change.value:+.1%}" if change.change else UNKNOWN
+
+
+def change_interval(change: Change) -> str:
+    low, high = (change.change.low, change.change.high) if change.change else (None, None)
+    return "" if low is None or high is None else f"{low:+.1%} to {high:+.1%}"
 
 
 def advice(change: Change) -> str:
@@ -187,7 +193,9 @@ def advice(change: Change) -> str:
     return "; ".join(part for part in (change.reason, more) if part)
 
 
-def change_sentence(change: Change) -> str:
-    figures = f"{compared(change, change.base)} -> {compared(change, change.new)}"
-    parts = [f"{change.metric} at {change.level}", figures, difference(change) if change.change else "", advice(change)]
-    return "; ".join(part for part in parts if part)
+def change_figures(change: Change) -> str:
+    parts = [f"{compared(change, change.base)} -> {compared(change, change.new)}"]
+    if change.change:
+        interval = change_interval(change)
+        parts.append(percent_change(change) + (f" ({interval})" if interval else ""))
+    return "; ".join(filter(None, [*parts, advice(change)]))
