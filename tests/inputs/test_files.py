@@ -66,7 +66,7 @@ def refused(words):
     [
         ("INT8", (-1, -1), [[1, 2], [3, 4]], (2, 2), b"\1\2\3\4"),
         ("INT8", (2, -1), [1, 2, 3, 4], (2, 2), b"\1\2\3\4"),
-        ("INT8", (-1, -1), {"content": [1, 2], "shape": [2, 1]}, (2, 1), b"\1\2"),
+        ("INT8", (-1, -1), {"content": [1, 2], "shape": [2.0, 1]}, (2, 1), b"\1\2"),
         ("INT8", (-1, -1), {**b64(b"\1\2"), "shape": [1, 2]}, (1, 2), b"\1\2"),
         ("INT8", (-1, -1), {"content": b64(b"\1\2"), "shape": [1, 2]}, (1, 2), b"\1\2"),
         ("INT8", (4,), {"b64": "AQID\r\nBA==\n"}, (4,), b"\1\2\3\4"),
@@ -270,6 +270,13 @@ def test_a_folder_holds_one_step():
     Path("more.npz").rename("notes.txt")
     with refused("notes.txt is not named after an input"):
         load(signature, ".")
+
+
+@pytest.mark.parametrize("datatype", ["BYTES", "FP32"])
+def test_an_empty_file_in_a_folder_is_not_an_empty_tensor(datatype):
+    Path("X").touch()
+    with refused("input 'X': its file is empty"):
+        load(model(datatype, (-1,)), ".")
 
 
 def test_numpy_files_alone_give_steps():

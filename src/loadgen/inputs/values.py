@@ -48,7 +48,10 @@ def read_value(given: Any, datatype: str, count: int | None) -> Value:
     if isinstance(given, np.ndarray):
         return _from_array(given, datatype)
     if isinstance(given, bytes):
-        return _from_lines(given, count) if datatype == "BYTES" else _from_raw(given, datatype)
+        value = _from_lines(given, count) if datatype == "BYTES" else _from_raw(given, datatype)
+        if not value.count and count != 0:
+            raise ValueError(f"its file is empty, expected {datatype} values")
+        return value
     values, shape, kinds = _flatten(given if isinstance(given, list) else [given])
     data = _strings(values, kinds) if datatype == "BYTES" else _numbers(values, kinds, datatype)
     return Value(data, len(values), shape if len(shape) > 1 else None)
@@ -61,7 +64,8 @@ def _from_object(given: dict[str, Any], datatype: str, count: int | None) -> Val
     if (sizes := given.get("shape")) is not None:
         if not isinstance(sizes, list) or len(sizes) > limits.DIMENSIONS or not all(map(_is_size, sizes)):
             raise ValueError(f'its "shape" is {reprlib.repr(sizes)}, expected sizes of 0 or more, such as [2, 3]')
-        shape, count = tuple(sizes), math.prod(sizes)
+        shape = tuple(map(int, sizes))
+        count = math.prod(shape)
     content = given.get("content", given)
     if not isinstance(content, dict):
         value = read_value(content, datatype, count)
@@ -79,7 +83,7 @@ def _from_object(given: dict[str, Any], datatype: str, count: int | None) -> Val
 
 
 def _is_size(size: Any) -> bool:
-    return type(size) is int and 0 <= size <= limits.REQUEST_BYTES
+    return type(size) in (int, float) and 0 <= size <= limits.REQUEST_BYTES and size % 1 == 0
 
 
 def _from_base64(text: Any, datatype: str, count: int | None) -> Value:
