@@ -6,6 +6,8 @@ from dataclasses import dataclass
 CONNECTION = "connection"
 TIMEOUT = "timeout"
 BAD_REPLY = "bad_reply"
+MISMATCH = "mismatch"  # With the validation data.
+REFUSED = "refused"  # An error message on a stream, which has no status.
 
 
 class LoadgenError(Exception):

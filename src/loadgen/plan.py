@@ -32,6 +32,8 @@ class Tls:
     ca_file: str | None = None
     certificate_file: str | None = None
     key_file: str | None = None
+    certificate_type: Literal["pem", "der"] = "pem"
+    key_type: Literal["pem", "der"] = "pem"
     verify_peer: bool = True
     verify_host: bool = True
     server_name: str | None = None
@@ -46,6 +48,14 @@ class Connection:
     tls: Tls = Tls()
     headers: dict[str, str] = field(default_factory=dict, repr=False)  # Names in lower case. Values are secrets.
     timeout_s: float = 60.0
+
+    def hide(self, text: str) -> str:
+        """A server's words without the secrets that it may have echoed. A short value would match by chance."""
+        secrets = [part for value in self.headers.values() for part in (value, *value.split()[1:])]
+        for secret in sorted(secrets, key=len, reverse=True):
+            if len(secret) >= 6:
+                text = text.replace(secret, HIDDEN)
+        return text
 
 
 @dataclass(frozen=True)

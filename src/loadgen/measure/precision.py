@@ -88,7 +88,7 @@ class DurationStabilizer(_Blocks):
 
 
 class PrecisionStabilizer(_Blocks):
-    """`enough` takes the precision test's place. It is given the pooled spans at each look that finds no drift."""
+    """`enough` takes the precision test's place, or joins it. It gets the pooled spans at each look with no drift."""
 
     def __init__(
         self,
@@ -98,9 +98,10 @@ class PrecisionStabilizer(_Blocks):
         enough: Callable[[Sequence[Span]], bool] | None = None,
         *,
         judge_throughput: bool = True,
+        also_precise: bool = False,
     ) -> None:
         super().__init__(measurement, statistic, least_completions, measurement.max_duration_s, judge_throughput)
-        self._enough = enough or self._precise
+        self._tests = [self._precise] if enough is None else [self._precise, enough] if also_precise else [enough]
         self._look_s = MINIMUM_S
         self._state = "measuring"
 
@@ -117,7 +118,7 @@ class PrecisionStabilizer(_Blocks):
             return None
         self._look_s = self._elapsed_s * _LOOK_GROWTH
         self._state = "still changing" if verdict.reason else "measuring"
-        return verdict if not verdict.reason and self._enough(verdict.pooled) else None
+        return verdict if not verdict.reason and all(test(verdict.pooled) for test in self._tests) else None
 
     def _precise(self, pooled: Sequence[Span]) -> bool:
         percentiles = [] if self._statistic == "mean" else [float(self._statistic[1:])]

@@ -28,8 +28,9 @@ class Outputs:
         self._verbose_csv = verbose_csv
         self._paths = tuple(paths)
 
-    def check(self) -> None:
-        """Changes nothing on disk."""
+    def check(self, keep: Sequence[Path] = ()) -> None:
+        """Changes nothing on disk. `keep` are files that are read, and so must not be written."""
+        kept = {Path(os.path.realpath(path)) for path in keep}
         seen: dict[Path, Path] = {}
         for path, _ in self._reporters():
             try:
@@ -40,6 +41,8 @@ class Outputs:
                 target = _check_file(path)
             except OSError as error:
                 raise LoadgenError(f"cannot write {path}: {error.strerror}. Choose another path.") from None
+            if target in kept:
+                raise LoadgenError(f"{path} is read by this command, and would be lost. Choose another path.")
             if target in seen:
                 raise LoadgenError(f"{seen[target]} and {path} are the same file. Give each output its own name.")
             seen[target] = path

@@ -1,0 +1,59 @@
+"""The entry point. Whatever is slow to import waits until a command runs, so that --help is quick."""
+
+import io
+import signal
+import sys
+
+import click
+
+from loadgen.cli.command import MeasureCommand
+from loadgen.cli.demo import make_demo
+from loadgen.cli.saved import compare, report
+from loadgen.cli.screen import complain
+from loadgen.errors import LoadgenError
+
+_ERROR = 99
+
+
+@click.pass_context
+def _measure(ctx: click.Context, /, **_: object) -> int:
+    from loadgen.cli.given import Given
+    from loadgen.cli.measuring import measure
+
+    return measure(Given(ctx))
+
+
+def _run(arguments: list[str]) -> int:
+    subcommands = {"demo": make_demo(_run), "compare": compare, "report": report}
+    command: click.Command = MeasureCommand(_measure, subcommands)
+    name = "loadgen"
+    if arguments and arguments[0] in subcommands:
+        command, name, arguments = subcommands[arguments[0]], f"loadgen {arguments[0]}", arguments[1:]
+    try:
+        with command.make_context(name, arguments, help_option_names=["-h", "--help"]) as ctx:
+            return int(command.invoke(ctx))
+    except click.exceptions.Exit as stop:
+        return stop.exit_code
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return _ERROR
+    except click.ClickException as error:
+        raise LoadgenError(f"{error.format_message()}\nSee `{name} --help`.") from None
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    try:
+        if any("\udc80" <= character <= "\udcff" for character in "".join(sys.argv[1:])):
+            raise LoadgenError("an argument is not valid UTF-8.")
+        sys.exit(_run(sys.argv[1:]))
+    except LoadgenError as error:
+        complain("error", str(error))
+        sys.exit(_ERROR)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:
+        sys.exit(_ERROR)

@@ -1,0 +1,104 @@
+"""What a free slot sends next: the steps in turn, or the next step of its sequence."""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, cycle, islice, repeat
+from typing import Protocol
+
+from loadgen.plan import Sequences
+from loadgen.targets.sending import SequenceStep
+
+_GENERATED_LENGTH = 20
+
+Send = tuple[int, SequenceStep | None]
+
+
+class Feed(Protocol):
+    def next(self, slot: int) -> Send | None:
+        """None when this slot has nothing more to send in this level."""
+
+    def failed(self, slot: int) -> None: ...
+
+    def stop(self) -> None:
+        """From now on, gives only what must still be sent to leave the server clean."""
+
+
+class Steps:
+    def __init__(self, requests: int, first: int, stride: int, limit: int | None) -> None:
+        sends = [((first + turn * stride) % requests, None) for turn in range(requests)]
+        self._sends: Iterator[Send | None] = chain(islice(cycle(sends), limit), repeat(None))
+
+    def next(self, slot: int) -> Send | None:
+        return next(self._sends)
+
+    def failed(self, slot: int) -> None:
+        """Steps do not depend on one another."""
+
+    def stop(self) -> None:
+        self._sends = repeat(None)
+
+
+@dataclass
+class _Live:
+    id: int
+    stream: range
+    length: int
+    sent: int = 0
+
+
+class SequenceSource:
+    """One worker's sequences: their ids, streams and lengths. It lasts for the run, so that levels share no ids."""
+
+    def __init__(self, settings: Sequences, streams: Sequence[range], from_files: bool, ids: range, seed: str) -> None:
+        self._settings, self._streams, self._from_files = settings, streams, from_files
+        self._ids = chain.from_iterable(repeat(ids))
+        self._random = random.Random(seed)
+
+    def begin(self, taken: set[int]) -> _Live:
+        stream, length = self._random.choice(self._streams), self._settings.length
+        if length is None and self._from_files:
+            length = len(stream)
+        else:
+            spread = self._settings.variation_percent / 100
+            length = max(1, round((length or _GENERATED_LENGTH) * (1 + self._random.uniform(-spread, spread))))
+        return _Live(next(number for number in self._ids if number not in taken), stream, length)
+
+
+class SequenceFeed:
+    """A slot holds one sequence at a time. A limit counts the closing steps too, so sequences are cut short to fit."""
+
+    def __init__(self, source: SequenceSource, limit: int | None) -> None:
+        self._source = source
+        self._spare: float = math.inf if limit is None else limit  # Beyond one closing step for each live sequence.
+        self._live: dict[int, _Live] = {}
+        self._ids: dict[int, int] = {}  # By slot. An id stays taken while its last step is in flight.
+        self._taken: set[int] = set()
+
+    def next(self, slot: int) -> Send | None:
+        live = self._live.get(slot)
+        if live is None:
+            if self._spare < 1:
+                return None
+            self._spare -= 1
+            self._taken.discard(self._ids.get(slot, 0))
+            live = self._live[slot] = self._source.begin(self._taken)
+            self._ids[slot] = live.id
+            self._taken.add(live.id)
+        position = live.sent
+        live.sent += 1
+        end = live.sent >= live.length or self._spare < 1
+        if end:
+            del self._live[slot]
+        else:
+            self._spare -= 1
+        return live.stream[position % len(live.stream)], SequenceStep(live.id, position == 0, end)
+
+    def failed(self, slot: int) -> None:
+        """The server's state is now unknown, so the sequence ends with its next step."""
+        if slot in self._live:
+            self._live[slot].length = 0
+
+    def stop(self) -> None:
+        self._spare = 0

@@ -1,0 +1,133 @@
+"""A worker holds its share of each level. Its methods are what a pool calls, wherever the worker runs."""
+
+import asyncio
+import gc
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from time import monotonic_ns
+
+from loadgen.errors import Failure
+from loadgen.inputs.signature import Signature
+from loadgen.load.feeds import Feed, SequenceFeed, SequenceSource, Steps
+from loadgen.load.inspector import Inspector
+from loadgen.load.loops import ClosedLoop, Loop, OpenLoop, PeriodicLoop
+from loadgen.load.reader import Reader
+from loadgen.load.samples import Samples
+from loadgen.load.schedules import Schedule
+from loadgen.load.spool import write_row
+from loadgen.targets.senders import make_sender
+from loadgen.targets.sending import Job
+
+_OPEN_LOOP_CONNECTIONS = 64  # Made before the clock starts. More follow if they are needed.
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What a worker is told once."""
+
+    job: Job
+    signature: Signature
+    streams: tuple[range, ...]
+    sequence_ids: range
+    spool: Path | None = None
+
+
+@dataclass(frozen=True)
+class Hold:
+    """One level's load, for all workers together."""
+
+    slots: int
+    schedule: Schedule | None = None
+    count: int | None = None
+    first_request: int = 0
+    periodic: bool = False
+    exported: bool = True
+    checks_first: bool = False
+
+
+@dataclass(frozen=True)
+class Report:
+    samples: Samples
+    in_flight: int
+    oldest_s: float  # How long the oldest request in flight has waited.
+    finished: bool
+    broken: Failure | None  # What was wrong with the first reply.
+
+
+class Worker:
+    _loop: Loop | None = None
+
+    async def ready(self) -> None:
+        """Answers once the process has started."""
+
+    async def open(self, brief: Brief) -> None:
+        job = brief.job
+        self._brief, self._sender = brief, make_sender(job)
+        self._inspector = Inspector(job, brief.signature)
+        self._spool = brief.spool.open("ab") if brief.spool else None
+        ids, seed = brief.sequence_ids[job.worker :: job.workers], f"{job.plan.seed} {job.worker}"
+        self._sequences = SequenceSource(job.plan.sequences, brief.streams, bool(job.plan.data.files), ids, seed)
+        self._validates = any(request.expected for request in job.requests)
+
+    def _share(self, total: int) -> int:
+        return len(range(self._brief.job.worker, total, self._brief.job.workers))
+
+    async def prepare(self, hold: Hold) -> Failure | None:
+        """Builds the loop and connects, so that starting takes no time."""
+        job, slots = self._brief.job, self._share(hold.slots)
+        plan, active = job.plan, min(job.workers, hold.slots)  # With fewer slots than workers, some sit out.
+        count = None if hold.count is None else len(range(job.worker, hold.count, active))
+        feed: Feed = Steps(len(job.requests), hold.first_request + job.worker, active, count)
+        if self._brief.signature.sequences:
+            feed = SequenceFeed(self._sequences, count)
+        spool = self._spool if hold.exported else None
+        self._reader = Reader(
+            self._sender, self._inspector, validates=self._validates, checks_first=hold.checks_first, spool=spool
+        )
+        parts = self._sender, feed, self._reader, slots, plan.connection.timeout_s, plan.transport.gather
+        loop: Loop
+        if hold.schedule is not None and slots:
+            loop = OpenLoop(*parts).follow(islice(hold.schedule.times(job.worker, active), count))
+        elif hold.periodic:
+            loop = PeriodicLoop(*parts).grow(int(plan.load.start), int(plan.load.step), plan.load.request_period)
+        else:
+            loop = ClosedLoop(*parts)
+        self._loop, self._started, self._exported = loop, False, spool is not None
+        busy = min(slots, _OPEN_LOOP_CONNECTIONS) if hold.schedule else slots
+        failure = await self._sender.open(slots, busy, loop)
+        gc.collect()
+        gc.freeze()  # A full collection would otherwise stop the clock's reader for tens of milliseconds.
+        return failure
+
+    async def start(self, at_ns: int) -> None:
+        assert self._loop is not None
+        self._started = True
+        self._loop.start(at_ns)
+
+    async def collect(self, wait_s: float) -> Report:
+        """What happened since the last call, after `wait_s` or once the loop has finished."""
+        loop = self._loop
+        assert loop is not None
+        with suppress(TimeoutError):
+            await asyncio.wait_for(loop.idle.wait(), wait_s)
+        oldest_s = loop.oldest_ns(monotonic_ns()) / 1e9
+        return Report(loop.collect(), loop.in_flight, oldest_s, loop.idle.is_set(), self._reader.broken)
+
+    async def stop(self) -> bool:
+        """Lets the loop drain, and says whether there is one. `collect` tells when it has drained."""
+        if self._loop is not None and self._started:
+            self._loop.stop()
+        return self._loop is not None and self._started
+
+    async def end(self) -> None:
+        if self._loop is not None:
+            self._loop.close()
+            self._loop = None
+            if self._spool is not None and self._exported:
+                write_row(self._spool, None)
+
+    async def close(self) -> None:
+        await self.end()
+        await self._sender.close()

@@ -1,0 +1,130 @@
+"""Triton's counters, and the figures that their differences give."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from loadgen.errors import LoadgenError
+from loadgen.inputs.signature import Document
+from loadgen.result import Cache, ServerFigures
+from loadgen.targets.control import Control
+from loadgen.targets.discovery import Composition
+
+Key = tuple[str, str]  # A model's name, and its version as it was asked for.
+# Flat, such as "queue.ns" or "batch.4.count", with the version that answered.
+Counters = dict[Key, tuple[str, Counter[str]]]
+
+_COMPUTE = ("compute_input", "compute_infer", "compute_output")
+_TIMES = ("queue_us", "compute_input_us", "compute_infer_us", "compute_output_us")
+
+
+class CounterReader:
+    def __init__(self, controls: Sequence[Control], model: Composition, helpers: Sequence[Composition]) -> None:
+        """`helpers` are models that it calls by itself (BLS)."""
+        self._controls, self._model, self._helpers = controls, model, helpers
+        self._keys = list(dict.fromkeys(key for each in (model, *helpers) for key in _keys(each)))
+
+    async def read(self) -> Counters:
+        """Summed over the endpoints. Raises LoadgenError."""
+        return dict(zip(self._keys, await asyncio.gather(*map(self._read, self._keys)), strict=True))
+
+    async def _read(self, key: Key) -> tuple[str, Counter[str]]:
+        version, total = "", Counter[str]()
+        for entries in await asyncio.gather(*(control.statistics(*key) for control in self._controls)):
+            try:
+                # Asked for no version, Triton lists them all, and sends requests to the highest.
+                entry = max(entries, key=lambda entry: int(entry["version"]))
+                version = str(entry["version"])
+                total.update(_flatten(entry))
+            except (ValueError, LookupError, TypeError, AttributeError):
+                raise LoadgenError(f"the statistics of model '{key[0]}' are not in Triton's form") from None
+        return version, total
+
+    def answered(self, before: Counters, after: Counters) -> int:
+        """How many requests the model ended in between, well or badly."""
+        change = _difference(before, after, self._keys[0])
+        return change["success.count"] + change["fail.count"]
+
+    def figures(self, before: Counters, after: Counters) -> ServerFigures:
+        """Raises LoadgenError when the counters went backwards."""
+        figures = _figures(self._model, before, after)
+        helpers = [_figures(helper, before, after) for helper in self._helpers]
+        return replace(figures, steps=_distinct([*figures.steps, *helpers]))
+
+
+def _keys(model: Composition) -> Iterator[Key]:
+    yield model.name, model.version
+    for step in model.steps:
+        yield from _keys(step)
+
+
+def _flatten(entry: Document) -> dict[str, int]:
+    flat = {name: int(entry.get(name, 0)) for name in ("inference_count", "execution_count")}
+    for name, duration in entry["inference_stats"].items():
+        flat |= {f"{name}.{unit}": int(duration.get(unit, 0)) for unit in ("count", "ns")}
+    for batch in entry.get("batch_stats", ()):
+        size = int(batch["batch_size"])
+        flat[f"batch.{size}.count"] = int(batch["compute_infer"].get("count", 0))
+        flat[f"batch.{size}.ns"] = sum(int(batch.get(part, {}).get("ns", 0)) for part in _COMPUTE)
+    return flat
+
+
+def _difference(before: Counters, after: Counters, key: Key) -> Counter[str]:
+    change = Counter(after[key][1])
+    change.subtract(before[key][1])
+    if before[key][0] != after[key][0] or min(change.values(), default=0) < 0:
+        raise LoadgenError(
+            f"the counters of model '{key[0]}' went backwards: it was reloaded, or several servers share the address"
+        )
+    return change
+
+
+def _figures(model: Composition, before: Counters, after: Counters) -> ServerFigures:
+    key = model.name, model.version
+    change = _difference(before, after, key)
+
+    def mean_us(name: str) -> float | None:
+        return change[f"{name}.ns"] / change[f"{name}.count"] / 1000 if change[f"{name}.count"] else None
+
+    sizes = sorted(int(name.split(".")[1]) for name in +change if name.startswith("batch.") and name.endswith("count"))
+    hits, misses = change["cache_hit.count"], change["cache_miss.count"]
+    steps = [_figures(step, before, after) for step in model.steps]
+    figures = ServerFigures(
+        model.name,
+        after[key][0],
+        change["success.count"],
+        change["inference_count"],
+        change["execution_count"],
+        mean_us("success"),
+        None,
+        mean_us("queue"),
+        mean_us("compute_input"),
+        mean_us("compute_infer"),
+        mean_us("compute_output"),
+        batch_sizes={size: change[f"batch.{size}.count"] for size in sizes},
+        batch_compute_us={size: mean_us(f"batch.{size}") or 0.0 for size in sizes},
+        cache=Cache(hits, misses, mean_us("cache_hit"), mean_us("cache_miss")) if hits or misses else None,
+        steps=_distinct(steps),
+    )
+    if figures.request_us is None:
+        return figures
+    if steps:
+        # Triton adds the steps' compute times to an ensemble's own counters, but not their time in queues.
+        figures = replace(figures, queue_us=(figures.queue_us or 0) + sum(step.queue_us or 0 for step in steps))
+    return replace(figures, overhead_us=max(0.0, (figures.request_us or 0) - busy_us(figures)))
+
+
+def busy_us(figures: ServerFigures) -> float:
+    """What a mean request spends in queues, compute and the cache. Parallel steps add up to more than they take."""
+    queue_us, *compute_us = (getattr(figures, name) or 0.0 for name in _TIMES)
+    cache = figures.cache
+    if cache is None:
+        return float(queue_us + sum(compute_us))
+    missed = cache.misses / (cache.hits + cache.misses)
+    return float(queue_us + missed * (sum(compute_us) + (cache.miss_us or 0)) + (1 - missed) * (cache.hit_us or 0))
+
+
+def _distinct(steps: Sequence[ServerFigures]) -> tuple[ServerFigures, ...]:
+    by_name = {(step.model, step.version): step for step in steps}
+    return tuple(by_name[key] for key in sorted(by_name))

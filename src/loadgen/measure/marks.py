@@ -1,0 +1,106 @@
+"""Reads the server's counters at the edges of spans, in the background, so that a slow answer delays no tick."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from loadgen.errors import LoadgenError
+from loadgen.measure.counters import CounterReader, Counters
+from loadgen.result import ServerFigures
+
+_LAG_TRIES, _LAG_PAUSE_S = 5, 0.02  # Triton counts a request just after it has answered.
+_SKEW_S = 0.01  # Between the workers' collecting and the parent's mark.
+
+
+@dataclass(frozen=True)
+class _Reading:
+    counters: Counters
+    asked_s: float
+    answered_s: float
+
+
+@dataclass(frozen=True)
+class Mark:
+    at_s: float
+    in_flight: int
+    reading: "asyncio.Task[_Reading | LoadgenError]"
+
+
+class Marks:
+    """For one level."""
+
+    def __init__(self, reader: CounterReader | None, warn: Callable[[str, str], None]) -> None:
+        self._reader, self._warn = reader, warn
+        self._reading: asyncio.Task[_Reading | LoadgenError] | None = None
+
+    def mark(self, in_flight: int) -> Mark | None:
+        if self._reader is None:
+            return None
+        if self._reading is None or self._reading.done():
+            self._reading = asyncio.create_task(self._read(self._reader))
+        return Mark(time.monotonic(), in_flight, self._reading)
+
+    async def _read(self, reader: CounterReader) -> _Reading | LoadgenError:
+        asked_s = time.monotonic()
+        try:
+            return _Reading(await reader.read(), asked_s, time.monotonic())
+        except LoadgenError as error:
+            return error
+
+    async def at_rest(self, before: Mark | None = None, completions: int = 0) -> Mark | None:
+        """A mark while nothing is in flight, which waits for the counters to catch up with our own count."""
+        mark = None
+        for _ in range(_LAG_TRIES):
+            self.close()
+            mark = self.mark(0)
+            if mark is None or self._reader is None:
+                break
+            await mark.reading
+            try:
+                if before is None or self._reader.answered(*await _counters(before, mark)) >= completions:
+                    break
+            except LoadgenError:
+                break
+            await asyncio.sleep(_LAG_PAUSE_S)
+        return mark
+
+    async def figures(self, before: Mark | None, after: Mark | None, ended: range, rate: float) -> ServerFigures | None:
+        """`ended` runs from our successes to our completions, since a failure may or may not have reached the model."""
+        if before is None or after is None or self._reader is None:
+            return None
+        try:
+            counters = await _counters(before, after)
+            figures, theirs = self._reader.figures(*counters), self._reader.answered(*counters)
+        except LoadgenError as error:
+            self._warn("statistics", f"{error}. The client's figures stand alone.")
+            return None
+        slack = sum(mark.in_flight + rate * _skew_s(mark) for mark in (before, after) if mark.in_flight)
+        slack += 2 if before.in_flight or after.in_flight else 0
+        if ended.start - slack <= theirs <= ended.stop + slack:
+            return figures
+        cause = "another client uses it too" if theirs > ended.stop else "other servers share the load"
+        doubt = f"the server counted {theirs:,} requests where loadgen counted {ended.stop:,}: perhaps {cause}"
+        self._warn("statistics", f"{doubt}. Its figures are marked.")
+        return replace(figures, doubt=doubt)
+
+    def close(self) -> None:
+        if self._reading is not None:
+            self._reading.cancel()
+            self._reading = None
+
+
+async def _counters(*marks: Mark) -> list[Counters]:
+    counters = []
+    for mark in marks:
+        reading = await mark.reading
+        if isinstance(reading, LoadgenError):
+            raise reading
+        counters.append(reading.counters)
+    return counters
+
+
+def _skew_s(mark: Mark) -> float:
+    reading = mark.reading.result()
+    assert isinstance(reading, _Reading)
+    return _SKEW_S + max(reading.answered_s - mark.at_s, mark.at_s - reading.asked_s)

@@ -1,0 +1,93 @@
+"""One real request before the clock starts. It catches a broken server, sizes outputs and times the cold start."""
+
+import asyncio
+from collections import Counter
+from dataclasses import dataclass, field
+from time import monotonic_ns
+
+from loadgen.errors import BAD_REPLY, CONNECTION, TIMEOUT, Failure, LoadgenError
+from loadgen.inputs.signature import Signature
+from loadgen.inputs.workload import Tensor
+from loadgen.load.inspector import Inspector
+from loadgen.targets.senders import make_sender
+from loadgen.targets.sending import Job, Reply, SequenceStep
+
+_TRIES = 3  # One refusal may be chance.
+
+
+class RefusedError(Exception):
+    """No request gets through, so there is nothing to measure."""
+
+    def __init__(self, failures: list[Failure]) -> None:
+        self.counts = dict(Counter(failure.cause for failure in failures))
+        self.messages = {failure.cause: failure.message for failure in failures}
+        self.last = failures[-1]
+
+
+@dataclass
+class Answer:
+    latency_us: float = 0.0
+    outputs: list[Tensor] = field(default_factory=list)  # Of all its responses.
+
+
+class _Listener:
+    def __init__(self, inspector: Inspector) -> None:
+        self.replies: list[Reply] = []
+        self.ended: asyncio.Future[tuple[int, Failure | None]] = asyncio.get_running_loop().create_future()
+        self._inspector = inspector
+
+    def response(self, slot: int, at_ns: int, reply: Reply | None) -> None:
+        if reply is not None:
+            self.replies.append(self._inspector.keep(slot, reply))
+
+    def done(self, slot: int, at_ns: int, outcome: Reply | Failure | None) -> None:
+        if not isinstance(outcome, Failure):
+            self.response(slot, at_ns, outcome)
+        if not self.ended.done():
+            self.ended.set_result((at_ns, outcome if isinstance(outcome, Failure) else None))
+
+
+def broken_reply(model: str, failure: Failure) -> LoadgenError:
+    return LoadgenError(
+        f"model '{model}' answers, but {failure.message}\n"
+        "Its speed would mean nothing. Mend the model or its config, or measure anyway with --skip-reply-check."
+    )
+
+
+async def probe(job: Job, signature: Signature, sequence_id: int) -> Answer:
+    """Raises RefusedError, or LoadgenError for a broken reply."""
+    sender, inspector, failures = make_sender(job), Inspector(job, signature), []
+    sender.reading = True
+    timeout_s = job.plan.connection.timeout_s
+    try:
+        for attempt in range(_TRIES):
+            listener, request = _Listener(inspector), attempt % len(job.requests)
+            failure = await sender.open(1, 1, listener)
+            if failure is None:
+                sent_ns = monotonic_ns()
+                sender.send(0, request, SequenceStep(sequence_id, True, True) if signature.sequences else None)
+                sender.flush()
+                try:
+                    at_ns, failure = await asyncio.wait_for(listener.ended, timeout_s)
+                except TimeoutError:
+                    sender.cancel(0)
+                    failure = Failure(TIMEOUT, f"no answer within {timeout_s:g} s")
+            if failure is None:
+                return Answer((at_ns - sent_ns) / 1000, _outputs(job, inspector, request, listener.replies))
+            failures.append(failure)
+            if failure.cause in (TIMEOUT, CONNECTION):
+                break
+    finally:
+        await sender.close()
+    raise RefusedError(failures)
+
+
+def _outputs(job: Job, inspector: Inspector, request: int, replies: list[Reply]) -> list[Tensor]:
+    outputs: list[Tensor] = []
+    for reply in replies:
+        failure = inspector.look(request, reply)
+        if failure is None or failure.cause != BAD_REPLY:
+            outputs += reply()
+        elif job.plan.data.check_reply:
+            raise broken_reply(job.plan.model, failure)
+    return outputs

@@ -1,0 +1,127 @@
+"""Turns the spans that count into a level's figures."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from loadgen.histogram import Histogram
+from loadgen.measure import intervals
+from loadgen.measure.counters import busy_us
+from loadgen.measure.span import Span, join
+from loadgen.plan import Plan
+from loadgen.result import ClientFigures, EndpointFigures, Estimate, Level, Model, Pacing, ServerFigures, Window
+
+_LATE_NS = 1_000_000
+
+
+def window_of(plan: Plan, span: Span, pooled: bool) -> Window:
+    latency, times = span.latency, {}
+    if latency.count:
+        figures = {"mean": latency.mean, "std": latency.deviation, plan.statistic: latency.statistic(plan.statistic)}
+        times = {key: value / 1000 for key, value in figures.items()}
+    throughput = span.rate * plan.data.batch_size
+    return Window(span.start_s, span.duration_s, span.requests, span.total.errors.total(), throughput, times, pooled)
+
+
+def with_figures(level: Level, plan: Plan, model: Model, pooled: Sequence[Span], duration_s: float | None) -> Level:
+    """`duration_s` is for a level that has no steady state to cut at completions: one that was counted or cut short."""
+    whole = join(tuple(pooled))
+    total, batch, requests = whole.total, plan.data.batch_size, whole.requests
+    throughput = intervals.throughput(pooled, batch)
+    if duration_s is None:
+        duration_s = whole.duration_s
+    else:
+        throughput = Estimate(requests * batch / duration_s if duration_s else 0.0)
+    level = replace(
+        level,
+        duration_s=duration_s,
+        requests=requests,
+        throughput=throughput,
+        latency_us=intervals.times(pooled, lambda span: span.latency, plan.percentiles),
+        sequences=total.sequences if model.sequences else None,
+        client=_client(plan, whole),
+    )
+    if model.decoupled:
+        level = replace(
+            level,
+            first_response_us=intervals.times(pooled, lambda span: span.total.first_response, plan.percentiles),
+            response_gap_us=intervals.times(pooled, lambda span: span.total.response_gap, plan.percentiles),
+            responses_per_s=total.responses / duration_s if duration_s else None,
+        )
+    if total.lag.count:
+        late = 1 - total.lag.count_up_to(_LATE_NS) / total.lag.count
+        lag_us = intervals.times([whole], lambda span: span.total.lag, plan.percentiles)
+        sent_s = duration_s if level.status == "counted" else whole.wall_s
+        level = replace(level, pacing=Pacing(total.lag.count / (sent_s or whole.wall_s), late, lag_us))
+    if (good := _good_share(plan, whole)) is not None:
+        level = replace(level, goodput=throughput.value * good)
+    return level
+
+
+def with_details(level: Level, plan: Plan, cut: Sequence[Span], pooled: Sequence[Span]) -> Level:
+    """What is kept in the result, but decides nothing."""
+    whole = join(tuple(pooled))
+    total = whole.total
+    histograms: dict[str, Histogram] = {
+        "latency": total.latency,
+        "first_response": total.first_response,
+        "response_gap": total.response_gap,
+        "send_lag": total.lag,
+    }
+    return replace(
+        level,
+        windows=(*(window_of(plan, span, False) for span in cut), *(window_of(plan, span, True) for span in pooled)),
+        histograms={name: histogram.encode() for name, histogram in histograms.items() if histogram.count},
+        endpoints=_endpoints(plan, level, whole),
+    )
+
+
+def with_server(level: Level, model: Model, server: ServerFigures | None) -> Level:
+    network_us = None
+    # A decoupled model's counters cover only part of a request.
+    if server is not None and server.request_us is not None and level.latency_us and not model.decoupled:
+        lag_us = level.pacing.lag_us["mean"].value if level.pacing else 0
+        ours_us = lag_us + (level.client.send_us or 0) + (level.client.recv_us or 0)
+        network_us = max(0.0, level.latency_us["mean"].value - ours_us - min(busy_us(server), server.request_us))
+    return replace(level, server=server, client=replace(level.client, network_us=network_us))
+
+
+def _client(plan: Plan, whole: Span) -> ClientFigures:
+    total = whole.total
+    busiest = max((worker.cpu_ns / worker.wall_ns for worker in whole.workers if worker.wall_ns), default=None)
+    figures = ClientFigures(busiest_worker=busiest, workers=len(whole.workers))
+    if not total.completions:
+        return figures
+    each = total.completions * 1000
+    figures = replace(figures, cpu_us_per_request=(total.cpu_ns + whole.parent_cpu_ns) / each)
+    if plan.transport.client == "tritonclient":
+        return figures
+    return replace(figures, send_us=total.send_ns / each, recv_us=total.recv_ns / each)
+
+
+def _good_share(plan: Plan, whole: Span) -> float | None:
+    """Of the requests, within the tightest of the SLO's limits on a time."""
+    times = {"latency": whole.latency, "first_response": whole.total.first_response}
+    shares = [
+        times[limit.figure].count_up_to(limit.limit * 1000) / times[limit.figure].count
+        for limit in plan.load.slo
+        if limit.figure in times and times[limit.figure].count
+    ]
+    return min(shares, default=None)
+
+
+def _endpoints(plan: Plan, level: Level, whole: Span) -> tuple[EndpointFigures, ...]:
+    endpoints = plan.connection.endpoints
+    if len(endpoints) == 1:
+        return ()
+    parts = [Span(whole.start_s, whole.workers[index :: len(endpoints)]) for index in range(len(endpoints))]
+    steady = level.status in ("stable", "unstable", "overloaded")
+    return tuple(
+        EndpointFigures(
+            str(endpoint),
+            part.requests,
+            part.total.errors.total(),
+            plan.data.batch_size * (part.rate if steady or not part.requests else part.requests / level.duration_s),
+            intervals.times([part], lambda span: span.latency, plan.percentiles),
+        )
+        for endpoint, part in zip(endpoints, parts, strict=True)
+    )

@@ -1,0 +1,189 @@
+"""Gets a model ready to be measured: describes it, builds its requests, tries one, and briefs the workers."""
+
+import random
+import tempfile
+from collections.abc import Callable
+from contextlib import AsyncExitStack, ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
+
+from loadgen.errors import LoadgenError
+from loadgen.inputs.build import build_workload
+from loadgen.inputs.intervals import read_intervals
+from loadgen.inputs.vary import first_number
+from loadgen.inputs.workload import Tensor
+from loadgen.load.pool import Pool
+from loadgen.load.worker import Brief
+from loadgen.measure.counters import CounterReader
+from loadgen.measure.fit import check_fit
+from loadgen.measure.probe import Answer, RefusedError, probe
+from loadgen.memory.regions import free_bytes
+from loadgen.plan import Plan, TensorFormat
+from loadgen.result import Model
+from loadgen.targets.control import Control
+from loadgen.targets.discovery import describe_model, greet
+from loadgen.targets.sending import Job
+from loadgen.targets.shared_memory import SharedMemory, output_sizes
+
+_END_ID = 2**31  # Some models keep a correlation id in 32 bits.
+
+
+class Target:
+    """`describe` sends no request, `start` sends one, and the stack undoes both."""
+
+    def __init__(self, plan: Plan, stack: AsyncExitStack, warn: Callable[[str], None]) -> None:
+        self.plan, self._stack, self._warn = plan, stack, warn
+        self.spools: list[BinaryIO] = []
+        self.checked = False  # Whether a reply has been held against the signature.
+
+    async def describe(self) -> None:
+        plan, connection = self.plan, self.plan.connection
+        if plan.transport.shared_memory != "none":
+            free_bytes(plan.transport.shared_memory, plan.transport.cuda_device)
+        self.gaps_ns = read_intervals(plan.load.intervals_file) if plan.load.intervals_file else ()
+        workers = -(-plan.load.workers // len(connection.endpoints)) * len(connection.endpoints)
+        self.pool = await self._stack.enter_async_context(Pool(workers, f"loadgen.targets.{connection.protocol}"))
+
+        self._controls = [Control(connection, endpoint) for endpoint in connection.endpoints]
+        for control in self._controls:
+            self._stack.push_async_callback(control.close)
+        for control in reversed(self._controls):
+            self.server = await greet(control)
+            composition = await describe_model(control, plan.model, plan.version)
+        self.signature = signature = composition.signature
+        self.workload = build_workload(signature, plan.data, plan.seed, plan.load.mode == "schedule")
+        for warning in self.workload.warnings:
+            self._warn(warning)
+        check_fit(plan, signature, self.workload, self._warn)
+
+        extensions = self.server.get("extensions") or ()
+        self._binary = connection.protocol == "grpc" or "binary_tensor_data" in extensions
+        helpers = [await describe_model(self._controls[0], *named) for named in plan.measurement.composing_models]
+        self.counters = CounterReader(self._controls, composition, helpers) if "statistics" in extensions else None
+        self.model = Model(
+            name=plan.model,
+            version=plan.version,
+            platform=signature.platform,
+            max_batch_size=signature.max_batch_size,
+            scheduler=signature.scheduler,
+            sequences=signature.sequences,
+            decoupled=signature.decoupled,
+            response_cache=signature.response_cache,
+            statistics=self.counters is not None,
+            inputs={tensor.name: str(tensor) for tensor in self.workload.requests[0].inputs},
+            data_streams=None if self.workload.steps is None else len(self.workload.streams),
+            data_steps=self.workload.steps,
+        )
+        self._sequence_ids = self._pick_ids()
+        if self._binary:
+            self._settle_formats("binary")
+
+    @property
+    def most_slots(self) -> int:
+        load = self.plan.load
+        if load.mode in ("concurrency", "periodic"):
+            return int(max(load.start, load.max_in_flight if load.end is None else load.end))
+        return self.plan.sequences.count if self.signature.sequences else load.max_in_flight
+
+    def _pick_ids(self) -> range:
+        settings = self.plan.sequences
+        first = settings.first_id or random.SystemRandom().randrange(1 << 20, _END_ID - (1 << 28))
+        ids = range(first, settings.end_id or (2**63 if settings.first_id else _END_ID))
+        if self.signature.sequences and len(ids) < self.most_slots:
+            raise LoadgenError(
+                f"--sequence-id-range holds {len(ids)} ids (its end is excluded), but {self.most_slots} sequences "
+                "are live at once.\nWiden the range, or leave it out."
+            )
+        return ids
+
+    def _settle_formats(self, default: TensorFormat) -> None:
+        self.plan = _with_formats(self.plan, default)
+
+    async def start(self, spool_folder: Path | None) -> None:
+        """Raises RefusedError when no request gets through."""
+        plan, signature = self.plan, self.signature
+        if plan.trace:
+            for control in self._controls:
+                await control.trace(plan.trace)
+        job = Job(
+            plan,
+            plan.connection.endpoints[0],
+            self.workload.requests,
+            tuple(spec.name for spec in signature.outputs if signature.max_batch_size is not None),
+            signature.decoupled,
+            first_variation=first_number() if plan.data.vary else None,
+            shape_tensors=frozenset(spec.name for spec in signature.inputs if spec.is_shape_tensor),
+        )
+        if not self._binary:
+            job = await self._find_formats(job)
+        memory = None
+        if plan.transport.shared_memory != "none":
+            sizes = output_sizes(plan, signature) or output_sizes(plan, signature, await self._size_outputs(job)) or {}
+            await self.pool.call("ready")
+            memory = SharedMemory(plan.transport.shared_memory, plan.transport.cuda_device, self._controls, self._warn)
+            self._stack.push_async_callback(memory.release)
+            job = await memory.place(job, sizes, self.most_slots)
+        await self._brief(job, spool_folder)
+        if memory is not None:
+            memory.seal()
+        if not self.checked and not self._counted:
+            await self._probe(job)
+
+    @property
+    def _counted(self) -> bool:
+        """The user counts the requests, so none may be added without need."""
+        return self.plan.measurement.rule == "count"
+
+    async def _probe(self, job: Job) -> Answer:
+        variation = None if job.first_variation is None else first_number()
+        answer = await probe(replace(job, first_variation=variation), self.signature, self._sequence_ids[-1])
+        self.model = replace(self.model, first_request_us=answer.latency_us)
+        self.checked = True
+        return answer
+
+    async def _size_outputs(self, job: Job) -> list[Tensor]:
+        if self._counted:
+            self._warn("one more request is sent first, to size the outputs. --output-shared-memory-size spares it.")
+        binary = replace(job.plan.transport, input_format="binary", output_format="binary")
+        return (await self._probe(replace(job, plan=replace(job.plan, transport=binary)))).outputs
+
+    async def _find_formats(self, job: Job) -> Job:
+        """Some servers take binary tensors without saying so, so they are tried first."""
+        asked = self.plan
+        if asked.transport.input_format and asked.transport.output_format:
+            return job
+        if self._counted:
+            self._warn(
+                "a request or two are sent first, to find the tensor format. The --*-tensor-format flags spare them."
+            )
+        try:
+            await self._probe(replace(job, plan=_with_formats(asked, "binary")))
+            self._settle_formats("binary")
+        except RefusedError:
+            self._settle_formats("json")
+            await self._probe(replace(job, plan=self.plan))
+            self._warn("the server takes no binary tensors over HTTP, so they are sent as JSON")
+        return replace(job, plan=self.plan)
+
+    async def _brief(self, job: Job, spool_folder: Path | None) -> None:
+        endpoints, briefs = job.plan.connection.endpoints, []
+        with ExitStack() as named:  # A spool needs its name only until its worker has opened it.
+            for worker in range(self.pool.size):
+                spool = None
+                if spool_folder is not None:
+                    file = named.enter_context(tempfile.NamedTemporaryFile(prefix=".loadgen-", dir=spool_folder))
+                    spool = Path(file.name)
+                    self.spools.append(self._stack.enter_context(spool.open("r+b")))
+                share = replace(job, endpoint=endpoints[worker % len(endpoints)], worker=worker, workers=self.pool.size)
+                briefs.append([Brief(share, self.signature, self.workload.streams, self._sequence_ids, spool)])
+            await self.pool.call_each("open", briefs)
+
+
+def _with_formats(plan: Plan, default: TensorFormat) -> Plan:
+    """Fills in the tensor formats that the user left open. They matter only over HTTP."""
+    transport = plan.transport
+    if plan.connection.protocol != "http":
+        return plan
+    inputs, outputs = transport.input_format or default, transport.output_format or default
+    return replace(plan, transport=replace(transport, input_format=inputs, output_format=outputs))

@@ -1,0 +1,69 @@
+"""One hold of a load, seen from the parent: starts the workers, gathers a span at each tick, and drains."""
+
+import time
+from collections import Counter
+
+from loadgen.errors import Failure
+from loadgen.load.pool import Pool
+from loadgen.load.worker import Hold, Report
+from loadgen.measure.marks import Mark, Marks
+from loadgen.measure.span import Span
+
+_START_DELAY_NS = 2_000_000  # Time for every worker to hear of a schedule's zero before it comes.
+
+
+class Ticker:
+    def __init__(self, pool: Pool, marks: Marks) -> None:
+        self._pool, self._marks = pool, marks
+        self.reports: list[Report] = []
+        self.mark: Mark | None = None  # At the end of the latest span.
+        self.started_s = time.monotonic()
+        # Over every hold, lead-in and drain included.
+        self.attempts = 0
+        self.errors: Counter[str] = Counter()
+        self.messages: dict[str, str] = {}
+
+    async def start(self, hold: Hold) -> Failure | None:
+        """Says why it cannot connect, if so."""
+        failures: list[Failure | None] = await self._pool.call("prepare", hold)
+        if failure := next(filter(None, failures), None):
+            self._count(1, Counter([failure.cause]), {failure.cause: failure.message})
+            return failure
+        self.mark = await self._marks.at_rest()
+        await self._pool.call("start", time.monotonic_ns() + _START_DELAY_NS)
+        self.started_s = self._ticked_s = time.monotonic()
+        self._cpu_ns = time.process_time_ns()
+        self.reports = []
+        return None
+
+    async def tick(self, wait_s: float, marked: bool = True) -> Span:
+        self.reports = await self._pool.call("collect", max(0.0, self._ticked_s + wait_s - time.monotonic()))
+        before, start_s, cpu_ns = self.mark, self._ticked_s - self.started_s, self._cpu_ns
+        self._ticked_s, self._cpu_ns = time.monotonic(), time.process_time_ns()
+        if marked:
+            self.mark = self._marks.mark(sum(report.in_flight for report in self.reports))
+        span = Span(start_s, tuple(each.samples for each in self.reports), self._cpu_ns - cpu_ns, before, self.mark)
+        self._count(span.total.completions, span.total.errors, span.total.messages)
+        return span
+
+    def _count(self, attempts: int, errors: Counter[str], messages: dict[str, str]) -> None:
+        self.attempts += attempts
+        self.errors += errors
+        self.messages = messages | self.messages
+
+    @property
+    def finished(self) -> bool:
+        return bool(self.reports) and all(report.finished for report in self.reports)
+
+    @property
+    def oldest_s(self) -> float:
+        return max(report.oldest_s for report in self.reports)
+
+    async def drain(self, limit_s: float) -> None:
+        """Waits for what is in flight, and for the closing steps of sequences. Then abandons the rest."""
+        if all(await self._pool.call("stop")):
+            self._ticked_s = time.monotonic()
+            deadline_s = self._ticked_s + limit_s
+            while not self.finished and (left_s := deadline_s - time.monotonic()) > 0:
+                await self.tick(min(left_s, 0.25), marked=False)
+        await self._pool.call("end")

@@ -1,0 +1,84 @@
+"""Signs that a level should end whatever the stabilizer says: nothing succeeds, or the queue only grows."""
+
+from collections import deque
+from collections.abc import Sequence
+from itertools import pairwise
+
+from loadgen.errors import CONNECTION, TIMEOUT
+from loadgen.load.samples import Samples
+from loadgen.measure.span import Span, join
+
+_REFUSED_S, _LEAST_REFUSALS = 2.0, 3
+_BLOCKS, _BLOCK_S, _BLOCK_REQUESTS = 3, 1.0, 3
+_DELIVERED = 0.98
+
+
+class FailureWatch:
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._streak = Samples()  # Since the last success.
+        self._failing_s = 0.0  # Since the first failure in it.
+
+    @property
+    def failing(self) -> bool:
+        return bool(self._streak.errors)
+
+    def add(self, span: Span, oldest_s: float) -> str | None:
+        """Why the level has failed, if it has. `oldest_s` is the age of the oldest request in flight."""
+        if span.requests:
+            self._streak, self._failing_s = Samples(), 0.0
+            return None
+        self._streak += span.total
+        self._failing_s += span.wall_s if self.failing else 0
+        errors = self._streak.errors
+        if errors[TIMEOUT] and self._streak.wall_ns / len(span.workers) / 1e9 + span.wall_s >= self._timeout_s:
+            return f"no request succeeded for {self._timeout_s:g} s (--timeout)"
+        # A request older than the failures may still succeed: a slow model's full queue refuses at once.
+        if self._failing_s >= _REFUSED_S and errors.total() >= _LEAST_REFUSALS and oldest_s < self._failing_s:
+            return failure_reason(dict(errors), self._streak.messages)
+        return None
+
+
+def failure_reason(errors: dict[str, int], messages: dict[str, str]) -> str:
+    if CONNECTION in errors:
+        message = messages[CONNECTION]
+        return message if "was lost" in message else f"the connection was lost: {message}"
+    return f"every request failed: {messages[max(errors, key=lambda cause: errors[cause])]}"
+
+
+class OverloadWatch:
+    def __init__(self, rate: float) -> None:
+        self._rate = rate
+        self._blocks: deque[Span] = deque(maxlen=_BLOCKS)
+        self._open: Span | None = None
+
+    def add(self, span: Span) -> tuple[Span, ...] | None:
+        """The spans that show an overload, once there is one."""
+        block = self._open = span if self._open is None else self._open + span
+        if block.wall_s + span.wall_s / 2 < _BLOCK_S or block.requests < _BLOCK_REQUESTS:
+            return None
+        self._blocks.append(block)
+        self._open = None
+        return tuple(self._blocks) if overloaded(list(self._blocks), self._rate) else None
+
+
+def overloaded(spans: Sequence[Span], rate: float) -> bool:
+    """Fewer requests end than are due, and even the quickest wait longer and longer, so the queue never empties."""
+    if len(spans) < _BLOCKS:
+        return False
+    edges = [len(spans) * part // _BLOCKS for part in range(_BLOCKS + 1)]
+    blocks = [join(tuple(spans[start:end])) for start, end in pairwise(edges)]
+    if not all(block.requests and block.total.completions < _DELIVERED * rate * _length_s(block) for block in blocks):
+        return False
+    # Each worker has a queue of its own endpoint, and one that is falling behind is enough.
+    return any(
+        all(
+            later.latency.lowest - earlier.latency.lowest > (1 - _DELIVERED) / 2 * earlier.wall_ns
+            for earlier, later in pairwise(stretches)
+        )
+        for stretches in zip(*(block.workers for block in blocks), strict=True)
+    )
+
+
+def _length_s(block: Span) -> float:
+    return block.total.duration_ns / len(block.workers) / 1e9

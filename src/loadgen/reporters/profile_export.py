@@ -1,0 +1,121 @@
+"""perf_analyzer's --profile-export-file: every request with its tensors. It is written as it is made, never held."""
+
+import math
+import secrets
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+
+import msgspec
+
+from loadgen.errors import LoadgenError
+from loadgen.inputs.tensors import FLOATS, to_array
+from loadgen.inputs.workload import Tensor
+from loadgen.load.spool import Row
+from loadgen.result import Level, Run
+from loadgen.runner import Rows
+
+_encode = msgspec.json.encode  # It writes NaN and infinity as null, which keeps the file valid.
+
+
+class ProfileExport:
+    """The file appears under its name only when it is whole."""
+
+    def __init__(self, path: Path) -> None:
+        if path.exists() or path.is_symlink():
+            raise LoadgenError(f"--profile-export-file {path} already exists.\nRemove it, or choose another name.")
+        self._path, self._levels = path, 0
+        self._partial = path.with_name(f".loadgen-{secrets.token_hex(6)}.tmp")
+        with self._errors():
+            self._file = self._partial.open("xb")
+            self._file.write(b'{"experiments":[')
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._levels = 0
+            raise LoadgenError(f"cannot write {self._path}: {error.strerror}.") from None
+
+    def add(self, run: Run, rows: Rows) -> None:
+        """The run's last level."""
+        level, epoch_ns = run.levels[-1], time.time_ns() - time.monotonic_ns()
+        batched = bool(run.model.max_batch_size)
+
+        @lru_cache(maxsize=16)
+        def inputs(request: int) -> msgspec.Raw:
+            tensors = rows.requests[request].inputs
+            return msgspec.Raw(_encode(_values(_first_item(tensor) if batched else tensor for tensor in tensors)))
+
+        with self._errors():
+            self._file.write(b'%b{"experiment":%b,"requests":[' % (b"," if self._levels else b"", _load(run, level)))
+            for number, row in enumerate(rows.rows):
+                self._file.write((b"," if number else b"") + _request(row, inputs(row.request), epoch_ns))
+            self._file.write(
+                b'],"window_boundaries":%b}' % _encode(_boundaries(run, level, rows.started_ns + epoch_ns))
+            )
+            self._file.flush()
+        self._levels += 1
+
+    def close(self) -> None:
+        try:
+            if self._levels:
+                with self._errors():
+                    self._file.write(b'],"version":"0.0.0","service_kind":"triton","endpoint":""}')
+                    self._file.close()
+                    self._partial.replace(self._path)
+        finally:
+            with suppress(OSError):
+                self._file.close()
+            self._partial.unlink(missing_ok=True)
+
+
+def _load(run: Run, level: Level) -> bytes:
+    if level.concurrency is not None:
+        return _encode({"mode": "concurrency", "value": 1 if run.plan.load.mode == "periodic" else level.concurrency})
+    return _encode({"mode": "request_rate", "value": 0.0 if run.plan.load.mode == "schedule" else level.rate})
+
+
+def _boundaries(run: Run, level: Level, started_ns: int) -> list[int]:
+    if run.plan.load.mode == "periodic":
+        return [0, 2**64 - 1]
+    times_s = [window.start_s for window in level.windows]
+    times_s += [window.start_s + window.duration_s for window in level.windows[-1:]]
+    return [started_ns + math.ceil(time_s * 1e9) for time_s in times_s]
+
+
+def _request(row: Row, inputs: msgspec.Raw, epoch_ns: int) -> bytes:
+    outputs = []
+    for _, reply in row.responses:
+        try:
+            outputs.append(_values(reply()))
+        except ValueError:
+            outputs.append({})
+    return _encode(
+        {
+            "timestamp": row.sent_ns + epoch_ns,
+            **({} if row.sequence_id is None else {"sequence_id": row.sequence_id}),
+            "request_inputs": inputs,
+            "response_timestamps": [at_ns + epoch_ns for at_ns, _ in row.responses],
+            "response_outputs": outputs,
+        }
+    )
+
+
+def _first_item(tensor: Tensor) -> Tensor:
+    return replace(tensor, shape=tensor.shape[1:], chunks=tensor.chunks[:1]) if len(tensor.chunks) > 1 else tensor
+
+
+def _values(tensors: Iterable[Tensor]) -> dict[str, object]:
+    values: dict[str, object] = {}
+    for tensor in tensors:
+        array = to_array(tensor).ravel()
+        flat = (array.astype(float) if tensor.datatype in FLOATS else array).tolist()
+        if tensor.datatype == "BYTES":
+            flat = [element.decode(errors="replace") for element in flat]
+        values[tensor.name] = flat[0] if len(flat) == 1 else flat
+    return values

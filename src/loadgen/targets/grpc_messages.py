@@ -1,0 +1,133 @@
+"""KServe's gRPC messages. Protobuf merges what is concatenated, so a request is a prebuilt body and a short suffix."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
+
+from loadgen.inputs.tensors import DTYPES, from_array
+from loadgen.inputs.workload import Request, Tensor
+from loadgen.plan import Parameter
+from loadgen.targets.sending import Job, SequenceStep, place_parameters
+from loadgen.targets.varying import Varying, without_tail
+from loadgen.wire.framing import SMALL_BYTES, Buffer
+from loadgen.wire.grpc import PREFIX
+
+_ID, _RAW_INPUT = b"\x1a", b"\x3a"  # Fields 3 and 7, length-delimited.
+_PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
+_CONTENT_FIELDS = {"BOOL": "bool", "INT64": "int64", "UINT64": "uint64", "FP32": "fp32", "FP64": "fp64"}
+_GZIP_WINDOW, _ZLIB_WINDOW = 31, 15
+
+
+class Messages:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._varying = Varying(job)
+        self.varies = self._varying.active
+        self._bodies = [self._body(index, request) for index, request in enumerate(self._varying.requests)]
+        self._sizes = [sum(map(len, body)) for body in self._bodies]
+        compression = job.plan.transport.compression
+        self._packed = [_Packed(body, compression == "gzip") for body in self._bodies if compression != "none"]
+
+    def _body(self, index: int, request: Request) -> list[Buffer]:
+        plan = self._job.plan
+        message = ModelInferRequest(model_name=plan.model, model_version=plan.version)
+        _set(message.parameters, plan.data.parameters)
+        if plan.transport.streaming:
+            _set(message.parameters, {"triton_enable_empty_final_response": True})
+        raw: list[Buffer] = []
+        for tensor in request.inputs:
+            described = message.inputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
+            if tensor.place is None:
+                raw += [_RAW_INPUT + _varint(tensor.size), *tensor.chunks]
+            else:
+                _set(described.parameters, place_parameters(tensor.place))
+        parts = without_tail([message.SerializeToString(), *raw], self._varying.tail_size(index))
+        return [b"".join(parts)] if sum(map(len, parts)) <= SMALL_BYTES else parts
+
+    def outputs(self, slot: int) -> bytes:
+        message = ModelInferRequest()
+        for name, place in self._job.output_places(slot).items():
+            _set(message.outputs.add(name=name).parameters, place_parameters(place) if place else {})
+        return bytes(message.SerializeToString())
+
+    def frame(self, request: int, suffix: bytes, step: SequenceStep | None) -> tuple[Sequence[Buffer], int]:
+        """The whole message with gRPC's prefix, and its size."""
+        if step is not None:
+            message = ModelInferRequest()
+            _set(message.parameters, step.parameters)
+            suffix += message.SerializeToString()
+        if self.varies:
+            suffix = self._varying.tail(request) + suffix
+        if self._packed:
+            return self._packed[request].frame(suffix)
+        size = self._sizes[request] + len(suffix)
+        return (PREFIX.pack(0, size), *self._bodies[request], suffix), PREFIX.size + size
+
+
+def id_field(request_id: str) -> bytes:
+    return b"%b%c%b" % (_ID, len(request_id), request_id.encode())
+
+
+class _Packed:
+    """A body compressed once. Each suffix follows it as a last, stored block (RFC 1951 section 3.2.4)."""
+
+    def __init__(self, body: list[Buffer], gzip: bool) -> None:
+        whole = b"".join(body)
+        compressor = zlib.compressobj(wbits=_GZIP_WINDOW if gzip else _ZLIB_WINDOW)
+        self._start = compressor.compress(whole) + compressor.flush(zlib.Z_SYNC_FLUSH)
+        self._gzip, self._size = gzip, len(whole)
+        self._checksum = zlib.crc32(whole) if gzip else zlib.adler32(whole)
+
+    def frame(self, suffix: bytes) -> tuple[Sequence[Buffer], int]:
+        length = len(suffix)
+        end = b"\x01" + length.to_bytes(2, "little") + (length ^ 0xFFFF).to_bytes(2, "little") + suffix
+        if self._gzip:
+            end += zlib.crc32(suffix, self._checksum).to_bytes(4, "little")
+            end += (self._size + length).to_bytes(4, "little")
+        else:
+            end += zlib.adler32(suffix, self._checksum).to_bytes(4, "big")
+        size = len(self._start) + len(end)
+        return (PREFIX.pack(1, size), self._start, end), PREFIX.size + size
+
+
+def decode(message: bytes) -> list[Tensor]:
+    try:
+        return outputs_of(ModelInferResponse.FromString(message))
+    except DecodeError:
+        raise ValueError("it is not a ModelInferResponse") from None
+
+
+def outputs_of(response: Any) -> list[Tensor]:
+    """Outputs that went to shared memory come with no data."""
+    raw = response.raw_output_contents
+    return [
+        Tensor(output.name, output.datatype, tuple(output.shape), (raw[index],) if index < len(raw) else _typed(output))
+        for index, output in enumerate(response.outputs)
+    ]
+
+
+def _typed(output: Any) -> tuple[bytes, ...]:
+    datatype = output.datatype
+    if not output.HasField("contents") or datatype not in DTYPES:
+        return ()
+    kind = _CONTENT_FIELDS.get(datatype, datatype.lower().rstrip("0123456789"))
+    values = list(getattr(output.contents, f"{kind}_contents", ()))
+    array = np.array(values, object) if datatype == "BYTES" else np.array(values).astype(DTYPES[datatype])
+    return from_array(output.name, datatype, array).chunks
+
+
+def _set(parameters: Any, values: Mapping[str, Parameter]) -> None:
+    for name, value in values.items():
+        setattr(parameters[name], _PARAMETER_FIELDS[type(value)], value)
+
+
+def _varint(value: int) -> bytes:
+    encoded = bytearray()
+    while value > 0x7F:
+        encoded.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes([*encoded, value])

@@ -1,0 +1,162 @@
+"""KServe's HTTP bodies: a JSON header, then any binary tensors (Triton's binary tensor data extension)."""
+
+import html
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+
+from loadgen.errors import LoadgenError
+from loadgen.inputs.tensors import DTYPES, from_array, to_array
+from loadgen.inputs.workload import Request, Tensor
+from loadgen.targets.sending import Job, SequenceStep, place_parameters
+from loadgen.targets.varying import Varying, without_tail
+from loadgen.wire.framing import SMALL_BYTES, Buffer
+
+_dumps = json.JSONEncoder(separators=(",", ":")).encode
+_MAX_WORDS = 1000
+
+
+@dataclass(frozen=True)
+class _Body:
+    inputs: bytes  # The JSON from its start to the end of the inputs, or to where they vary.
+    binary: list[Buffer]
+    binary_size: int
+
+
+class Messages:
+    def __init__(self, job: Job) -> None:
+        plan, self._job = job.plan, job
+        self._varying = Varying(job)
+        self.varies = self._varying.active
+        self._as_json = plan.transport.input_format == "json"
+        self._bodies = [self._body(index, request) for index, request in enumerate(self._varying.requests)]
+
+        self._parameters = dict(plan.data.parameters)
+        if not job.outputs and plan.transport.output_format != "json":
+            self._parameters["binary_data_output"] = True
+        self._end = self._ending({})
+        version = f"/versions/{quote(plan.version, safe='')}" if plan.version else ""
+        self.path = f"{job.endpoint.prefix}/v2/models/{quote(plan.model, safe='')}{version}/infer"
+        binary = any(body.binary for body in self._bodies)
+        headers = {
+            "host": job.endpoint.authority,
+            "content-type": "application/octet-stream" if binary else "application/json",
+        } | plan.connection.headers
+        lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        self._head = f"POST {self.path} HTTP/1.1\r\n{lines}".encode()
+
+    def _body(self, index: int, request: Request) -> _Body:
+        described: list[dict[str, Any]] = []
+        binary: list[Buffer] = []
+        for tensor in request.inputs:
+            described.append({"name": tensor.name, "shape": tensor.shape, "datatype": tensor.datatype})
+            if tensor.place is not None:
+                described[-1]["parameters"] = place_parameters(tensor.place)
+            elif self._as_json:
+                described[-1]["data"] = _values(tensor)
+            else:
+                described[-1]["parameters"] = {"binary_data_size": tensor.size}
+                binary += tensor.chunks
+        inputs = _dumps(described)
+        if self.varies and self._as_json:
+            variation = self._varying.variations[index]
+            if variation.datatype == "BYTES":
+                inputs = inputs.removesuffix('"]}]')[: -variation.size]
+            else:
+                inputs = inputs.removesuffix(_dumps(described[-1]["data"][-variation.elements :])[1:] + "}]")
+        else:
+            binary = without_tail(binary, self._varying.tail_size(index))
+        size = sum(map(len, binary))
+        joined = bool(request.inputs) and not self._as_json and not request.inputs[0].place and size <= SMALL_BYTES
+        return _Body(b'{"inputs":' + inputs.encode(), [b"".join(binary)] if joined else binary, size)
+
+    def outputs(self, slot: int) -> bytes:
+        as_json = self._job.plan.transport.output_format == "json"
+        form = {} if as_json else {"parameters": {"binary_data": True}}
+        described = [
+            {"name": name} | ({"parameters": place_parameters(place)} if place else form)
+            for name, place in self._job.output_places(slot).items()
+        ]
+        return b',"outputs":' + _dumps(described).encode() if described else b""
+
+    def _ending(self, more: dict[str, int | bool]) -> bytes:
+        parameters = self._parameters | more
+        return f',"parameters":{_dumps(parameters)}}}'.encode() if parameters else b"}"
+
+    def frame(self, request: int, outputs: bytes, step: SequenceStep | None) -> tuple[Sequence[Buffer], int]:
+        """The whole request, head included, and its size."""
+        body = self._bodies[request]
+        rest, tail = outputs + (self._end if step is None else self._ending(step.parameters)), b""
+        if self.varies and self._as_json:
+            rest = self._json_tail(request) + rest
+        elif self.varies:
+            tail = self._varying.tail(request)
+        json_size = len(body.inputs) + len(rest)
+        size = json_size + body.binary_size + len(tail)
+        head = self._head + (b"inference-header-content-length: %d\r\n" % json_size if body.binary else b"")
+        head += b"content-length: %d\r\n\r\n" % size
+        parts = (head, body.inputs, rest, *body.binary, tail)
+        return ((b"".join(parts),) if size <= SMALL_BYTES else parts), len(head) + size
+
+    def _json_tail(self, request: int) -> bytes:
+        datatype, tail = self._varying.variations[request].datatype, self._varying.tail(request)
+        if datatype == "BYTES":
+            return tail + b'"]}]'
+        return _dumps(np.frombuffer(tail, DTYPES[datatype]).tolist())[1:].encode() + b"}]"
+
+
+def _values(tensor: Tensor) -> list[Any]:
+    values: list[Any] = to_array(tensor).ravel().tolist()
+    try:
+        return [value.decode() for value in values] if tensor.datatype == "BYTES" else values
+    except UnicodeDecodeError:
+        raise LoadgenError(
+            f"input '{tensor.name}' holds bytes that are not UTF-8, which JSON cannot carry.\n"
+            "Send it with --input-tensor-format binary."
+        ) from None
+
+
+def decode(body: bytes, json_size: bytes | None) -> list[Tensor]:
+    """Outputs that went to shared memory come with no data."""
+    try:
+        position = len(body) if json_size is None else int(json_size)
+        tensors = []
+        for output in json.loads(body[:position])["outputs"]:
+            name, datatype = str(output["name"]), str(output["datatype"])
+            size = (output.get("parameters") or {}).get("binary_data_size")
+            chunks: tuple[bytes, ...] = ()
+            if size is not None:
+                chunks, position = (body[position : position + size],), position + size
+            elif output.get("data") is not None:
+                chunks = _raw(name, datatype, output["data"])
+            tensors.append(Tensor(name, datatype, tuple(map(int, output["shape"])), chunks))
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
+        raise ValueError(f"it is not a KServe inference response: {body[:60]!r}") from None
+    return tensors
+
+
+def _raw(name: str, datatype: str, data: Any) -> tuple[bytes, ...]:
+    array = np.array(data, DTYPES[datatype]).ravel()
+    if datatype == "BYTES":
+        array[:] = [(value if isinstance(value, str) else _dumps(value)).encode() for value in array]
+    return from_array(name, datatype, array).chunks
+
+
+def refusal(status: int, body: str, url: str) -> str:
+    """The server's own words where it gave them as KServe says. Otherwise a proxy spoke: the status and the URL."""
+    try:
+        words = json.loads(body)["error"]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        title = re.search(r"<title>([^<]*)", body, re.IGNORECASE)
+        words = html.unescape(title[1]) if title else "" if body.lstrip().startswith("<") else body
+    else:
+        if status not in (HTTPStatus.UNAUTHORIZED, HTTPStatus.REQUEST_ENTITY_TOO_LARGE):
+            return str(words)[:_MAX_WORDS]
+    words = " ".join(str(words).split())[:_MAX_WORDS]
+    return f"HTTP status {status} from {url}" + (f": {words}" if words else "")

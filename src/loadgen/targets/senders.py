@@ -1,0 +1,22 @@
+"""Picks the sender for a job. Each is imported only when it is used, because gRPC and aiohttp are slow to load."""
+
+from loadgen.targets.sending import Job, Sender
+
+
+def make_sender(job: Job) -> Sender:
+    transport = job.plan.transport
+    if job.input_slices is not None:
+        from loadgen.targets.staged import StagedSender
+
+        return StagedSender(job, job.input_slices, make_sender)
+    if transport.client == "tritonclient":
+        from loadgen.targets.sdk import SdkSender, SdkStreamSender
+
+        return SdkStreamSender(job) if transport.streaming else SdkSender(job)
+    if job.plan.connection.protocol == "http":
+        from loadgen.targets.http import HttpSender
+
+        return HttpSender(job)
+    from loadgen.targets.grpc import StreamSender, UnarySender
+
+    return StreamSender(job) if transport.streaming else UnarySender(job)

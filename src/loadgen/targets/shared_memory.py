@@ -1,0 +1,143 @@
+"""A run's regions: made, registered once with every server, and released. No live owner's region is ever touched."""
+
+import asyncio
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from loadgen.errors import CONNECTION, TIMEOUT, LoadgenError
+from loadgen.inputs.signature import Signature
+from loadgen.inputs.tensors import item_bytes
+from loadgen.inputs.workload import Tensor
+from loadgen.memory import names, regions
+from loadgen.memory.layout import Slices, lay_out, slice_bytes
+from loadgen.plan import Plan
+from loadgen.targets.control import Control, ControlError
+from loadgen.targets.sending import Job
+from loadgen.targets.varying import Varying
+
+_LEAST_OUTPUT_BYTES = 102_400  # perf_analyzer's default.
+_MOST_SLICE_BYTES = 4 << 30
+_RELEASE_TRIES, _RELEASE_PAUSE_S, _RELEASE_TIMEOUT_S = 5, 0.2, 2.0
+
+
+def output_sizes(plan: Plan, signature: Signature, seen: Sequence[Tensor] | None = None) -> dict[str, int] | None:
+    """The bytes for each output. None when that takes a look at a reply, which `seen` then gives."""
+    batch, sizes = plan.data.batch_size, {}
+    for spec in signature.outputs:
+        item = item_bytes(spec.datatype)
+        if item and min(spec.shape, default=0) >= 0:
+            sizes[spec.name] = item * math.prod(spec.shape) * batch
+        elif plan.transport.output_bytes is not None:
+            sizes[spec.name] = plan.transport.output_bytes * batch
+        elif seen is None:
+            return None
+        else:
+            # Another request may get a longer answer than the one that was seen.
+            size = max((output.size for output in seen if output.name == spec.name), default=0)
+            steady = item and not plan.data.files and not plan.data.vary
+            sizes[spec.name] = max(size if steady else 2 * size, _LEAST_OUTPUT_BYTES)
+    return sizes
+
+
+class SharedMemory:
+    def __init__(self, kind: regions.Kind, device: int, controls: Sequence[Control], warn: Callable[[str], None]):
+        self._kind, self._device, self._controls, self._warn = kind, device, controls, warn
+        self._regions: list[regions.Region] = []
+        self._registered: list[tuple[Control, str]] = []
+
+    async def place(self, job: Job, outputs: Mapping[str, int], slots: int) -> Job:
+        """The job with its tensors in registered regions."""
+        await self._remove_orphans()
+        if job.first_variation is None:
+            name = names.new_name("inputs")
+            requests, contents, size = lay_out(job.requests, name)
+            region = await self._create(name, size)
+            for offset, chunks in contents.items():
+                region.write(offset, b"".join(chunks))
+            job = replace(job, requests=requests)
+        else:
+            sizes: dict[str, int] = {}
+            for request in Varying(job).requests:
+                sizes |= {tensor.name: max(tensor.size, sizes.get(tensor.name, 1)) for tensor in request.inputs}
+            job = replace(job, input_slices=await self._slices("inputs", sizes, slots))
+        room = min(regions.free_bytes(self._kind, self._device) // 2, _MOST_SLICE_BYTES)
+        count = slots
+        if not any(request.expected for request in job.requests):  # Validation reads each request's own output.
+            count = max(1, min(slots, room // max(1, slice_bytes(outputs))))
+        if count < slots:
+            self._warn(
+                f"{slots:,} requests in flight share {count:,} slices of the output region, since more would not fit. "
+                "A real client needs one for each."
+            )
+        return replace(job, output_slices=await self._slices("outputs", outputs, count))
+
+    async def _slices(self, purpose: str, sizes: Mapping[str, int], count: int) -> Slices:
+        region = await self._create(names.new_name(purpose), slice_bytes(sizes) * count)
+        return Slices(region.handle, sizes, count)
+
+    async def _create(self, name: str, size: int) -> regions.Region:
+        region = regions.create(self._kind, name, size, self._device)
+        self._regions.append(region)
+        for control in self._controls:
+            self._registered.append((control, name))  # First, in case the call is interrupted after it took effect.
+            try:
+                await control.register(region.handle)
+            except ControlError as error:
+                self._registered.pop()
+                raise LoadgenError(f"{error}\n{self._advice(error)}".strip()) from None
+        return region
+
+    def _advice(self, error: ControlError) -> str:
+        if error.failure.cause in (CONNECTION, TIMEOUT):
+            return ""
+        if any(sign in error.failure.message.lower() for sign in ("allow-client-shm", "disabled")):
+            return "Start Triton with --allow-client-shm=true."
+        if error.failure.cause in ("http_404", "grpc_unimplemented"):
+            return "This server has no shared memory. Leave out --shared-memory."
+        if self._kind == "cuda":
+            return (
+                f"The server must run on this machine, be built with GPU support, and see the same GPU as device "
+                f"{self._device} (--cuda-device).\nIn Docker, give both sides --gpus, --ipc=host and --pid=host."
+            )
+        return (
+            "The server must run on this machine, as this user or root, and see the same /dev/shm.\n"
+            "In Docker, give both sides --ipc=host."
+        )
+
+    async def _remove_orphans(self) -> None:
+        for control in self._controls:
+            for kind in ("system", "cuda"):
+                with suppress(ControlError):
+                    for name in filter(names.is_orphan, await control.regions(kind)):
+                        await control.unregister(kind, name)
+        for path in regions.SYSTEM_FOLDER.glob("loadgen-*"):
+            if names.is_orphan(path.name):
+                with suppress(OSError):
+                    path.unlink()
+
+    def seal(self) -> None:
+        for region in self._regions:
+            region.seal()
+
+    async def release(self) -> None:
+        self.seal()
+        await asyncio.gather(*(self._unregister(control, name) for control, name in self._registered))
+        for region in self._regions:
+            region.close()
+
+    async def _unregister(self, control: Control, name: str) -> None:
+        reason = "the server does not answer"
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_RELEASE_TIMEOUT_S):
+                for _ in range(_RELEASE_TRIES):
+                    try:
+                        await control.unregister(self._kind, name)
+                        return
+                    except ControlError as error:
+                        reason = error.failure.message
+                    await asyncio.sleep(_RELEASE_PAUSE_S)
+        self._warn(
+            f"region '{name}' may still be registered with {control.endpoint} ({reason}). The next run removes it."
+        )

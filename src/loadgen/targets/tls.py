@@ -1,0 +1,64 @@
+"""One TLS context from the plan's settings, for our own connections and for aiohttp's."""
+
+import ssl
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from loadgen.errors import LoadgenError
+from loadgen.plan import Connection, Endpoint, Tls
+from loadgen.wire.link import Address
+
+
+class _NamedContext(ssl.SSLContext):
+    """tritonclient has no way to pass a server name on, so the context itself holds it."""
+
+    name: str | None = None
+
+    def wrap_bio(self, *args: Any, **options: Any) -> ssl.SSLObject:
+        if self.name:
+            options["server_hostname"] = self.name
+        return super().wrap_bio(*args, **options)
+
+
+def address(connection: Connection, endpoint: Endpoint) -> Address:
+    if not endpoint.secure:
+        return Address(endpoint.host, endpoint.port)
+    tls = connection.tls
+    context = _NamedContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.name = tls.server_name
+    context.set_alpn_protocols(["h2" if connection.protocol == "grpc" else "http/1.1"])
+    context.check_hostname = tls.verify_peer and tls.verify_host
+    context.verify_mode = ssl.CERT_REQUIRED if tls.verify_peer else ssl.CERT_NONE
+    try:
+        if tls.ca_file:
+            context.load_verify_locations(tls.ca_file)
+        else:
+            context.load_default_certs()
+    except OSError as error:
+        raise LoadgenError(f"cannot read PEM certificates from {tls.ca_file}: {error.strerror}") from None
+    if tls.certificate_file:
+        _load_identity(context, tls, tls.certificate_file)
+    return Address(endpoint.host, endpoint.port, context, tls.server_name)
+
+
+def _load_identity(context: ssl.SSLContext, tls: Tls, certificate_file: str) -> None:
+    key_file = tls.key_file or certificate_file
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            certificate = _as_pem(certificate_file, tls.certificate_type, "CERTIFICATE", folder)
+            key = _as_pem(key_file, tls.key_type, "PRIVATE KEY", folder)
+            context.load_cert_chain(certificate, key, password="")  # Without one, OpenSSL would prompt.
+    except OSError as error:
+        raise LoadgenError(
+            f"cannot use the client certificate {certificate_file} with the key {key_file}: {error.strerror}\n"
+            "They must belong together, and the key must have no password."
+        ) from None
+
+
+def _as_pem(file: str, kind: str, label: str, folder: str) -> Path:
+    if kind == "pem":
+        return Path(file)
+    path = Path(folder, label)
+    path.write_text(ssl.DER_cert_to_PEM_cert(Path(file).read_bytes()).replace(" CERTIFICATE-", f" {label}-"))
+    return path
