@@ -5,13 +5,17 @@ CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*
 GPU_EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda,cuda13))
 COMMA := ,
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-peers lint bench
 
 demo: .venv/installed
 	$(BIN)/loadgen demo
 
 test: lint
 	$(BIN)/pytest
+
+# Against perf_analyzer, Model Analyzer and other servers, which it installs into the cache. It needs micromamba.
+test-peers: .venv/installed-dev
+	$(BIN)/pytest tests/peers
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
