@@ -66,6 +66,10 @@ class Histogram:
         middle = ((bucket - (shift << _HALF_BITS)) << shift) + ((1 << shift) - 1) / 2
         return float(min(max(middle, self.lowest), self.highest))
 
+    def values(self) -> list[float]:
+        """Every sample, ascending, each to within 0.05%. For a handful of them."""
+        return [self.percentile(100 * rank / max(1, self.count - 1)) for rank in range(self.count)]
+
     def statistic(self, key: str) -> float:
         """By its key in a result: "mean", or such as "p99"."""
         return self.mean if key == "mean" else self.percentile(float(key[1:]))

@@ -71,6 +71,7 @@ class Transport:
     gather: bool = True
     shared_memory: Literal["none", "system", "cuda"] = "none"
     cuda_device: int = 0
+    memory_use: Literal["reuse", "copy", "register"] = "reuse"  # What is done with the regions for each request.
     output_bytes: int | None = None  # For each item of a batch, in each output of variable size.
 
 
@@ -89,6 +90,19 @@ class Data:
     check_reply: bool = True
     rtol: float = 1e-3
     atol: float = 1e-5
+
+
+@dataclass(frozen=True)
+class Service:
+    """What answers the requests."""
+
+    kind: Literal["triton", "triton_c_api", "openai"] = "triton"
+    server_directory: str | None = None  # This and the next are for the C API.
+    model_repository: str | None = None
+    path: str = "v1/chat/completions"  # This and the rest are for OpenAI endpoints.
+    prompt_tokens: int = 128  # Of generated prompts.
+    output_tokens: int | None = None
+    sessions: bool = False  # Each slot holds a chat of several turns.
 
 
 @dataclass(frozen=True)
@@ -126,8 +140,10 @@ class Load:
     latency_limit_ms: float | None = None
     slo: tuple[Threshold, ...] = ()
     max_in_flight: int = 1000  # Of an open loop.
-    workers: int = 1
+    workers: int | None = None  # None adds them as they are needed.
+    ray_address: str | None = None
     repeats: int = 1
+    burst: bool = False  # Each level is `start` requests released at once.
 
 
 @dataclass(frozen=True)
@@ -170,6 +186,7 @@ class Plan:
     load: Load = Load()
     measurement: Measurement = Measurement()
     gates: Gates = Gates()
+    service: Service = Service()
     trace: dict[str, tuple[str, ...]] = field(default_factory=dict)  # Triton's trace settings, by its names.
 
     @property

@@ -4,9 +4,12 @@ A figure that is not known is None, never 0.
 """
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from loadgen.plan import Plan
+
+if TYPE_CHECKING:
+    import pandas
 
 FORMAT = 1
 
@@ -77,6 +80,13 @@ class ClientFigures:
     workers: int = 1
     send_us: float | None = None  # From a request's first byte written to its last.
     recv_us: float | None = None  # From a reply's first byte read to its last.
+    sent_bytes: float | None = None  # This and the next four are means for one request.
+    received_bytes: float | None = None
+    copy_in_us: float | None = None  # Into shared memory, under --shared-memory-use copy or register.
+    copy_out_us: float | None = None
+    register_us: float | None = None  # Allocating, registering, unregistering and freeing.
+    loop_lag_us: float | None = None  # How late the slowest worker's timers ran, at the median.
+    bound: bool = False  # A worker was at its limit, and no other could be added.
     network_us: float | None = None  # The mean latency less send lag, these two and the server's queue and compute.
 
 
@@ -87,6 +97,18 @@ class Pacing:
     sent_per_s: float
     late_share: float  # Of requests, sent more than 1 ms after they were due.
     lag_us: Times
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Of a language model."""
+
+    source: Literal["usage", "chunks"]  # Chunks stand in for tokens when the server counts none.
+    output: int
+    prompt: int | None
+    output_per_s: float
+    output_per_s_per_user: float | None  # One over the mean time per token.
+    time_per_token_us: Times  # For each request, (last - first) / (tokens - 1).
 
 
 @dataclass(frozen=True)
@@ -126,7 +148,9 @@ class Level:
     first_response_us: Times | None = None  # This and the next two are for decoupled models.
     response_gap_us: Times | None = None
     responses_per_s: float | None = None
+    tokens: Tokens | None = None
     sequences: int | None = None  # Those that ended.
+    each_latency_us: tuple[float, ...] = ()  # Of a burst, ascending.
     pacing: Pacing | None = None
     server: ServerFigures | None = None
     client: ClientFigures = ClientFigures()
@@ -162,11 +186,15 @@ class Model:
     sequences: bool = False  # Also true of an ensemble with such a step.
     decoupled: bool = False
     response_cache: bool = False
+    instances: int | None = None
+    max_queue_delay_us: int | None = None  # This and the next are the dynamic batcher's.
+    preferred_batch_sizes: tuple[int, ...] = ()
     statistics: bool = False  # Whether the server keeps counters.
     inputs: dict[str, str] = field(default_factory=dict)  # Of the first request, such as "FP16[1,3,384,640]".
     data_streams: int | None = None  # This and the next are for data files.
     data_steps: int | None = None  # Of the first stream.
-    first_request_us: float | None = None
+    first_request_us: float | None = None  # Of the one that was checked before the load.
+    first_request_queue_us: float | None = None
 
 
 @dataclass(frozen=True)
@@ -187,6 +215,18 @@ class Environment:
 class Finding:
     code: str
     message: str
+
+
+@dataclass(frozen=True)
+class Route:
+    """One way to reach the model, in `loadgen explain`. Its level has the name as its variant."""
+
+    name: str
+    timer: str  # What its latency covers.
+    skipped: str | None = None  # Why it has no level.
+    against: str | None = None  # The route that differs from it by one step.
+    step: str | None = None  # That step, such as "JSON in place of binary".
+    step_us: float | None = None  # What it adds to the mean latency.
 
 
 @dataclass(frozen=True)
@@ -231,8 +271,16 @@ class Run:
     levels: tuple[Level, ...] = ()  # In the order in which they were measured.
     capacity: dict[str, float] | None = None  # A search's answer: {"rate": 88.0} or {"concurrency": 24}.
     conclusions: tuple[str, ...] = ()  # The knee of a sweep, or the answer of a search, in words.
+    routes: tuple[Route, ...] = ()
+    others: "tuple[tuple[Plan, Model], ...]" = ()  # The further models of a run that loads several at once.
     findings: tuple[Finding, ...] = ()
     checks: tuple[Check, ...] = ()
     comparison: Comparison | None = None
     warnings: tuple[str, ...] = ()
     error: str | None = None  # What ended the run early.
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """A row for each level and repeat: the table that `-o table.csv` writes."""
+        from loadgen.reporters.frame import to_frame
+
+        return to_frame(self)

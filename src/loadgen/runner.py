@@ -1,6 +1,7 @@
 """A whole run: readies the targets, chooses the levels to hold, judges each, and concludes."""
 
 import asyncio
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, replace
@@ -10,10 +11,12 @@ from pathlib import Path
 from typing import Protocol
 
 from loadgen.analysis.compare import check_comparable, compare, compare_variants
-from loadgen.analysis.findings import conclusions
+from loadgen.analysis.conclusions import conclusions
+from loadgen.analysis.findings import findings
 from loadgen.analysis.thresholds import check, check_run
 from loadgen.errors import LoadgenError
 from loadgen.inputs.workload import Request
+from loadgen.load.pool import all_answers
 from loadgen.load.spool import Row, read_rows
 from loadgen.measure.capacity import find_capacity
 from loadgen.measure.environment import environment
@@ -57,6 +60,11 @@ class _EndedError(Exception):
     """A level failed or was interrupted, so no other follows."""
 
 
+def _cancelled() -> bool:
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0
+
+
 class Runner:
     """`run` always holds what has been measured so far, whatever ends `measure`."""
 
@@ -66,8 +74,10 @@ class Runner:
         observer: Observer,
         baseline: tuple[str, Run] | None = None,
         spool_folder: Path | None = None,
+        together: bool = False,
     ) -> None:
-        """`plans` are by variant. Two of them take turns at each level."""
+        """`plans` are by variant. They take turns at each level to be compared, or hold their loads `together`."""
+        self._together = together
         self._plans, self._observer, self._baseline, self._spool_folder = plans, observer, baseline, spool_folder
         self._plan = next(iter(plans.values()))
         self._warnings: dict[str, str] = {}
@@ -105,7 +115,7 @@ class Runner:
             await target.describe()
         first, *others = (self._describe(target) for target in self._targets.values())
         self._run = first
-        for other in (*others, *(self._baseline[1:] if self._baseline else ())):
+        for other in (*(() if self._together else others), *(self._baseline[1:] if self._baseline else ())):
             check_comparable(other, first)
         refusal = None
         for variant, target in self._targets.items():
@@ -114,8 +124,8 @@ class Runner:
             except RefusedError as error:
                 refusal = variant, error
                 break
-        target = next(iter(self._targets.values()))
-        self._observer.began(self._update(plan=target.plan.without_secrets(), model=target.model))
+        (plan, model), *more = ((target.plan.without_secrets(), target.model) for target in self._targets.values())
+        self._observer.began(self._update(plan=plan, model=model, others=tuple(more)))
         if refusal is not None:
             self._record_refusal(*refusal)
 
@@ -124,7 +134,7 @@ class Runner:
 
     def _record_refusal(self, variant: str | None, error: RefusedError) -> None:
         messages = {cause: self._plan.connection.hide(message) for cause, message in error.messages.items()}
-        level = self._blank(variant, 0, own_rate(self._targets[variant]) or self._plan.load.start)
+        level = self._blank(variant, 0, own_rate(self._targets[variant]) or self._plans[variant].load.start)
         self._observer.level_began(self._update(), level, True)
         reason, attempts = failure_reason(error.counts, messages), sum(error.counts.values())
         level = replace(level, reason=reason, errors=error.counts, error_samples=messages, attempts=attempts)
@@ -140,7 +150,9 @@ class Runner:
         if load.mode == "concurrency" and load.end is None:
             load = replace(load, end=target.most_slots)
         for repeat in range(load.repeats):
-            if load.mode in ("concurrency", "rate"):
+            if self._together:
+                await self._hold_together(repeat)
+            elif load.mode in ("concurrency", "rate"):
                 await sweep(load, partial(self._hold_each, repeat))
             else:
                 await self._hold_each(repeat, own_rate(target) or target.most_slots)
@@ -151,8 +163,15 @@ class Runner:
         levels = [await self._hold(self._blank(variant, repeat, load)) for variant in variants]
         return min(levels, key=lambda level: level.within_limit is not False)
 
+    async def _hold_together(self, repeat: int) -> None:
+        company: set[object] = set()
+        levels = [
+            self._blank(name, repeat, own_rate(each) or each.plan.load.start) for name, each in self._targets.items()
+        ]
+        await all_answers(self._hold(level, company=company) for level in levels)
+
     def _blank(self, variant: str | None, repeat: int, load: float, closed: bool = False) -> Level:
-        closed = closed or self._plan.load.mode in ("concurrency", "periodic")
+        closed = closed or self._plans[variant].load.mode in ("concurrency", "periodic")
         return Level(
             concurrency=int(load) if closed else None,
             rate=None if closed else float(load),
@@ -169,24 +188,30 @@ class Runner:
         (variant, target), *_ = self._targets.items()
         return await self._hold(self._blank(variant, 0, min(concurrency, target.most_slots), closed=True), _GLANCE)
 
-    async def _hold(self, level: Level, glance: Measurement | None = None) -> Level:
-        target = self._targets[level.variant]
+    async def _hold(self, blank: Level, glance: Measurement | None = None, company: set[object] | None = None) -> Level:
+        target = self._targets[blank.variant]
         plan = replace(target.plan, measurement=glance or target.plan.measurement)
-        self._reported = glance is None
-        self._observer.level_began(self._update(), level, self._reported)
+        self._streamed = glance is None and company is None  # Whether its text may be shown as it goes.
+        self._observer.level_began(self._update(), blank, self._streamed)
         judged = plan.load.slo or (plan.gates.requirements and plan.load.repeats == 1)
-        manager = ConcurrencyManager(target, plan, level, self, self._decided if judged else None)
-        level = await manager.measure()
-        spooled = chain.from_iterable(map(read_rows, target.spools))
-        rows = Rows(spooled, target.workload.requests, round(manager.started_s * 1e9))
-        if self._reported or level.status in ("failed", "interrupted"):
-            level = replace(level, within_limit=self._within_limit(level))
-            self._record(level, rows)
-        for _ in spooled:  # The next level's rows must not follow these.
-            pass
-        if (task := asyncio.current_task()) and task.cancelling():
-            raise _EndedError
-        return level
+        while True:
+            judge = self._decided if judged else None
+            manager = ConcurrencyManager(target, plan, blank, self, judge, set() if company is None else company)
+            level = await manager.measure()
+            ended = level.status == "failed" or _cancelled()
+            again = not ended and level.client.bound and target.can_grow(level.concurrency or target.most_slots)
+            spooled = chain.from_iterable(map(read_rows, target.crew.spools))
+            if ended or (glance is None and not again):
+                if not self._streamed:
+                    self._observer.level_began(self._update(), blank, True)
+                level = replace(level, within_limit=self._within_limit(level))
+                self._record(level, Rows(spooled, target.workload.requests, round(manager.started_s * 1e9)))
+            deque(spooled, maxlen=0)  # The next level's rows must not follow these.
+            if ended:
+                raise _EndedError
+            if not again:
+                return level
+            await target.crew.grow()
 
     def _record(self, level: Level, rows: Rows) -> None:
         assert self._run is not None
@@ -216,11 +241,11 @@ class Runner:
         run, gates = self._update(), self._plan.gates
         if not run.levels:
             return
-        comparison = compare_variants(run) if len(self._targets) > 1 else None
+        comparison = compare_variants(run) if len(self._targets) > 1 and not self._together else None
         if self._baseline is not None:
             name, base = self._baseline
             comparison = compare(base, run, gates.tolerance, gates.metrics, (name, "this run"))
-        self._update(conclusions=conclusions(run), checks=check_run(run), comparison=comparison)
+        self._update(conclusions=conclusions(run), findings=findings(run), checks=check_run(run), comparison=comparison)
 
     # What the manager tells of its progress.
 
@@ -228,7 +253,7 @@ class Runner:
         self._observer.ticked(latest, errors, state)
 
     def window(self, number: int, window: Window) -> None:
-        if self._reported:
+        if self._streamed:
             self._observer.window_ended(self._update(), number, window)
 
     def warn(self, topic: str, message: str) -> None:

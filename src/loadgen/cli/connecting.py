@@ -1,9 +1,10 @@
 """The flags that say where the server is and how to reach it."""
 
+import re
 from dataclasses import replace
 
 from loadgen.cli.given import Given
-from loadgen.cli.values import parse_headers, parse_url
+from loadgen.cli.values import parse_headers, parse_url, parse_urls
 from loadgen.errors import LoadgenError
 from loadgen.plan import Connection, Endpoint, Plan, Protocol, Tls, Transport
 
@@ -24,7 +25,7 @@ _HTTPS = {
 
 
 def connection(given: Given, addresses: str) -> Connection:
-    urls = [parse_url("-u", text) for text in addresses.split(",")]
+    urls = parse_urls("-u", addresses)
     # perf_analyzer lets http:// stand before a gRPC address, so -i has the last word.
     protocol: Protocol = given.get("protocol") or urls[0].protocol or "http"
     if protocol == "http" and any(url.protocol == "grpc" for url in urls):
@@ -47,6 +48,8 @@ def connection(given: Given, addresses: str) -> Connection:
         headers.setdefault("authorization", urls[0].authorization)
     settings = given.pick(**(_GRPC_TLS if protocol == "grpc" else _HTTPS), server_name="tls_server_name")
     tls = Tls(**settings | {name: settings[name] != "0" for name in ("verify_peer", "verify_host") if name in settings})
+    if tls.server_name is not None and not re.fullmatch(r"([-\w:]{1,63}(\.|\Z))+", tls.server_name, re.ASCII):
+        raise LoadgenError("--tls-server-name is not a host name.\nGive one such as triton.example.com.")
     if tls.key_file and not tls.certificate_file:
         raise LoadgenError("a private key is given with no client certificate.\nGive both.")
     return Connection(protocol, endpoints, tls, headers, **given.pick(timeout_s="timeout"))
@@ -103,7 +106,7 @@ def variants(given: Given, plan: Plan) -> dict[str | None, Plan]:
     name, _, version = text.partition(":")
     # A version and a port look alike. No model has a thousand versions and a name like a host's.
     hostlike = name == "localhost" or "." in name or name.startswith("[")
-    if "://" in text or "," in text or (hostlike and version and not version.startswith("0") and len(version) > 3):
+    if re.search("://|[,@]", text) or (hostlike and version and not version.startswith("0") and len(version) > 3):
         given.setdefault("protocol", plan.connection.protocol)
         other = replace(plan, connection=connection(given, text))
         names = [",".join(map(str, each.connection.endpoints)) for each in (plan, other)]

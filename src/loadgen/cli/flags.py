@@ -58,6 +58,9 @@ GROUPS: dict[str, list[Flag]] = {
         _choice("-i --protocol", "http|grpc", "Default: http, or what the URL says.", ours=True),
         Flag("-H --header", "NAME:VALUE", "A header for every call. Repeatable. Its value is never written out.", ours=True, multiple=True),
         _real("--timeout", "SECONDS", "Bounds each request and each control call. Default: 60.", most=1e6, ours=True),
+        Flag("--service-kind", "triton|triton_c_api|openai", "Default: triton, which is any KServe v2 server."),
+        Flag("--triton-server-directory", "FOLDER", "For the C API: where lib/libtritonserver.so is.", path=True),
+        Flag("--model-repository", "FOLDER", "For the C API.", path=True),
         Flag("--profile", "FILE.toml", "Flags from a file. The command line overrides them.", ours=True),
     ],
     "Load": [
@@ -72,7 +75,8 @@ GROUPS: dict[str, list[Flag]] = {
         Flag("--binary-search", None, "Bisect the range for the highest load within -l."),
         Flag("--slo", "THRESHOLD", "Find the highest load that meets it, such as 'p99<30ms'. Repeatable.", ours=True, multiple=True),
         _whole("--max-in-flight", "N", "The most requests that a rate or an open range may have in flight. Default: 1000.", most=MOST_IN_FLIGHT, ours=True),
-        _whole("--workers", "N", "Processes that send. Default: 1 for each endpoint.", most=256, ours=True),
+        Flag("--workers", "auto|N", "Processes that send. Default: auto, which adds them as they near their limit.", ours=True),
+        Flag("--ray-address", "ADDRESS", "Run the workers on this Ray cluster: host:port, or auto.", ours=True),
     ],
     "Measurement": [
         _real("--precision", "PERCENT", "Measure until the 95% intervals are this narrow. Default: 3.", most=100, ours=True),
@@ -111,11 +115,19 @@ GROUPS: dict[str, list[Flag]] = {
         _whole("--num-of-sequences", "N", "Live at once under a rate. Default: 4.", most=MOST_IN_FLIGHT),
         Flag("--serial-sequences", None, "One request in flight for each sequence. Always so."),
     ],
+    "Language models, with --service-kind openai": [
+        Flag("--endpoint", "PATH", "v1/chat/completions, which is the default, v1/completions or v1/embeddings."),
+        _whole("--prompt-tokens", "N", "About how long a generated prompt is. Default: 128.", most=10**7, ours=True),
+        _whole("--output-tokens", "N", "How many tokens to ask for.", most=10**7, ours=True),
+        _whole("--session-concurrency", "N", "Hold this many chats of several turns.", most=MOST_IN_FLIGHT),
+        Flag("--api-key-env", "NAME", "The environment variable that holds the key.", ours=True),
+    ],
     "Transport": [
         _choice("--shared-memory", "none|system|cuda", "Where the tensors lie. Default: none, on the wire."),
+        _choice("--shared-memory-use", "reuse|copy|register", "For each request, also copy the tensors, or also register regions. Default: reuse.", ours=True),
         _whole("--output-shared-memory-size", "BYTES", "For each output of variable size. Default: from a first reply."),
         _whole("--cuda-device", "N", "The GPU for CUDA regions. Default: 0.", least=0, most=1024, ours=True),
-        Flag("--streaming", None, "Use gRPC streams, one for each request in flight."),
+        Flag("--streaming", None, "Use gRPC streams, one for each request in flight, or stream tokens from an OpenAI endpoint."),
         _choice("--input-tensor-format", "binary|json", "Over HTTP. Default: binary where the server takes it."),
         _choice("--output-tensor-format", "binary|json", "Likewise."),
         _choice("--grpc-compression-algorithm", "none|gzip|deflate", "Of requests. Default: none."),
@@ -135,7 +147,7 @@ GROUPS: dict[str, list[Flag]] = {
     "Reports": [
         Flag("-f --csv", "FILE", "perf_analyzer's CSV.", ours=True, path=True),
         Flag("--verbose-csv", None, "With its further columns."),
-        Flag("-o --output", "FILE", "By extension: .json (the result), .csv, .md or .xml (JUnit). Repeatable.", ours=True, path=True, multiple=True),
+        Flag("-o --output", "FILE", "By extension: .json (the result), .csv, .md, .xml (JUnit) or .html. Repeatable.", ours=True, path=True, multiple=True),
         Flag("--profile-export-file", "FILE", "Every request with its times and tensors, as JSON.", path=True),
         _choice("--format", "table|plain", "Default: a table on a terminal, perf_analyzer's text otherwise.", ours=True),
         Flag("-v --verbose", None, "Show each window in the plain text.", ours=True, count=True),
@@ -164,7 +176,6 @@ GROUPS: dict[str, list[Flag]] = {
         Flag("-a --async asynchronous", None, "No effect: the load never waits for a thread."),
         Flag("--sync", None, "Likewise."),
         _whole("--max-threads", "N", "Likewise."),
-        Flag("--service-kind", "triton", "The only kind."),
         _whole("-t first_concurrency", "N", "Deprecated: the START of --concurrency-range."),
         _whole("-c last_concurrency", "N", "Deprecated: its END.", least=0),
         Flag("-d dynamic_concurrency", None, "Deprecated: no effect."),
@@ -177,14 +188,11 @@ GROUPS: dict[str, list[Flag]] = {
 # perf_analyzer's other flags, with what to do instead.
 _KSERVE = "Serve the model over KServe v2 (Triton, MLServer and KServe all can), or keep perf_analyzer for it."
 REFUSED = {
-    "--enable-mpi": "Start one loadgen for each model.",
+    "--enable-mpi": "To load several models at once, list them in a --profile.",
     "--model-signature-name": f"It is for TensorFlow Serving. {_KSERVE}",
     "--grpc-method": "It is for arbitrary gRPC services. Use ghz for those.",
     "--proto": "It is for arbitrary gRPC services. Use ghz for those.",
-    "--endpoint": "It is for OpenAI endpoints. Use genai-perf for those.",
-    "--session-concurrency": "It is for OpenAI endpoints. Use genai-perf for those.",
-    "--triton-server-directory": "It is for Triton's C API. Measure a running server, with --shared-memory system.",
-    "--model-repository": "It is for Triton's C API. Measure a running server, with --shared-memory system.",
 }
+REFUSED_KINDS = {"tfserving": _KSERVE, "torchserve": _KSERVE, "dynamic_grpc": "Use ghz for arbitrary gRPC services."}
 
 FLAGS = [flag for flags in GROUPS.values() for flag in flags]

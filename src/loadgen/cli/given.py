@@ -1,17 +1,15 @@
 """The flags that the user gave, on the command line or in a profile."""
 
-import difflib
-import tomllib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
-from loadgen.cli.flags import FLAGS, Flag
+from loadgen.cli.flags import FLAGS
+from loadgen.cli.profiles import read_profile
 from loadgen.errors import LoadgenError
 
-_MAX_PROFILE_BYTES = 1 << 20
-_BY_KEY = {name.lstrip("-"): flag for flag in FLAGS for name in flag.opts if name != "--profile"}
 _WINDOWS = {
     "measurement_mode",
     "measurement_interval",
@@ -24,6 +22,7 @@ LOAD_MODES = [
     {"concurrency_range", "first_concurrency", "last_concurrency"},
     {"request_rate_range"},
     {"request_intervals"},
+    {"session_concurrency"},
     {"fixed_schedule"},
     {"periodic_concurrency_range"},
 ]
@@ -33,18 +32,29 @@ RULES = [{"precision", "max_duration"}, {"duration"}, {"request_count"}, _WINDOW
 class Given(dict[str, Any]):
     """By click's names for the flags. One that was not given is absent."""
 
-    def __init__(self, ctx: click.Context) -> None:
-        source = click.core.ParameterSource.COMMANDLINE
-        typed = {name: value for name, value in ctx.params.items() if ctx.get_parameter_source(name) == source}
-        saved = _read_profile(Path(typed["profile"]), ctx) if "profile" in typed else {}
-        for ways in (LOAD_MODES, RULES):
-            if any(way & typed.keys() for way in ways):
-                others = {name for way in ways if not way & typed.keys() for name in way}
-                saved = {name: value for name, value in saved.items() if name not in others}
-        super().__init__(saved | typed)
-        self.warnings = [f"the stray argument {word!r} is ignored" for word in ctx.args[:1] if "header" not in typed]
-        if ctx.args and "header" in typed:  # It may be the rest of a secret that lacked its quotes.
+    def __init__(self, typed: Mapping[str, Any], stray: Sequence[str] = ()) -> None:
+        saved = read_profile(Path(typed["profile"])) if "profile" in typed else {}
+        self._models: list[dict[str, Any]] = saved.pop("models", [])
+        self._typed, self._saved = typed, saved
+        super().__init__(_overridden(saved, typed))
+        self.warnings = [f"the stray argument {word!r} is ignored" for word in stray[:1] if "header" not in typed]
+        if stray and "header" in typed:  # It may be the rest of a secret that lacked its quotes.
             self.warnings.append("a stray argument is ignored. Does a header lack its quotes?")
+
+    @classmethod
+    def from_context(cls, ctx: click.Context) -> "Given":
+        source = click.core.ParameterSource.COMMANDLINE
+        return cls(
+            {name: each for name, each in ctx.params.items() if ctx.get_parameter_source(name) == source}, ctx.args
+        )
+
+    def models(self) -> "list[Given]":
+        """The flags of each model that a profile lists, to be loaded at once. They share this one's warnings."""
+        typed = {name: value for name, value in self._typed.items() if name != "profile"}
+        models = [Given(_overridden(_overridden(self._saved, own), typed)) for own in self._models]
+        for model in models:
+            model.warnings = self.warnings
+        return models
 
     def pick(self, **fields: str) -> dict[str, Any]:
         """The given ones of these flags, under the names of the fields that they fill."""
@@ -65,51 +75,13 @@ def spell(name: str) -> str:
     return next(flag.opts[0] for flag in FLAGS if flag.name == name)
 
 
-def _read_profile(path: Path, ctx: click.Context) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            content = file.read(_MAX_PROFILE_BYTES + 1)
-        if len(content) > _MAX_PROFILE_BYTES:
-            raise ValueError(f"it has more than {_MAX_PROFILE_BYTES:,} bytes")
-        table = tomllib.loads(content.decode("utf-8-sig"))
-    except OSError as error:
-        raise LoadgenError(f"cannot read the profile {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise LoadgenError(f"the profile {path} is not UTF-8. Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
-        raise LoadgenError(f'the profile {path} is not valid TOML: {error}\nA line reads: model = "yolo"') from None
-    values: dict[str, Any] = {}
-    for key, value in table.items():
-        flag = _flag(key, path)
-        if flag.name in values:
-            raise LoadgenError(f"{path} gives {flag.opts[-1]} twice.")
-        try:
-            if (converted := _convert(flag, value, path.parent, ctx)) is not None:
-                values[str(flag.name)] = converted
-        except click.BadParameter as error:
-            raise LoadgenError(f"{path}, key '{key}': {error.message}") from None
-    return values
-
-
-def _flag(key: str, path: Path) -> Flag:
-    name = key.lstrip("-").replace("_", "-")
-    if flag := _BY_KEY.get(name) or _BY_KEY.get(name.lower()):
-        return flag
-    nearest = difflib.get_close_matches(name.lower(), _BY_KEY, 1, cutoff=0)[0]
-    raise LoadgenError(f"{path} has the unknown key '{key}'. Did you mean '{nearest}'?")
-
-
-def _convert(flag: Flag, value: object, folder: Path, ctx: click.Context) -> object:
-    if flag.is_flag or (flag.count and isinstance(value, bool)):
-        return click.BOOL.convert(str(value), flag, ctx) or None
-    values = value if isinstance(value, list) and flag.multiple else [value]
-    if any(isinstance(each, bool) or not isinstance(each, str | int | float) for each in values):
-        raise click.BadParameter(f'give text in quotes or a number, as in "{flag.metavar}".')
-    texts = [str(each) for each in values]
-    if any("\0" in text for text in texts):
-        raise click.BadParameter("it holds a NUL character.")
-    if flag.path:
-        generated = ("random", "zero") if flag.name == "input_data" else ()
-        texts = [text if text.lower() in generated else str(folder / Path(text).expanduser()) for text in texts]
-    converted = tuple(flag.type.convert(text, flag, ctx) for text in texts)
-    return (converted or None) if flag.multiple else converted[0]
+def _overridden(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    replaced = {
+        name
+        for ways in (LOAD_MODES, RULES)
+        if any(way & later.keys() for way in ways)
+        for way in ways
+        if not way & later.keys()
+        for name in way
+    }
+    return {name: value for name, value in earlier.items() if name not in replaced} | dict(later)

@@ -20,7 +20,7 @@ def _measure(ctx: click.Context, /, **_: object) -> int:
     from loadgen.cli.given import Given
     from loadgen.cli.measuring import measure
 
-    return measure(Given(ctx))
+    return measure(Given.from_context(ctx))
 
 
 def _run(arguments: list[str]) -> int:

@@ -12,9 +12,8 @@ from types import FrameType
 import uvloop
 
 from loadgen.cli import exits, screen
-from loadgen.cli.connecting import variants
 from loadgen.cli.given import Given
-from loadgen.cli.planning import make_plan
+from loadgen.cli.planning import make_plans
 from loadgen.errors import LoadgenError
 from loadgen.reporters import plain, table
 from loadgen.reporters.files import Outputs
@@ -101,7 +100,7 @@ class _Signals:
 
 
 def measure(given: Given) -> int:
-    plans = variants(given, make_plan(given))
+    plans, together = make_plans(given)
     if "csv" not in given:
         given.idle("without -f", "verbose_csv")
     csv_path = Path(given["csv"]) if "csv" in given else None
@@ -113,7 +112,7 @@ def measure(given: Given) -> int:
     signals, stack, errors = _Signals(), ExitStack(), []
     export = stack.enter_context(closing(ProfileExport(export_path))) if export_path else None
     observer = _Observer(given, outputs, export, stack)
-    runner = Runner(plans, observer, baseline, export_path.parent if export_path else None)
+    runner = Runner(plans, observer, baseline, export_path.parent if export_path else None, together)
     try:
         with stack:
             for warning in given.warnings:

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from loadgen.analysis.parsing import parse_metric, parse_share, parse_threshold
-from loadgen.cli import connecting
+from loadgen.cli import connecting, serving
 from loadgen.cli.flags import MOST_IN_FLIGHT
 from loadgen.cli.given import LOAD_MODES, RULES, Given, spell
 from loadgen.cli.values import parse_parameters, parse_range, parse_shapes
@@ -23,14 +23,33 @@ _DEPRECATED = {
 }
 
 
+def make_plans(given: Given) -> tuple[dict[str | None, Plan], bool]:
+    """By variant, and whether they are models to be loaded at once."""
+    models = given.models()
+    if not models:
+        return connecting.variants(given, make_plan(given)), False
+    plans: dict[str | None, Plan] = {}
+    for model in models:
+        plan = make_plan(model)
+        if unfit := {"versus", "slo", "binary_search", "profile_export_file"} & model.keys():
+            raise LoadgenError(f"{spell(min(unfit))} is for one model, and the profile lists {len(models)}.")
+        if _has_several_levels(plan.load) or plan.measurement.rule == "count":
+            raise LoadgenError(
+                f"model '{plan.model}' is loaded beside others, so it takes one steady load, not a range or a count."
+            )
+        name = plan.model + (f":{plan.version}" if plan.version else "")
+        plans[f"{name} ({len(plans) + 1})" if name in plans else name] = plan
+    return plans, True
+
+
+def _has_several_levels(load: Load) -> bool:
+    return load.end is None or load.start + load.step <= load.end
+
+
 def make_plan(given: Given) -> Plan:
     if not given.get("model"):
         raise LoadgenError("no model is named.\nGive -m MODEL, or try `loadgen demo`.")
-    if (kind := given.get("service_kind", "triton").lower()) != "triton":
-        raise LoadgenError(
-            f"--service-kind {kind} is not supported.\nloadgen measures KServe v2 servers, such as Triton, MLServer "
-            "and KServe, all with --service-kind triton."
-        )
+    service = serving.service(given)
     if not re.fullmatch(r"[-\w.]*", given.get("model_version", "")):
         raise LoadgenError(f"-x {given['model_version']!r} is not a version.\nGive one such as -x 2.")
     given.warnings += [f"{spell(name)} is deprecated: use {new}" for name, new in _DEPRECATED.items() if name in given]
@@ -42,19 +61,20 @@ def make_plan(given: Given) -> Plan:
             given.idle("with --request-count", *RULES[-1])
             chosen = [name for name in chosen if name in given]
         given.refuse_with(*chosen or [""])
-    connection = connecting.connection(given, given.get("url", "localhost"))
+    connection = serving.with_key(given, connecting.connection(given, given.get("url", "localhost")))
     load = _load(given)
     return Plan(
         given["model"],
         given.get("model_version", ""),
         given.get("seed", 0),
         connection,
-        connecting.transport(given, connection.protocol),
+        serving.transport(given, service, connection.protocol),
         _data(given),
         _sequences(given, load),
         load,
         _measurement(given, load, connection.endpoints[0]),
         _gates(given),
+        service,
         _trace(given),
     )
 
@@ -81,12 +101,13 @@ def _load(given: Given) -> Load:
     if load.mode in ("concurrency", "periodic") and load.end is not None:
         given.idle("with a concurrency", "max_in_flight")
     if load.mode == "periodic":
-        given.idle("with --periodic-concurrency-range", "workers")
+        given.idle("with --periodic-concurrency-range", "workers", "ray_address")
     else:
         given.idle("without --periodic-concurrency-range", "request_period")
     return replace(
         load,
-        **given.pick(distribution="request_distribution", request_period="request_period", workers="workers"),
+        **given.pick(distribution="request_distribution", request_period="request_period", ray_address="ray_address"),
+        workers=_workers(given),
         **given.pick(binary_search="binary_search", max_in_flight="max_in_flight"),
         latency_limit_ms=limit_ms,
         slo=tuple(map(parse_threshold, given.get("slo", ()))),
@@ -94,9 +115,25 @@ def _load(given: Given) -> Load:
     )
 
 
+def _workers(given: Given) -> int | None:
+    text = given.get("workers", "auto").lower()
+    if text != "auto" and not (text.isascii() and text.isdigit() and len(text) < 5 and int(text)):
+        raise LoadgenError(f"--workers {text!r} is neither auto nor a number from 1 to 9999.")
+    if "ray_address" in given:
+        if given.get("shared_memory", "none") != "none":
+            raise LoadgenError(
+                "--shared-memory cannot be used with --ray-address: a region lies on the server's machine, "
+                "and Ray's workers run on others.\nLeave one out."
+            )
+        given.refuse_with("ray_address", "profile_export_file")
+    return None if text == "auto" else int(text)
+
+
 def _levels(given: Given) -> Load:
     if "request_rate_range" in given:
         return Load("rate", *parse_range("--request-rate-range", given["request_rate_range"], False, _MOST_RATE))
+    if "session_concurrency" in given:
+        return Load("concurrency", given["session_concurrency"])
     if "request_intervals" in given:
         return Load("intervals", intervals_file=given["request_intervals"])
     if "fixed_schedule" in given:
@@ -115,14 +152,13 @@ def _levels(given: Given) -> Load:
 
 
 def _measurement(given: Given, load: Load, server: Endpoint) -> Measurement:
-    several = load.end is None or load.start + load.step <= load.end
     if load.mode in ("schedule", "periodic"):
         mode = "fixed_schedule" if load.mode == "schedule" else "periodic_concurrency_range"
         given.refuse_with(mode, "request_count")
         given.idle(f"with {spell(mode)}", *(name for way in RULES for name in way))
         rule = "count"
     elif count := given.get("request_count"):
-        if several:
+        if _has_several_levels(load):
             raise LoadgenError("--request-count measures one level.\nGive a single concurrency or rate, not a range.")
         if load.mode == "concurrency" and count < load.start:
             raise LoadgenError(f"--request-count {count} is too few to hold a concurrency of {load.start}.\nGive more.")

@@ -3,7 +3,7 @@
 import os
 import sys
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 from loadgen.errors import LoadgenError
 from loadgen.reporters.text import clean
@@ -13,15 +13,21 @@ if TYPE_CHECKING:
 
 
 def complain(kind: str, message: str) -> None:
-    with suppress(OSError):
+    with suppress(OSError, AttributeError):  # Python has None for a stream that was closed from the start.
         sys.stderr.write(f"{kind}: {clean(message)}\n")
         sys.stderr.flush()
 
 
+def _stdout() -> TextIO:
+    if sys.stdout is None:
+        raise LoadgenError("cannot write to standard output: it is closed. Send it to /dev/null instead.")
+    return sys.stdout
+
+
 def show(text: str) -> None:
     try:
-        sys.stdout.write(text)
-        sys.stdout.flush()
+        _stdout().write(text)
+        _stdout().flush()
     except OSError as error:
         raise lost_output(error) from None
 
@@ -32,7 +38,8 @@ def lost_output(error: OSError) -> LoadgenError:
 
 
 def wants_table(chosen: str | None) -> bool:
-    return chosen == "table" or (chosen is None and sys.stdout.isatty())
+    terminal = _stdout().isatty()
+    return chosen == "table" or (chosen is None and terminal)
 
 
 def console() -> "Console":

@@ -116,6 +116,20 @@ class Url:
         return Endpoint(self.host, self.port or usual, self.secure or secure, self.path)
 
 
+def parse_urls(flag: str, texts: str) -> list[Url]:
+    parts = texts.split(",")
+    if "@" in texts and not all("@" in part for part in parts):  # The comma may be a password's.
+        raise _bad_login(flag)
+    return [parse_url(flag, part) for part in parts]
+
+
+def _bad_login(flag: str) -> LoadgenError:
+    return LoadgenError(
+        f"{flag} is not an address of the form https://USER:PASSWORD@HOST:PORT.\n"
+        "Percent-encode any of , / ? # in a password, and give several addresses the same credentials."
+    )
+
+
 def parse_url(flag: str, text: str) -> Url:
     text = text.strip()
     try:
@@ -123,10 +137,14 @@ def parse_url(flag: str, text: str) -> Url:
         host, port = parts.hostname or "", parts.port
         if not re.fullmatch(r"[-\w.:%]+", host) or port == 0 or parts.query or parts.fragment:
             raise ValueError
+        if "@" in parts.path:  # A password with a slash in it would pass for a port and a prefix.
+            raise ValueError
         host = host.encode("idna").decode()
         protocol, secure = _SCHEMES[parts.scheme] if parts.scheme else (None, False)
     except (ValueError, KeyError):
-        shown = "" if "@" in text or "?" in text else f" {text!r}"
+        if "@" in text:
+            raise _bad_login(flag) from None
+        shown = "" if re.search(r"[?\s]", text) else f" {text!r}"  # It may hold a token, or be a header.
         raise LoadgenError(
             f"{flag}{shown} is not an address.\n"
             "Give host:port, [::1]:8001, http://host:8000, https://host/prefix, grpc://host:8001 or grpcs://host."

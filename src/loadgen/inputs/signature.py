@@ -31,6 +31,9 @@ class Signature:
     sequences: bool = False
     decoupled: bool = False
     response_cache: bool = False
+    instances: int | None = None
+    max_queue_delay_us: int | None = None  # This and the next are the dynamic batcher's.
+    preferred_batch_sizes: tuple[int, ...] = ()
     steps: tuple[tuple[str, str], ...] = ()  # Of an ensemble: name, and version or "".
 
 
@@ -61,7 +64,15 @@ def _parse(metadata: Document, answer: Document | None) -> Signature:
         (_field(step, "model_name", str, ""), _field(step, "model_version", int, -1))
         for step in _field(_field(config, "ensemble_scheduling", dict, {}), "step", list[dict[str, Any]], [])
     ]
+    batcher, groups = (
+        _field(config, "dynamic_batching", dict, {}),
+        _field(config, "instance_group", list[dict[str, Any]], []),
+    )
     return Signature(
+        instances=sum(_field(each, "count", int, 1) * (len(_field(each, "gpus", list, [])) or 1) for each in groups)
+        or None,
+        max_queue_delay_us=_field(batcher, "max_queue_delay_microseconds", int, 0) if "dynamic" in chosen else None,
+        preferred_batch_sizes=tuple(_field(batcher, "preferred_batch_size", list[int], [])),
         name=_field(metadata, "name", str, ""),
         inputs=_specs(metadata, config, "input", batched=max_batch_size > 0),
         outputs=_specs(metadata, config, "output", batched=max_batch_size > 0),

@@ -40,6 +40,7 @@ class Request:
     expected: tuple[Tensor, ...] = ()  # Outputs to validate. Their shapes may be unknown: compare them flat.
     origin: str = ""  # For messages, such as "data.json, step 3".
     at_ms: float | None = None  # When a fixed schedule sends it.
+    pause_ms: float = 0  # How long a closed loop waits after its reply.
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 
 from loadgen.errors import BAD_REPLY, MISMATCH, Failure
@@ -11,14 +11,18 @@ from loadgen.inputs.replies import check_reply, validate
 from loadgen.inputs.signature import Signature
 from loadgen.inputs.tensors import item_bytes, split_elements
 from loadgen.inputs.workload import Tensor
-from loadgen.memory.regions import attach
+from loadgen.memory.regions import Region, attach
 from loadgen.targets.sending import Job, Reply
 
 
 class Inspector:
     def __init__(self, job: Job, signature: Signature) -> None:
         self._job, self._signature = job, signature
-        self._region = attach(job.output_slices.region) if job.output_slices else None
+
+    @cached_property
+    def _region(self) -> Region | None:
+        """Not before it is needed, since a CUDA context takes a second and GPU memory."""
+        return attach(self._job.output_slices.region) if self._job.output_slices else None
 
     def keep(self, slot: int, reply: Reply) -> Reply:
         """A reply that stays valid after the slot's slice of shared memory is written again."""

@@ -3,7 +3,7 @@
 import asyncio
 from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from time import monotonic_ns, process_time_ns
 
 from loadgen.errors import TIMEOUT, Failure
@@ -26,26 +26,28 @@ class Loop:
         self._sent = [0] * slots  # 0 while the slot is free.
         self._due = self._sent  # Where latency starts.
         self._sends: list[Send] = [(0, None)] * slots
-        self._last_response = [0] * slots
+        self._first_response_at, self._last_response = [0] * slots, [0] * slots
         self._in_flight = 0
         self._sweeper: asyncio.TimerHandle | None = None
-        self._clear(monotonic_ns())
+        self._clear(monotonic_ns(), process_time_ns())
 
-    def _clear(self, now_ns: int) -> None:
-        self._latency, self._first_response, self._gap, self._lag = (array("q") for _ in range(4))
+    def _clear(self, now_ns: int, cpu_ns: int) -> None:
+        self._latency, self._first_response, self._gap = array("q"), array("q"), array("q")
+        self._lag, self._per_token, self._loop_lag = array("q"), array("q"), array("q")
+        self._tokens: Counter[str] = Counter()
         self._errors: Counter[str] = Counter()
         self._messages: dict[str, str] = {}
         self._responses = self._sequences = 0
-        self._collected_ns, self._cpu_ns = now_ns, process_time_ns()
+        self._collected_ns, self._cpu_ns = now_ns, cpu_ns
 
     def start(self, at_ns: int) -> None:
         """`at_ns` is the schedule's zero, which all workers share."""
-        self._sender.timers_ns()
-        self._clear(monotonic_ns())
+        self._sender.tallies()
+        self._clear(monotonic_ns(), process_time_ns())
         self._cut_ns = self._last_ns = self._collected_ns
         self._begin(at_ns)
         self._sender.flush()
-        self._sweep()
+        self._sweep(monotonic_ns())
 
     def _begin(self, at_ns: int) -> None:
         raise NotImplementedError
@@ -74,10 +76,17 @@ class Loop:
             self._gap.append(at_ns - last_ns)
         else:
             self._first_response.append(at_ns - self._due[slot])
+            self._first_response_at[slot] = at_ns
         self._last_response[slot] = at_ns
         self._responses += 1
         if reply is not None:
             self._reader.add(slot, at_ns, reply)
+
+    def tokens(self, slot: int, prompt: int | None, output: int) -> None:
+        self._tokens.update(output_tokens=output, prompt_tokens=prompt or 0, uncounted=prompt is None)
+        span_ns = self._last_response[slot] and self._last_response[slot] - self._first_response_at[slot]
+        if span_ns and output > 1:
+            self._per_token.append(span_ns // (output - 1))
 
     def done(self, slot: int, at_ns: int, outcome: Reply | Failure | None) -> None:
         end_ns = at_ns
@@ -100,15 +109,17 @@ class Loop:
         self._in_flight -= 1
         self._freed(slot)
 
-    def _sweep(self) -> None:
+    def _sweep(self, due_ns: int) -> None:
         now_ns = monotonic_ns()
+        self._loop_lag.append(now_ns - due_ns)
         if self.oldest_ns(now_ns) > self._timeout_s * 1e9:
             for slot, sent_ns in enumerate(self._sent):
                 if sent_ns and now_ns - sent_ns > self._timeout_s * 1e9:
                     self._sender.cancel(slot)
                     self.done(slot, now_ns, Failure(TIMEOUT, f"no answer within {self._timeout_s:g} s"))
             self._sender.flush()
-        self._sweeper = asyncio.get_running_loop().call_later(min(_SWEEP_S, self._timeout_s / 2), self._sweep)
+        pause_s = min(_SWEEP_S, self._timeout_s / 2)
+        self._sweeper = asyncio.get_running_loop().call_later(pause_s, self._sweep, monotonic_ns() + int(pause_s * 1e9))
 
     @property
     def in_flight(self) -> int:
@@ -120,16 +131,26 @@ class Loop:
 
     def collect(self) -> Samples:
         now_ns = monotonic_ns()
-        send_ns, recv_ns = self._sender.timers_ns()
-        taken = self._latency, self._first_response, self._gap, self._lag
-        counts = self._responses, self._sequences, self._errors, self._messages
-        duration_ns, wall_ns, cpu_ns = self._last_ns - self._cut_ns, now_ns - self._collected_ns, self._cpu_ns
-        self._cut_ns = self._last_ns
-        self._clear(now_ns)
-        latency, first_response, gap, lag = map(Histogram.of, taken)
-        return Samples(
-            duration_ns, wall_ns, latency, first_response, gap, lag, *counts, send_ns, recv_ns, self._cpu_ns - cpu_ns
+        cpu_ns = process_time_ns()
+        samples = Samples(
+            duration_ns=self._last_ns - self._cut_ns,
+            wall_ns=now_ns - self._collected_ns,
+            latency=Histogram.of(self._latency),
+            first_response=Histogram.of(self._first_response),
+            response_gap=Histogram.of(self._gap),
+            lag=Histogram.of(self._lag),
+            responses=self._responses,
+            sequences=self._sequences,
+            errors=self._errors,
+            messages=self._messages,
+            tallies=self._sender.tallies() + self._tokens,
+            cpu_ns=cpu_ns - self._cpu_ns,
+            per_token=Histogram.of(self._per_token),
+            loop_lag=Histogram.of(self._loop_lag),
         )
+        self._cut_ns = self._last_ns
+        self._clear(now_ns, cpu_ns)
+        return samples
 
     def stop(self) -> None:
         """Sends nothing more but the closing steps of sequences."""
@@ -156,6 +177,37 @@ class ClosedLoop(Loop):
     def _freed(self, slot: int) -> None:
         if not self._launch(slot):
             self._settle()
+
+
+class PausingLoop(ClosedLoop):
+    """A slot rests after some requests, as a person does between the turns of a chat."""
+
+    def pause(self, pauses_s: Sequence[float]) -> "PausingLoop":
+        """By request."""
+        self._pauses_s = pauses_s
+        self._resting: dict[int, asyncio.TimerHandle] = {}
+        return self
+
+    def _freed(self, slot: int) -> None:
+        if self._pauses_s and (pause_s := self._pauses_s[self._sends[slot][0]]):
+            self._resting[slot] = asyncio.get_running_loop().call_later(pause_s, self._wake, slot)
+        else:
+            super()._freed(slot)
+
+    def _wake(self, slot: int) -> None:
+        self._resting.pop(slot).cancel()
+        super()._freed(slot)
+        self._sender.flush()
+
+    def _settle(self) -> None:
+        if not self._resting:
+            super()._settle()
+
+    def stop(self) -> None:
+        super().stop()
+        self._pauses_s = ()
+        for slot in list(self._resting):
+            self._wake(slot)
 
 
 class OpenLoop(Loop):

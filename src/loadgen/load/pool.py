@@ -1,108 +1,57 @@
-"""Worker processes that stay up for the whole run, and the calls that go to them over a socket pair."""
+"""What the manager knows of its workers, wherever they run: in processes, on Ray, or in this very process."""
 
 import asyncio
-import os
-import pickle
-import signal
-import socket
-import subprocess
-import sys
-from collections import deque
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Awaitable, Iterable, Sequence
+from typing import Any, Protocol
 
-from loadgen.errors import LoadgenError
-
-LENGTH_BYTES = 8
+from loadgen.load.worker import Worker
 
 
-def pack(message: object) -> bytes:
-    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return len(body).to_bytes(LENGTH_BYTES) + body
+class Pool(Protocol):
+    @property
+    def size(self) -> int: ...
 
+    async def room(self) -> int:
+        """The most workers that have a core each."""
 
-class _Process:
-    def __init__(self, preload: str) -> None:
-        self._socket, theirs = socket.socketpair()
-        # The child inherits the mask. A Ctrl-C goes to the whole group, but only the parent should act on it.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
-        try:
-            self.popen = subprocess.Popen(
-                [sys.executable, "-P", "-m", "loadgen.load.process", preload],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-            )
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            theirs.close()
-        self._answers: deque[asyncio.Future[Any]] = deque()  # In the order of the calls.
-
-    async def connect(self) -> None:
-        reader, self._writer = await asyncio.open_connection(sock=self._socket)
-        self._reading = asyncio.create_task(self._read(reader))
-
-    async def _read(self, reader: asyncio.StreamReader) -> None:
-        with suppress(asyncio.IncompleteReadError, OSError):
-            while True:
-                size = int.from_bytes(await reader.readexactly(LENGTH_BYTES))
-                error, value = pickle.loads(await reader.readexactly(size))
-                answer = self._answers.popleft()
-                if not answer.cancelled():
-                    answer.set_result(value) if error is None else answer.set_exception(LoadgenError(error))
-        for answer in self._answers:
-            if not answer.done():
-                answer.set_exception(self._lost())
-
-    def _lost(self) -> LoadgenError:
-        with suppress(subprocess.TimeoutExpired):
-            self.popen.wait(1)
-        code = self.popen.returncode or 0
-        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
-        advice = "\nThe machine may have run out of memory." if code == -signal.SIGKILL else ""
-        return LoadgenError(f"worker process {self.popen.pid} {how}.{advice}")
-
-    async def call(self, method: str, *arguments: object) -> Any:
-        if self._reading.done():
-            raise self._lost()
-        self._answers.append(answer := asyncio.get_running_loop().create_future())
-        self._writer.write(pack((method, arguments)))
-        return await answer
-
-    def end(self) -> None:
-        self.popen.kill()
-        self.popen.wait()
-        self._reading.cancel()
-        self._writer.close()
-
-
-class Pool:
-    """Calls methods of `Worker` in every process at once."""
-
-    def __init__(self, workers: int, preload: str) -> None:
-        """`preload` is a module that the workers import while the parent is still busy."""
-        self.size, self._preload = workers, preload
-        self._processes: list[_Process] = []
-
-    async def __aenter__(self) -> "Pool":
-        for _ in range(self.size):
-            process = _Process(self._preload)
-            await process.connect()
-            self._processes.append(process)
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        for process in self._processes:
-            process.end()
-
-    async def call(self, method: str, *arguments: object) -> list[Any]:
-        return await self.call_each(method, [arguments] * self.size)
+    async def grow(self, size: int) -> None:
+        """A new worker needs a call of `open`, and so do the others, whose shares have changed."""
 
     async def call_each(self, method: str, arguments: Sequence[Sequence[object]]) -> list[Any]:
-        calls = (process.call(method, *each) for process, each in zip(self._processes, arguments, strict=True))
-        answers = await asyncio.gather(*calls, return_exceptions=True)
-        for answer in answers:
-            if isinstance(answer, BaseException):
-                raise answer
-        return answers
+        """Calls a method of `Worker` in all at once. Raises LoadgenError, also for a worker that is lost."""
+
+    async def close(self) -> None: ...
+
+
+async def call_all(pool: Pool, method: str, *arguments: object) -> list[Any]:
+    return await pool.call_each(method, [arguments] * pool.size)
+
+
+async def all_answers(calls: Iterable[Awaitable[Any]]) -> list[Any]:
+    """Waits for every call before it raises the first error, so that none is left unanswered."""
+    answers = await asyncio.gather(*calls, return_exceptions=True)
+    for answer in answers:
+        if isinstance(answer, BaseException):
+            raise answer
+    return answers
+
+
+class LocalPool:
+    """One worker on the manager's own loop, for a server that lives in this process."""
+
+    size = 1
+
+    def __init__(self) -> None:
+        self._worker = Worker()
+
+    async def room(self) -> int:
+        return 1
+
+    async def grow(self, size: int) -> None:
+        """It has its one worker."""
+
+    async def call_each(self, method: str, arguments: Sequence[Sequence[object]]) -> list[Any]:
+        return [await getattr(self._worker, method)(*arguments[0])]
+
+    async def close(self) -> None:
+        await self._worker.close()

@@ -16,7 +16,8 @@ from typing import Any
 import uvloop
 
 from loadgen.errors import LoadgenError
-from loadgen.load.pool import LENGTH_BYTES, pack
+from loadgen.load import shelf
+from loadgen.load.process_pool import LENGTH_BYTES, framed
 from loadgen.load.worker import Worker
 
 _ORPHAN_DRAIN_S = 0.5  # Triton can crash when a client leaves with requests in flight.
@@ -28,7 +29,7 @@ def _listen(
     """On a thread of its own, so that the parent's death is noticed however busy the loop is."""
     with suppress(OSError, EOFError, pickle.UnpicklingError), parent.makefile("rb") as file:
         while size := int.from_bytes(file.read(LENGTH_BYTES)):
-            loop.call_soon_threadsafe(calls.put_nowait, pickle.loads(file.read(size)))
+            loop.call_soon_threadsafe(calls.put_nowait, shelf.loads(file.read(size)))
     asyncio.run_coroutine_threadsafe(worker.stop(), loop)
     time.sleep(_ORPHAN_DRAIN_S)
     os._exit(1)
@@ -55,7 +56,7 @@ async def _serve(parent: socket.socket) -> None:
         except Exception as error:
             faults.append(_describe(error))
         with suppress(OSError):
-            parent.sendall(pack((faults[0] if faults else None, value)))
+            parent.sendall(framed(pickle.dumps((faults[0] if faults else None, value))))
         faults.clear()
 
 

@@ -18,9 +18,10 @@ class Samples:
     sequences: int = 0  # Those that ended.
     errors: Counter[str] = field(default_factory=Counter)
     messages: dict[str, str] = field(default_factory=dict)  # The first for each cause.
-    send_ns: int = 0
-    recv_ns: int = 0
+    tallies: Counter[str] = field(default_factory=Counter)  # The sender's sums, and the loop's counts of tokens.
     cpu_ns: int = 0
+    per_token: Histogram = EMPTY  # From a request's first token to its last, for each token after the first.
+    loop_lag: Histogram = EMPTY  # How late a periodic timer ran: what a timestamp may have to wait.
 
     def __add__(self, later: "Samples") -> "Samples":
         sums = {name: getattr(self, name) + getattr(later, name) for name in _ADDED}

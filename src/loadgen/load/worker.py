@@ -12,7 +12,7 @@ from loadgen.errors import Failure
 from loadgen.inputs.signature import Signature
 from loadgen.load.feeds import Feed, SequenceFeed, SequenceSource, Steps
 from loadgen.load.inspector import Inspector
-from loadgen.load.loops import ClosedLoop, Loop, OpenLoop, PeriodicLoop
+from loadgen.load.loops import ClosedLoop, Loop, OpenLoop, PausingLoop, PeriodicLoop
 from loadgen.load.reader import Reader
 from loadgen.load.samples import Samples
 from loadgen.load.schedules import Schedule
@@ -58,18 +58,21 @@ class Report:
 
 class Worker:
     _loop: Loop | None = None
-
-    async def ready(self) -> None:
-        """Answers once the process has started."""
+    _opened = False
 
     async def open(self, brief: Brief) -> None:
+        """Again whenever the number of workers changes."""
+        await self.close()
         job = brief.job
         self._brief, self._sender = brief, make_sender(job)
         self._inspector = Inspector(job, brief.signature)
         self._spool = brief.spool.open("ab") if brief.spool else None
         ids, seed = brief.sequence_ids[job.worker :: job.workers], f"{job.plan.seed} {job.worker}"
         self._sequences = SequenceSource(job.plan.sequences, brief.streams, bool(job.plan.data.files), ids, seed)
+        self._opened = True
         self._validates = any(request.expected for request in job.requests)
+        pausing = any(request.pause_ms for request in job.requests)
+        self._pauses_s = [request.pause_ms / 1000 for request in job.requests if pausing]
 
     def _share(self, total: int) -> int:
         return len(range(self._brief.job.worker, total, self._brief.job.workers))
@@ -92,6 +95,8 @@ class Worker:
             loop = OpenLoop(*parts).follow(islice(hold.schedule.times(job.worker, active), count))
         elif hold.periodic:
             loop = PeriodicLoop(*parts).grow(int(plan.load.start), int(plan.load.step), plan.load.request_period)
+        elif self._pauses_s:
+            loop = PausingLoop(*parts).pause(self._pauses_s)
         else:
             loop = ClosedLoop(*parts)
         self._loop, self._started, self._exported = loop, False, spool is not None
@@ -130,4 +135,8 @@ class Worker:
 
     async def close(self) -> None:
         await self.end()
-        await self._sender.close()
+        if self._opened:
+            self._opened = False
+            await self._sender.close()
+            if self._spool is not None:
+                self._spool.close()

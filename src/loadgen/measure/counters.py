@@ -111,7 +111,9 @@ def _figures(model: Composition, before: Counters, after: Counters) -> ServerFig
         return figures
     if steps:
         # Triton adds the steps' compute times to an ensemble's own counters, but not their time in queues.
-        figures = replace(figures, queue_us=(figures.queue_us or 0) + sum(step.queue_us or 0 for step in steps))
+        # A request that the ensemble's cache answers reaches no step.
+        steps_us = (1 - hits / figures.requests) * sum(step.queue_us or 0 for step in steps)
+        figures = replace(figures, queue_us=(figures.queue_us or 0) + steps_us)
     return replace(figures, overhead_us=max(0.0, (figures.request_us or 0) - busy_us(figures)))
 
 

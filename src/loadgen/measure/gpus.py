@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from math import isfinite
 from statistics import fmean
@@ -16,14 +17,16 @@ from loadgen.wire.link import describe
 
 _SERIES = ("nv_gpu_utilization", "nv_gpu_power_usage", "nv_gpu_memory_used_bytes", "nv_gpu_memory_total_bytes")
 _MAX_BYTES = 64 << 20
+_LAST_READING_S = 2.0
 
 
 class GpuMeter:
-    """Polls for one level."""
+    """Polls for one level, and reads once more at its end, so that even a short one has a reading."""
 
     def __init__(self, plan: Plan, warn: Callable[[str, str], None]) -> None:
         self._plan, self._warn = plan, warn
         self._readings: list[tuple[float, dict[tuple[str, str], float]]] = []
+        self._ending = asyncio.Event()
         url = plan.measurement.metrics_url
         self._polling = asyncio.create_task(self._poll(url)) if url else None
 
@@ -32,12 +35,15 @@ class GpuMeter:
 
         connection = replace(self._plan.connection, protocol="http")
         parts = urlsplit(url)
-        tls = address(connection, Endpoint(secure=parts.scheme == "https")).tls
-        # Credentials meant for the server go to no other host.
-        headers = connection.headers if parts.hostname in {each.host for each in connection.endpoints} else {}
+        secure = parts.scheme == "https"
+        tls = address(connection, Endpoint(secure=secure)).tls
+        # Credentials meant for the server go to no other host, and never leave TLS.
+        trusted = any(each.host == parts.hostname and secure >= each.secure for each in connection.endpoints)
+        headers = connection.headers if trusted else {}
         timeout = aiohttp.ClientTimeout(connection.timeout_s)
         async with aiohttp.ClientSession(headers=headers, timeout=timeout, raise_for_status=True) as session:
             while True:
+                last = self._ending.is_set()
                 try:
                     async with session.get(url, ssl=tls or True, allow_redirects=False) as response:
                         text = bytearray()
@@ -50,17 +56,27 @@ class GpuMeter:
                         self._warn("metrics", f"{url} has no GPU metrics, so the GPU figures stay empty")
                 except (aiohttp.ClientError, OSError, ValueError) as error:
                     self._warn("metrics", f"cannot read the metrics at {url}: {describe(error)}")
-                await asyncio.sleep(self._plan.measurement.metrics_interval_ms / 1000)
+                if last:
+                    return
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._ending.wait(), self._plan.measurement.metrics_interval_ms / 1000)
 
     async def close(self) -> None:
-        if self._polling is not None:
-            self._polling.cancel()
-            await asyncio.wait([self._polling])
+        """A run that has been interrupted does not wait for the last reading."""
+        if self._polling is None or self._polling.done():
+            return
+        self._ending.set()
+        if not ((task := asyncio.current_task()) and task.cancelling()):
+            _, unanswered = await asyncio.wait([self._polling], timeout=_LAST_READING_S)
+            if unanswered:
+                url = self._plan.measurement.metrics_url
+                self._warn("metrics", f"cannot read the metrics at {url}: no answer within {_LAST_READING_S:g} s")
+        self._polling.cancel()
+        await asyncio.wait([self._polling])
 
     def figures(self, since_s: float) -> dict[str, Gpu]:
-        """A level shorter than the interval gets the last reading."""
-        readings = [series for at_s, series in self._readings if at_s >= since_s]
-        return summarize(readings or [series for _, series in self._readings[-1:]])
+        """Earlier readings are left out, since they show the warm-up or an idle GPU."""
+        return summarize([series for at_s, series in self._readings if at_s >= since_s])
 
 
 def parse(text: str) -> dict[tuple[str, str], float]:
@@ -72,7 +88,7 @@ def parse(text: str) -> dict[tuple[str, str], float]:
     return {
         (sample.labels["gpu_uuid"], sample.name): sample.value
         for sample in samples
-        if "gpu_uuid" in sample.labels and isfinite(sample.value)
+        if sample.name in _SERIES and "gpu_uuid" in sample.labels and isfinite(sample.value)
     }
 
 

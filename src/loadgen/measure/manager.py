@@ -1,6 +1,7 @@
 """The concurrency manager: holds one load on a target until a rule, a fault or a signal ends the level."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,7 +14,8 @@ from loadgen.measure.holds import holds
 from loadgen.measure.marks import Marks
 from loadgen.measure.precision import DurationStabilizer, PrecisionStabilizer
 from loadgen.measure.probe import broken_reply
-from loadgen.measure.span import Span, Verdict, join
+from loadgen.measure.scaling import saturated
+from loadgen.measure.span import Span, join
 from loadgen.measure.summary import window_of, with_details, with_figures, with_server
 from loadgen.measure.target import Target
 from loadgen.measure.ticker import Ticker
@@ -25,6 +27,7 @@ from loadgen.result import Level, Status, Window
 _TICK_S, _LEAD_IN_TICK_S = 0.25, 0.05
 _INTERRUPTED_DRAIN_S, _FAILED_DRAIN_S = 5.0, 1.0
 _MOST_SPANS = 128
+_SATURATED_TICKS = 4  # After these, a level that will be measured again with more workers is cut short.
 
 Judge = Callable[[Level], bool]  # Whether the figures so far decide the thresholds, one way or the other.
 
@@ -48,10 +51,15 @@ class _Ending:
 class ConcurrencyManager:
     """For one level. `level` says which: its load, variant and repeat."""
 
-    def __init__(self, target: Target, plan: Plan, level: Level, progress: Progress, judge: Judge | None) -> None:
+    def __init__(
+        self, target: Target, plan: Plan, level: Level, progress: Progress, judge: Judge | None, company: set[object]
+    ) -> None:
+        """`company` holds the managers that run at once and lack a verdict. All keep their load until it is empty."""
+        self._company = company
+        company.add(self)
         self._target, self._plan, self._level, self._progress, self._judge = target, plan, level, progress, judge
         self._marks = Marks(target.counters, progress.warn)
-        self._ticker = Ticker(target.pool, self._marks)
+        self._ticker = Ticker(target.crew.pool, self._marks)
         self._spans: list[Span] = []  # All of the present hold, merged as they grow.
 
     async def measure(self) -> Level:
@@ -66,6 +74,7 @@ class ConcurrencyManager:
                     ending = None
                     await self._ticker.drain(timeout_s)
             ending = ending or await self._hold(hold)
+            self._company.discard(self)
             await gpus.close()
             await self._ticker.drain(_FAILED_DRAIN_S if ending.status == "failed" else 2 * timeout_s + 1)
             return await self._summarize(ending, gpus)
@@ -76,6 +85,7 @@ class ConcurrencyManager:
                 ending = _Ending("interrupted", self._spans)
             return await self._summarize(ending, gpus, patient=False)
         finally:
+            self._company.discard(self)
             await gpus.close()
             self._marks.close()
 
@@ -123,18 +133,27 @@ class ConcurrencyManager:
             await self._tick(_LEAD_IN_TICK_S, "waiting for the first replies")
         stabilizer, overload = self._stabilizer(least), OverloadWatch(rate or 0)
         tick_s = min(_TICK_S, rule.window_ms * 1.2 / 4000) if rule.rule == "time_windows" else _TICK_S
-        verdict, shown = None, 0
-        while verdict is None or self._failures.failing:  # A server that has just died is not merely unstable.
+        ending, shown = None, 0
+        recent: deque[Span] = deque(maxlen=_SATURATED_TICKS)
+        while ending is None or self._failures.failing or self._company:  # A dead server is not merely unstable.
             span = await self._tick(tick_s, stabilizer.progress)
-            verdict = verdict or stabilizer.add(span)
+            if ending is not None:
+                continue
+            recent.append(span)
+            if verdict := stabilizer.add(span):
+                ending = _Ending(verdict.status, verdict.pooled, verdict.cut, verdict.reason)
+                if rate is not None and overloaded(verdict.pooled, rate):
+                    ending = self._overloaded(verdict.pooled, verdict.cut)
+            elif self._target.can_grow(hold.slots) and len(recent) == recent.maxlen and all(map(saturated, recent)):
+                return _Ending("unstable", tuple(recent), reason="a worker was at its limit")
+            elif rate is not None and rule.rule != "duration" and (blocks := overload.add(span)):
+                ending = self._overloaded(blocks, ())
+            if ending is not None:
+                self._company.discard(self)
             if isinstance(stabilizer, WindowStabilizer) and len(stabilizer.windows) > shown:
                 shown += 1
                 self._progress.window(shown, window_of(self._plan, stabilizer.windows[-1], False))
-            if rate is not None and rule.rule != "duration" and (blocks := overload.add(span)):
-                return self._overloaded(blocks, ())
-        if rate is not None and overloaded(verdict.pooled, rate):
-            return self._overloaded(verdict.pooled, verdict.cut)
-        return _ending(verdict)
+        return ending
 
     def _overloaded(self, pooled: Sequence[Span], cut: Sequence[Span]) -> _Ending:
         achieved = join(tuple(pooled)).rate
@@ -197,7 +216,3 @@ class ConcurrencyManager:
 
 class _FailedError(Exception):
     pass
-
-
-def _ending(verdict: Verdict) -> _Ending:
-    return _Ending(verdict.status, verdict.pooled, verdict.cut, verdict.reason)

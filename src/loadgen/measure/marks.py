@@ -10,6 +10,7 @@ from loadgen.measure.counters import CounterReader, Counters
 from loadgen.result import ServerFigures
 
 _LAG_TRIES, _LAG_PAUSE_S = 5, 0.02  # Triton counts a request just after it has answered.
+_READ_S = 5.0  # A later answer says little of the moment that was asked about, and a level would wait for it.
 _SKEW_S = 0.01  # Between the workers' collecting and the parent's mark.
 
 
@@ -44,7 +45,10 @@ class Marks:
     async def _read(self, reader: CounterReader) -> _Reading | LoadgenError:
         asked_s = time.monotonic()
         try:
-            return _Reading(await reader.read(), asked_s, time.monotonic())
+            async with asyncio.timeout(_READ_S):
+                return _Reading(await reader.read(), asked_s, time.monotonic())
+        except TimeoutError:
+            return LoadgenError(f"cannot read the server's statistics: no answer within {_READ_S:g} s")
         except LoadgenError as error:
             return error
 
@@ -73,7 +77,7 @@ class Marks:
             counters = await _counters(before, after)
             figures, theirs = self._reader.figures(*counters), self._reader.answered(*counters)
         except LoadgenError as error:
-            self._warn("statistics", f"{error}. The client's figures stand alone.")
+            self._warn("statistics", f"{str(error).rstrip('.')}. The client's figures stand alone.")
             return None
         slack = sum(mark.in_flight + rate * _skew_s(mark) for mark in (before, after) if mark.in_flight)
         slack += 2 if before.in_flight or after.in_flight else 0

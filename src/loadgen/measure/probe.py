@@ -13,6 +13,7 @@ from loadgen.targets.senders import make_sender
 from loadgen.targets.sending import Job, Reply, SequenceStep
 
 _TRIES = 3  # One refusal may be chance.
+_INTERRUPTED_DRAIN_S = 5.0  # Triton can crash when a client leaves with a request in flight.
 
 
 class RefusedError(Exception):
@@ -39,6 +40,9 @@ class _Listener:
     def response(self, slot: int, at_ns: int, reply: Reply | None) -> None:
         if reply is not None:
             self.replies.append(self._inspector.keep(slot, reply))
+
+    def tokens(self, slot: int, prompt: int | None, output: int) -> None:
+        """One request's count says nothing."""
 
     def done(self, slot: int, at_ns: int, outcome: Reply | Failure | None) -> None:
         if not isinstance(outcome, Failure):
@@ -68,7 +72,10 @@ async def probe(job: Job, signature: Signature, sequence_id: int) -> Answer:
                 sender.send(0, request, SequenceStep(sequence_id, True, True) if signature.sequences else None)
                 sender.flush()
                 try:
-                    at_ns, failure = await asyncio.wait_for(listener.ended, timeout_s)
+                    at_ns, failure = await asyncio.wait_for(asyncio.shield(listener.ended), timeout_s)
+                except asyncio.CancelledError:
+                    await asyncio.wait([listener.ended], timeout=min(timeout_s, _INTERRUPTED_DRAIN_S))
+                    raise
                 except TimeoutError:
                     sender.cancel(0)
                     failure = Failure(TIMEOUT, f"no answer within {timeout_s:g} s")

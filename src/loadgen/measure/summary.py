@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from loadgen.histogram import Histogram
+from loadgen.load.samples import Samples
 from loadgen.measure import intervals
 from loadgen.measure.counters import busy_us
+from loadgen.measure.scaling import saturated
 from loadgen.measure.span import Span, join
 from loadgen.plan import Plan
-from loadgen.result import ClientFigures, EndpointFigures, Estimate, Level, Model, Pacing, ServerFigures, Window
+from loadgen.result import ClientFigures, EndpointFigures, Estimate, Level, Model, Pacing, ServerFigures, Tokens, Window
 
 _LATE_NS = 1_000_000
 
@@ -38,6 +40,7 @@ def with_figures(level: Level, plan: Plan, model: Model, pooled: Sequence[Span],
         throughput=throughput,
         latency_us=intervals.times(pooled, lambda span: span.latency, plan.percentiles),
         sequences=total.sequences if model.sequences else None,
+        tokens=_tokens(plan, pooled, total, duration_s),
         client=_client(plan, whole),
     )
     if model.decoupled:
@@ -65,12 +68,14 @@ def with_details(level: Level, plan: Plan, cut: Sequence[Span], pooled: Sequence
         "latency": total.latency,
         "first_response": total.first_response,
         "response_gap": total.response_gap,
+        "time_per_token": total.per_token,
         "send_lag": total.lag,
     }
     return replace(
         level,
         windows=(*(window_of(plan, span, False) for span in cut), *(window_of(plan, span, True) for span in pooled)),
         histograms={name: histogram.encode() for name, histogram in histograms.items() if histogram.count},
+        each_latency_us=tuple(value / 1000 for value in total.latency.values()) if plan.load.burst else (),
         endpoints=_endpoints(plan, level, whole),
     )
 
@@ -80,7 +85,11 @@ def with_server(level: Level, model: Model, server: ServerFigures | None) -> Lev
     # A decoupled model's counters cover only part of a request.
     if server is not None and server.request_us is not None and level.latency_us and not model.decoupled:
         lag_us = level.pacing.lag_us["mean"].value if level.pacing else 0
-        ours_us = lag_us + (level.client.send_us or 0) + (level.client.recv_us or 0)
+        client = level.client
+        ours_us = sum(
+            filter(None, (client.send_us, client.recv_us, client.copy_in_us, client.copy_out_us, client.register_us)),
+            lag_us,
+        )
         network_us = max(0.0, level.latency_us["mean"].value - ours_us - min(busy_us(server), server.request_us))
     return replace(level, server=server, client=replace(level.client, network_us=network_us))
 
@@ -88,14 +97,47 @@ def with_server(level: Level, model: Model, server: ServerFigures | None) -> Lev
 def _client(plan: Plan, whole: Span) -> ClientFigures:
     total = whole.total
     busiest = max((worker.cpu_ns / worker.wall_ns for worker in whole.workers if worker.wall_ns), default=None)
-    figures = ClientFigures(busiest_worker=busiest, workers=len(whole.workers))
+    figures = ClientFigures(
+        busiest_worker=busiest,
+        workers=len(whole.workers),
+        loop_lag_us=max(
+            (each.loop_lag.percentile(50) / 1000 for each in whole.workers if each.loop_lag.count), default=None
+        ),
+        bound=plan.service.kind != "triton_c_api" and saturated(whole),
+    )
     if not total.completions:
         return figures
-    each = total.completions * 1000
-    figures = replace(figures, cpu_us_per_request=(total.cpu_ns + whole.parent_cpu_ns) / each)
-    if plan.transport.client == "tritonclient":
-        return figures
-    return replace(figures, send_us=total.send_ns / each, recv_us=total.recv_ns / each)
+
+    def each(tally: str, unit: int = 1000) -> float | None:
+        return total.tallies[tally] / total.completions / unit if tally in total.tallies else None
+
+    # The C API runs the server inside this process, so our own share cannot be told.
+    cpu_us = None if plan.service.kind == "triton_c_api" else (total.cpu_ns + whole.parent_cpu_ns) / 1000
+    return replace(
+        figures,
+        cpu_us_per_request=cpu_us and cpu_us / total.completions,
+        send_us=each("send_ns"),
+        recv_us=each("recv_ns") or (0.0 if "send_ns" in total.tallies else None),
+        sent_bytes=each("sent_bytes", 1),
+        received_bytes=each("received_bytes", 1),
+        copy_in_us=each("copy_in_ns"),
+        copy_out_us=each("copy_out_ns"),
+        register_us=each("register_ns"),
+    )
+
+
+def _tokens(plan: Plan, pooled: Sequence[Span], total: Samples, duration_s: float) -> Tokens | None:
+    output, counted = total.tallies["output_tokens"], not total.tallies["uncounted"]
+    if not duration_s or not (output or total.tallies["prompt_tokens"]):
+        return None
+    return Tokens(
+        source="usage" if counted else "chunks",
+        output=output,
+        prompt=total.tallies["prompt_tokens"] if counted else None,
+        output_per_s=output / duration_s,
+        output_per_s_per_user=1e9 / total.per_token.mean if total.per_token.total else None,
+        time_per_token_us=intervals.times(pooled, lambda span: span.total.per_token, plan.percentiles),
+    )
 
 
 def _good_share(plan: Plan, whole: Span) -> float | None:

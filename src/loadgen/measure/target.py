@@ -1,29 +1,27 @@
 """Gets a model ready to be measured: describes it, builds its requests, tries one, and briefs the workers."""
 
 import random
-import tempfile
 from collections.abc import Callable
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO
 
 from loadgen.errors import LoadgenError
-from loadgen.inputs.build import build_workload
 from loadgen.inputs.intervals import read_intervals
 from loadgen.inputs.vary import first_number
 from loadgen.inputs.workload import Tensor
-from loadgen.load.pool import Pool
 from loadgen.load.worker import Brief
 from loadgen.measure.counters import CounterReader
+from loadgen.measure.crew import Crew
 from loadgen.measure.fit import check_fit
+from loadgen.measure.marks import Marks
 from loadgen.measure.probe import Answer, RefusedError, probe
 from loadgen.memory.regions import free_bytes
 from loadgen.plan import Plan, TensorFormat
 from loadgen.result import Model
-from loadgen.targets.control import Control
-from loadgen.targets.discovery import describe_model, greet
+from loadgen.targets.discovery import describe_model
 from loadgen.targets.sending import Job
+from loadgen.targets.services import describe_service
 from loadgen.targets.shared_memory import SharedMemory, output_sizes
 
 _END_ID = 2**31  # Some models keep a correlation id in 32 bits.
@@ -34,7 +32,6 @@ class Target:
 
     def __init__(self, plan: Plan, stack: AsyncExitStack, warn: Callable[[str], None]) -> None:
         self.plan, self._stack, self._warn = plan, stack, warn
-        self.spools: list[BinaryIO] = []
         self.checked = False  # Whether a reply has been held against the signature.
 
     async def describe(self) -> None:
@@ -42,25 +39,23 @@ class Target:
         if plan.transport.shared_memory != "none":
             free_bytes(plan.transport.shared_memory, plan.transport.cuda_device)
         self.gaps_ns = read_intervals(plan.load.intervals_file) if plan.load.intervals_file else ()
-        workers = -(-plan.load.workers // len(connection.endpoints)) * len(connection.endpoints)
-        self.pool = await self._stack.enter_async_context(Pool(workers, f"loadgen.targets.{connection.protocol}"))
+        self.crew = Crew(plan, self._stack)
+        await self.crew.start()
 
-        self._controls = [Control(connection, endpoint) for endpoint in connection.endpoints]
-        for control in self._controls:
-            self._stack.push_async_callback(control.close)
-        for control in reversed(self._controls):
-            self.server = await greet(control)
-            composition = await describe_model(control, plan.model, plan.version)
-        self.signature = signature = composition.signature
-        self.workload = build_workload(signature, plan.data, plan.seed, plan.load.mode == "schedule")
+        described = await describe_service(plan, self._stack)
+        self.server, self.workload, self._controls = described.server, described.workload, described.controls
+        self.signature = signature = described.model.signature
         for warning in self.workload.warnings:
             self._warn(warning)
-        check_fit(plan, signature, self.workload, self._warn)
+        if self._controls:
+            check_fit(plan, signature, self.workload, self._warn)
 
         extensions = self.server.get("extensions") or ()
-        self._binary = connection.protocol == "grpc" or "binary_tensor_data" in extensions
+        self._binary = (
+            connection.protocol == "grpc" or "binary_tensor_data" in extensions or plan.service.kind != "triton"
+        )
         helpers = [await describe_model(self._controls[0], *named) for named in plan.measurement.composing_models]
-        self.counters = CounterReader(self._controls, composition, helpers) if "statistics" in extensions else None
+        self.counters = CounterReader(self._controls, described.model, helpers) if "statistics" in extensions else None
         self.model = Model(
             name=plan.model,
             version=plan.version,
@@ -70,6 +65,9 @@ class Target:
             sequences=signature.sequences,
             decoupled=signature.decoupled,
             response_cache=signature.response_cache,
+            instances=signature.instances,
+            max_queue_delay_us=signature.max_queue_delay_us,
+            preferred_batch_sizes=signature.preferred_batch_sizes,
             statistics=self.counters is not None,
             inputs={tensor.name: str(tensor) for tensor in self.workload.requests[0].inputs},
             data_streams=None if self.workload.steps is None else len(self.workload.streams),
@@ -117,18 +115,18 @@ class Target:
         )
         if not self._binary:
             job = await self._find_formats(job)
-        memory = None
         if plan.transport.shared_memory != "none":
             sizes = output_sizes(plan, signature) or output_sizes(plan, signature, await self._size_outputs(job)) or {}
-            await self.pool.call("ready")
             memory = SharedMemory(plan.transport.shared_memory, plan.transport.cuda_device, self._controls, self._warn)
             self._stack.push_async_callback(memory.release)
             job = await memory.place(job, sizes, self.most_slots)
-        await self._brief(job, spool_folder)
-        if memory is not None:
-            memory.seal()
         if not self.checked and not self._counted:
             await self._probe(job)
+        await self.crew.brief(Brief(job, signature, self.workload.streams, self._sequence_ids), spool_folder)
+
+    def can_grow(self, slots: int) -> bool:
+        """Whether a level may be measured again with more workers. One that is counted never is."""
+        return not self._counted and self.crew.can_grow(slots)
 
     @property
     def _counted(self) -> bool:
@@ -137,8 +135,13 @@ class Target:
 
     async def _probe(self, job: Job) -> Answer:
         variation = None if job.first_variation is None else first_number()
+        marks = Marks(self.counters, lambda *_: None)  # Any trouble with the counters shows again at the first level.
+        before = await marks.at_rest()
         answer = await probe(replace(job, first_variation=variation), self.signature, self._sequence_ids[-1])
-        self.model = replace(self.model, first_request_us=answer.latency_us)
+        server = await marks.figures(before, await marks.at_rest(before, 1), range(1, 1), 0)
+        self.model = replace(
+            self.model, first_request_us=answer.latency_us, first_request_queue_us=server.queue_us if server else None
+        )
         self.checked = True
         return answer
 
@@ -166,24 +169,11 @@ class Target:
             self._warn("the server takes no binary tensors over HTTP, so they are sent as JSON")
         return replace(job, plan=self.plan)
 
-    async def _brief(self, job: Job, spool_folder: Path | None) -> None:
-        endpoints, briefs = job.plan.connection.endpoints, []
-        with ExitStack() as named:  # A spool needs its name only until its worker has opened it.
-            for worker in range(self.pool.size):
-                spool = None
-                if spool_folder is not None:
-                    file = named.enter_context(tempfile.NamedTemporaryFile(prefix=".loadgen-", dir=spool_folder))
-                    spool = Path(file.name)
-                    self.spools.append(self._stack.enter_context(spool.open("r+b")))
-                share = replace(job, endpoint=endpoints[worker % len(endpoints)], worker=worker, workers=self.pool.size)
-                briefs.append([Brief(share, self.signature, self.workload.streams, self._sequence_ids, spool)])
-            await self.pool.call_each("open", briefs)
-
 
 def _with_formats(plan: Plan, default: TensorFormat) -> Plan:
     """Fills in the tensor formats that the user left open. They matter only over HTTP."""
     transport = plan.transport
-    if plan.connection.protocol != "http":
+    if plan.connection.protocol != "http" or plan.service.kind != "triton":
         return plan
     inputs, outputs = transport.input_format or default, transport.output_format or default
     return replace(plan, transport=replace(transport, input_format=inputs, output_format=outputs))

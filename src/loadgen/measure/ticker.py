@@ -4,7 +4,7 @@ import time
 from collections import Counter
 
 from loadgen.errors import Failure
-from loadgen.load.pool import Pool
+from loadgen.load.pool import Pool, call_all
 from loadgen.load.worker import Hold, Report
 from loadgen.measure.marks import Mark, Marks
 from loadgen.measure.span import Span
@@ -25,19 +25,19 @@ class Ticker:
 
     async def start(self, hold: Hold) -> Failure | None:
         """Says why it cannot connect, if so."""
-        failures: list[Failure | None] = await self._pool.call("prepare", hold)
+        failures: list[Failure | None] = await call_all(self._pool, "prepare", hold)
         if failure := next(filter(None, failures), None):
             self._count(1, Counter([failure.cause]), {failure.cause: failure.message})
             return failure
         self.mark = await self._marks.at_rest()
-        await self._pool.call("start", time.monotonic_ns() + _START_DELAY_NS)
+        await call_all(self._pool, "start", time.monotonic_ns() + _START_DELAY_NS)
         self.started_s = self._ticked_s = time.monotonic()
         self._cpu_ns = time.process_time_ns()
         self.reports = []
         return None
 
     async def tick(self, wait_s: float, marked: bool = True) -> Span:
-        self.reports = await self._pool.call("collect", max(0.0, self._ticked_s + wait_s - time.monotonic()))
+        self.reports = await call_all(self._pool, "collect", max(0.0, self._ticked_s + wait_s - time.monotonic()))
         before, start_s, cpu_ns = self.mark, self._ticked_s - self.started_s, self._cpu_ns
         self._ticked_s, self._cpu_ns = time.monotonic(), time.process_time_ns()
         if marked:
@@ -61,9 +61,9 @@ class Ticker:
 
     async def drain(self, limit_s: float) -> None:
         """Waits for what is in flight, and for the closing steps of sequences. Then abandons the rest."""
-        if all(await self._pool.call("stop")):
+        if all(await call_all(self._pool, "stop")):
             self._ticked_s = time.monotonic()
             deadline_s = self._ticked_s + limit_s
             while not self.finished and (left_s := deadline_s - time.monotonic()) > 0:
                 await self.tick(min(left_s, 0.25), marked=False)
-        await self._pool.call("end")
+        await call_all(self._pool, "end")

@@ -5,7 +5,7 @@ import errno
 import mmap
 import os
 import shutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -24,6 +24,7 @@ class Handle:
     name: str
     size: int
     device: int = 0
+    path: str = ""  # Of a system region: its creator's descriptor, which outlasts the file's name.
     ipc: bytes = field(default=b"", repr=False)
 
 
@@ -35,7 +36,7 @@ class Region(Protocol):
     def read(self, offset: int, size: int) -> bytes: ...
 
     def seal(self) -> None:
-        """Once every user has it: from then on nothing is left behind, even by a killed process."""
+        """Once the servers have it: from then on nothing is left behind, even by a killed process."""
 
     def close(self) -> None: ...
 
@@ -69,7 +70,7 @@ class _SystemRegion:
         self.handle = handle
         self._path = SYSTEM_FOLDER / handle.name
         try:
-            descriptor = os.open(self._path, os.O_RDWR | (os.O_CREAT | os.O_EXCL if create else 0), 0o600)
+            descriptor = os.open(handle.path or self._path, os.O_RDWR | (os.O_CREAT | os.O_EXCL) * create, 0o600)
         except OSError as error:
             raise LoadgenError(f"cannot open {self._path}: {error.strerror}") from None
         try:
@@ -77,6 +78,7 @@ class _SystemRegion:
                 os.posix_fallocate(descriptor, 0, handle.size)  # A sparse file would end in SIGBUS when space runs out.
             self._memory = mmap.mmap(descriptor, handle.size)
         except OSError as error:
+            os.close(descriptor)
             self.seal()
             if error.errno != errno.ENOSPC:
                 raise LoadgenError(f"cannot map {self._path}: {error.strerror}") from None
@@ -84,9 +86,9 @@ class _SystemRegion:
                 f"{SYSTEM_FOLDER} is too small: a region needs {handle.size:,} bytes, and "
                 f"{free_bytes('system', 0):,} are free.\nIn Docker, give --ipc=host or a larger --shm-size."
             ) from None
-        finally:
-            os.close(descriptor)
+        self._descriptor = descriptor
         if create:
+            self.handle = replace(handle, path=f"/proc/{os.getpid()}/fd/{descriptor}")
             _created[handle.name] = self
 
     def write(self, offset: int, data: bytes) -> None:
@@ -101,6 +103,7 @@ class _SystemRegion:
     def close(self) -> None:
         self.seal()
         self._memory.close()
+        os.close(self._descriptor)
         _created.pop(self.handle.name, None)
 
 
@@ -115,7 +118,7 @@ class _CudaRegion:
             else:
                 self._pointer = runtime.malloc(handle.size)
                 ipc = bytes(runtime.ipcGetMemHandle(self._pointer))
-                handle = Handle("cuda", handle.name, handle.size, handle.device, ipc)
+                handle = replace(handle, ipc=ipc)
                 _created[handle.name] = self
         except runtime.CUDARuntimeError as error:
             raise LoadgenError(f"cannot get {handle.size:,} bytes on GPU {handle.device}: {error}") from None

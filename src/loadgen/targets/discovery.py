@@ -41,7 +41,8 @@ async def greet(control: Control) -> Document:
 
 
 def _refuse_unauthorized(control: Control, failure: Failure) -> None:
-    if status := _UNAUTHORIZED.get(failure.cause):
+    restricted = failure.cause == "grpc_unavailable" and "is restricted" in failure.message  # Triton's own way.
+    if status := "403" if restricted else _UNAUTHORIZED.get(failure.cause):
         advice = "Check the credentials given with -H." if control.connection.headers else "Give credentials"
         advice += "" if control.connection.headers else ", such as: -H 'Authorization: Bearer TOKEN'"
         raise LoadgenError(f"{control.endpoint} refused access ({status}): {failure.message}\n{advice}")
@@ -52,6 +53,8 @@ async def _diagnose(connection: Connection, endpoint: Endpoint, failure: Failure
     where, grpc = endpoint.authority, connection.protocol == "grpc"
     if failure.cause == TIMEOUT:
         return f"{where} did not answer within {connection.timeout_s:g} s.\nIs it frozen? --timeout sets the wait."
+    if failure.cause not in (CONNECTION, BAD_REPLY, "grpc_unavailable"):
+        return None  # The server answered, and its own words say more.
     target = address(connection, endpoint)
     try:
         async with asyncio.timeout(_GLANCE_S):
@@ -63,6 +66,8 @@ async def _diagnose(connection: Connection, endpoint: Endpoint, failure: Failure
         return f"cannot find the host '{endpoint.host}'.\nCheck the address given with -u."
     except (ssl.SSLError, ConnectionResetError) as error:
         return f"cannot set up TLS with {where}: {describe(error)}\nDoes this port use TLS, and for this protocol?"
+    except TimeoutError:
+        return None
     except OSError as error:
         return (
             f"nothing is listening at {where} ({describe(error)}).\n"
@@ -78,7 +83,7 @@ async def _diagnose(connection: Connection, endpoint: Endpoint, failure: Failure
         return f"{where} speaks HTTP, not gRPC.\nUse -i http, or give the gRPC port (Triton's is 8001) with -u."
     if first[3:4] == b"\x04" and not grpc:  # HTTP/2's SETTINGS frame.
         return f"{where} speaks gRPC, not HTTP.\nUse -i grpc, or give the HTTP port (Triton's is 8000) with -u."
-    if failure.cause in (CONNECTION, "grpc_unavailable") and not first.startswith(b"HTTP/"):
+    if failure.cause != BAD_REPLY and not first.startswith(b"HTTP/") and first[3:4] != b"\x04":
         guess = "a client certificate" if endpoint.secure else "TLS: https://, or --ssl-grpc-use-ssl"
         return f"{where} closed the connection without an answer.\nIt may want {guess}."
     return None
@@ -95,6 +100,7 @@ async def describe_model(control: Control, name: str, version: str, depth: int =
     try:
         config = await control.config(name, version)
     except ControlError as error:
+        _refuse_unauthorized(control, error.failure)
         # Only a server that lacks the extension may go without: guessing would send the wrong shapes.
         if error.failure.cause not in ("http_400", "http_404", "http_405", "http_501", "grpc_unimplemented"):
             raise

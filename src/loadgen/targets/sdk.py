@@ -1,6 +1,7 @@
 """The same workload through tritonclient: a comparison for users, and an oracle for our own senders."""
 
 import asyncio
+from collections import Counter
 from functools import partial
 from importlib import import_module
 from itertools import count
@@ -15,8 +16,12 @@ from loadgen.targets.sending import Job, SequenceStep, Sink
 from loadgen.targets.varying import Varying
 
 
+def _with_array(tensor: Tensor) -> tuple[Tensor, Any]:
+    return tensor, None if tensor.place else to_array(tensor)
+
+
 class _Sdk:
-    """Inputs are built once, as a careful application would. The SDK serializes each request anew."""
+    """Each request is built anew from numpy arrays, as an application must."""
 
     sink: Sink
 
@@ -26,7 +31,7 @@ class _Sdk:
         self._http = job.plan.connection.protocol == "http"
         self._module = import_module(f"tritonclient.{job.plan.connection.protocol}")
         self._varying = Varying(job)
-        self._inputs = [[self._input(tensor) for tensor in request.inputs] for request in self._varying.requests]
+        self._inputs = [[_with_array(tensor) for tensor in request.inputs] for request in self._varying.requests]
         self._outputs: list[list[Any]] = []
         compression = job.plan.transport.compression
         self.compression = {} if compression == "none" else {"compression_algorithm": compression}
@@ -34,10 +39,10 @@ class _Sdk:
     def _form(self, tensor_format: str | None) -> dict[str, bool]:
         return {"binary_data": tensor_format != "json"} if self._http else {}
 
-    def _input(self, tensor: Tensor) -> Any:
+    def _input(self, tensor: Tensor, array: Any) -> Any:
         built = self._module.InferInput(tensor.name, list(tensor.shape), tensor.datatype)
         if tensor.place is None:
-            built.set_data_from_numpy(to_array(tensor), **self._form(self.job.plan.transport.input_format))
+            built.set_data_from_numpy(array, **self._form(self.job.plan.transport.input_format))
         else:
             built.set_shared_memory(tensor.place.region, tensor.place.size, tensor.place.offset)
         return built
@@ -56,11 +61,11 @@ class _Sdk:
     def arguments(self, slot: int, request: int, step: SequenceStep | None) -> dict[str, Any]:
         plan, inputs = self.job.plan, self._inputs[request]
         if self._varying.active:
-            inputs = [*inputs[:-1], self._input(self._varying.variations[request].tensor(next(self._varying.numbers)))]
+            inputs = [*inputs[:-1], _with_array(self._varying.variations[request].tensor(next(self._varying.numbers)))]
         return {
             "model_name": plan.model,
             "model_version": plan.version,
-            "inputs": inputs,
+            "inputs": [self._input(*each) for each in inputs],
             "outputs": self._outputs[slot] or None,
             "parameters": plan.data.parameters or None,
             **(step.parameters if step else {}),
@@ -79,8 +84,8 @@ class _Sdk:
     def flush(self) -> None:
         """The SDK writes by itself."""
 
-    def timers_ns(self) -> tuple[int, int]:
-        return 0, 0
+    def tallies(self) -> Counter[str]:
+        return Counter()
 
 
 class SdkSender(_Sdk):

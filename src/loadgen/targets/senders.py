@@ -5,6 +5,14 @@ from loadgen.targets.sending import Job, Sender
 
 def make_sender(job: Job) -> Sender:
     transport = job.plan.transport
+    if job.plan.service.kind == "openai":
+        from loadgen.targets.openai import OpenAiSender
+
+        return OpenAiSender(job)
+    if job.plan.service.kind == "triton_c_api":
+        from loadgen.targets.c_api import CApiSender
+
+        return CApiSender(job)
     if job.input_slices is not None:
         from loadgen.targets.staged import StagedSender
 

@@ -1,5 +1,6 @@
 """The sending half of a target: what a worker is given, and how it hears of each request's end."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -55,6 +56,9 @@ class Sink(Protocol):
     def response(self, slot: int, at_ns: int, reply: Reply | None) -> None:
         """Each response of a decoupled model."""
 
+    def tokens(self, slot: int, prompt: int | None, output: int) -> None:
+        """Just before a language model's `done`. `prompt` is None when the server gave no count and chunks stand in."""
+
     def done(self, slot: int, at_ns: int, outcome: Reply | Failure | None) -> None:
         """Exactly once for a request that was not cancelled."""
 
@@ -74,8 +78,9 @@ class Sender(Protocol):
 
     def cancel(self, slot: int) -> None: ...
 
-    def timers_ns(self) -> tuple[int, int]:
-        """The time spent writing requests and reading replies, since the last call. Zeros where it is not known."""
+    def tallies(self) -> Counter[str]:
+        """Sums since the last call, where they are known: send_ns, recv_ns, sent_bytes, received_bytes,
+        copy_in_ns, copy_out_ns and register_ns."""
 
     async def close(self) -> None: ...
 

@@ -50,7 +50,7 @@ class SharedMemory:
     async def place(self, job: Job, outputs: Mapping[str, int], slots: int) -> Job:
         """The job with its tensors in registered regions."""
         await self._remove_orphans()
-        if job.first_variation is None:
+        if job.first_variation is None and job.plan.transport.memory_use == "reuse":
             name = names.new_name("inputs")
             requests, contents, size = lay_out(job.requests, name)
             region = await self._create(name, size)
@@ -87,6 +87,7 @@ class SharedMemory:
             except ControlError as error:
                 self._registered.pop()
                 raise LoadgenError(f"{error}\n{self._advice(error)}".strip()) from None
+        region.seal()
         return region
 
     def _advice(self, error: ControlError) -> str:
@@ -117,15 +118,12 @@ class SharedMemory:
                 with suppress(OSError):
                     path.unlink()
 
-    def seal(self) -> None:
-        for region in self._regions:
-            region.seal()
-
     async def release(self) -> None:
-        self.seal()
-        await asyncio.gather(*(self._unregister(control, name) for control, name in self._registered))
-        for region in self._regions:
-            region.close()
+        try:
+            await asyncio.gather(*(self._unregister(control, name) for control, name in self._registered))
+        finally:
+            for region in self._regions:
+                region.close()
 
     async def _unregister(self, control: Control, name: str) -> None:
         reason = "the server does not answer"

@@ -1,5 +1,6 @@
 """Shared memory whose inputs change: each slot owns a slice, and a request is copied there just before it is sent."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -61,8 +62,8 @@ class StagedSender:
     def cancel(self, slot: int) -> None:
         self._inner.cancel(slot)
 
-    def timers_ns(self) -> tuple[int, int]:
-        return self._inner.timers_ns()
+    def tallies(self) -> Counter[str]:
+        return self._inner.tallies()
 
     async def close(self) -> None:
         await self._inner.close()

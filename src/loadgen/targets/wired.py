@@ -1,5 +1,7 @@
 """What our own senders share: a wire, and its timers."""
 
+from collections import Counter
+
 from loadgen.targets.sending import Job, Sink
 from loadgen.targets.tls import address
 from loadgen.wire.link import Wire
@@ -16,10 +18,12 @@ class WiredSender:
     def flush(self) -> None:
         self.wire.flush()
 
-    def timers_ns(self) -> tuple[int, int]:
-        timers = self.wire.send_ns, self.wire.recv_ns
-        self.wire.send_ns = self.wire.recv_ns = 0
-        return timers
+    def tallies(self) -> Counter[str]:
+        wire = self.wire
+        tallies = Counter(send_ns=wire.send_ns, recv_ns=wire.recv_ns)
+        tallies.update(sent_bytes=wire.sent_bytes, received_bytes=wire.received_bytes)
+        wire.send_ns = wire.recv_ns = wire.sent_bytes = wire.received_bytes = 0
+        return tallies
 
     async def close(self) -> None:
         self.wire.close()

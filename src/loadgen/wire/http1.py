@@ -6,7 +6,7 @@ Rules:
 - The start of an error's body is always kept: it holds the server's own words.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Protocol
@@ -105,7 +105,9 @@ class _ChunkParser:
 
 
 class Http1:
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, listener: Listener, on_piece: Callable[[Buffer, int], None] | None = None) -> None:
+        """`on_piece` is given a kept, successful body as it arrives, with the time. It may raise ProtocolError."""
+        self._on_piece = on_piece
         self.ready = True
         self.spent = False
         self._listener = listener
@@ -167,13 +169,13 @@ class Http1:
 
         if self._chunks is not None:
             for piece in self._chunks.feed(data):
-                self._store(head, piece)
+                self._store(head, piece, at_ns)
             if self._chunks.complete:
                 self._finish(head, at_ns)
             return
         self._received += len(data)
         if self._keep or head.status != 200:
-            self._store(head, data)
+            self._store(head, data, at_ns)
         if self._received == head.length:
             self._finish(head, at_ns)
         elif head.length is not None and self._received > head.length:
@@ -201,9 +203,11 @@ class Http1:
             if self._interim_replies > _MAX_INTERIM_REPLIES:
                 raise ProtocolError(f"more than {_MAX_INTERIM_REPLIES} interim replies")
 
-    def _store(self, head: Head, piece: Buffer) -> None:
+    def _store(self, head: Head, piece: Buffer, at_ns: int) -> None:
         if head.status != 200:
             self._body += piece[: MAX_HEAD_BYTES - len(self._body)]
+        elif self._keep and self._on_piece is not None:
+            self._on_piece(piece, at_ns)
         elif self._keep:
             if len(self._body) + len(piece) > MAX_KEPT_BYTES:
                 raise ProtocolError(f"a reply of more than {MAX_KEPT_BYTES} bytes")

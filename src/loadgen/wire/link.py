@@ -58,6 +58,7 @@ class Wire:
         # Summed over requests: from the first byte written to the last, and from the first byte read to the last.
         self.send_ns = 0
         self.recv_ns = 0
+        self.sent_bytes = self.received_bytes = 0  # Before any encryption.
         self._timeout_s = timeout_s
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -139,6 +140,7 @@ class Link(asyncio.BufferedProtocol, Generic[F]):
     def buffer_updated(self, nbytes: int) -> None:
         at_ns = monotonic_ns()
         wire = self._wire
+        wire.received_bytes += nbytes
         try:
             self.framing.feed(wire.buffer[:nbytes], at_ns)
         except ProtocolError as error:
@@ -167,6 +169,7 @@ class Link(asyncio.BufferedProtocol, Generic[F]):
         before_ns = monotonic_ns()
         transport.writelines(buffers)
         after_ns = monotonic_ns()
+        self._wire.sent_bytes += sum(map(len, buffers))
         self._wire.send_ns += self._writing * (after_ns - self._charged_ns) + begun * (after_ns - before_ns)
         self._charged_ns = after_ns
         if self._paused:

@@ -1,6 +1,6 @@
 import pytest
 
-from loadgen.analysis.findings import conclusions
+from loadgen.analysis.conclusions import conclusions
 from loadgen.analysis.thresholds import parse_threshold
 from loadgen.plan import Load
 from loadgen.result import Estimate
