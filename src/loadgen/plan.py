@@ -3,12 +3,13 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from loadgen.secrecy import HIDDEN, without_secrets
+
 Protocol = Literal["http", "grpc"]
 TensorFormat = Literal["binary", "json"]
 LoadMode = Literal["concurrency", "rate", "intervals", "schedule", "periodic"]
 Parameter = bool | int | float | str
 
-HIDDEN = "(hidden)"
 DEFAULT_PERCENTILES = (50.0, 90.0, 95.0, 99.0)
 
 
@@ -50,12 +51,7 @@ class Connection:
     timeout_s: float = 60.0
 
     def hide(self, text: str) -> str:
-        """A server's words without the secrets that it may have echoed. A short value would match by chance."""
-        secrets = [part for value in self.headers.values() for part in (value, *value.split()[1:])]
-        for secret in sorted(secrets, key=len, reverse=True):
-            if len(secret) >= 6:
-                text = text.replace(secret, HIDDEN)
-        return text
+        return without_secrets(text, self.headers)
 
 
 @dataclass(frozen=True)

@@ -266,6 +266,7 @@ class Comparison:
 class Run:
     format: int = FORMAT
     plan: Plan  # Without secrets, and with the tensor formats that were used.
+    command: tuple[str, ...] = ()  # The arguments that repeat the run, with secrets hidden.
     environment: Environment = Environment()
     model: Model
     levels: tuple[Level, ...] = ()  # In the order in which they were measured.

@@ -75,9 +75,10 @@ class Runner:
         baseline: tuple[str, Run] | None = None,
         spool_folder: Path | None = None,
         together: bool = False,
+        command: Sequence[str] = (),
     ) -> None:
         """`plans` are by variant. They take turns at each level to be compared, or hold their loads `together`."""
-        self._together = together
+        self._together, self._command = together, tuple(command)
         self._plans, self._observer, self._baseline, self._spool_folder = plans, observer, baseline, spool_folder
         self._plan = next(iter(plans.values()))
         self._warnings: dict[str, str] = {}
@@ -87,6 +88,11 @@ class Runner:
     @property
     def run(self) -> Run | None:
         return self._run and replace(self._run, warnings=tuple(self._warnings.values()))
+
+    def _hide(self, text: str) -> str:
+        for plan in self._plans.values():
+            text = plan.connection.hide(text)
+        return text
 
     def _update(self, **changes: object) -> Run:
         assert self.run is not None
@@ -101,7 +107,7 @@ class Runner:
                     await self._prepare(stack)
                     await self._choose_levels()
         except LoadgenError as error:
-            message = self._plan.connection.hide(str(error))
+            message = self._hide(str(error))
             if self._run is not None:
                 self._update(error=message)
             raise LoadgenError(message) from None
@@ -130,10 +136,11 @@ class Runner:
             self._record_refusal(*refusal)
 
     def _describe(self, target: Target) -> Run:
-        return Run(plan=target.plan.without_secrets(), environment=environment(target.server), model=target.model)
+        plan, place = target.plan.without_secrets(), environment(target.server)
+        return Run(plan=plan, command=self._command, environment=place, model=target.model)
 
     def _record_refusal(self, variant: str | None, error: RefusedError) -> None:
-        messages = {cause: self._plan.connection.hide(message) for cause, message in error.messages.items()}
+        messages = {cause: self._hide(message) for cause, message in error.messages.items()}
         level = self._blank(variant, 0, own_rate(self._targets[variant]) or self._plans[variant].load.start)
         self._observer.level_began(self._update(), level, True)
         reason, attempts = failure_reason(error.counts, messages), sum(error.counts.values())
@@ -259,5 +266,5 @@ class Runner:
     def warn(self, topic: str, message: str) -> None:
         """Once for each topic."""
         if topic not in self._warnings:
-            self._warnings[topic] = self._plan.connection.hide(message)
+            self._warnings[topic] = self._hide(message)
             self._observer.warned(self._warnings[topic])

@@ -1,5 +1,6 @@
 """The flags that the user gave, on the command line or in a profile."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import click
 from loadgen.cli.flags import FLAGS
 from loadgen.cli.profiles import read_profile
 from loadgen.errors import LoadgenError
+from loadgen.secrecy import HIDDEN
 
 _WINDOWS = {
     "measurement_mode",
@@ -37,9 +39,11 @@ class Given(dict[str, Any]):
         self._models: list[dict[str, Any]] = saved.pop("models", [])
         self._typed, self._saved = typed, saved
         super().__init__(_overridden(saved, typed))
-        self.warnings = [f"the stray argument {word!r} is ignored" for word in stray[:1] if "header" not in typed]
-        if stray and "header" in typed:  # It may be the rest of a secret that lacked its quotes.
-            self.warnings.append("a stray argument is ignored. Does a header lack its quotes?")
+        self.warnings: list[str] = []
+        if stray and ("header" in typed or re.search("[:@]", " ".join(stray))):  # It may be part of a secret.
+            self.warnings.append("a stray argument is ignored. Does it lack its flag, or a header its quotes?")
+        elif stray:
+            self.warnings.append(f"the stray argument {stray[0]!r} is ignored")
 
     @classmethod
     def from_context(cls, ctx: click.Context) -> "Given":
@@ -55,6 +59,19 @@ class Given(dict[str, Any]):
         for model in models:
             model.warnings = self.warnings
         return models
+
+    def arguments(self) -> list[str]:
+        """What was typed, in a form that can be saved: without header values, or the credentials in addresses."""
+        words = []
+        for flag in (flag for flag in FLAGS if flag.name in self._typed):
+            value = self._typed[str(flag.name)]
+            for text in map(str, value if flag.multiple else [value]):
+                if flag.name == "header":
+                    text = f"{text.partition(':')[0]}: {HIDDEN}"
+                elif flag.name in ("url", "versus", "ray_address"):
+                    text = re.sub(r"[^/,]*@", f"{HIDDEN}@", text)
+                words += flag.opts[:1] if flag.is_flag or flag.count else [flag.opts[0], text]
+        return words
 
     def pick(self, **fields: str) -> dict[str, Any]:
         """The given ones of these flags, under the names of the fields that they fill."""

@@ -112,7 +112,7 @@ def measure(given: Given) -> int:
     signals, stack, errors = _Signals(), ExitStack(), []
     export = stack.enter_context(closing(ProfileExport(export_path))) if export_path else None
     observer = _Observer(given, outputs, export, stack)
-    runner = Runner(plans, observer, baseline, export_path.parent if export_path else None, together)
+    runner = Runner(plans, observer, baseline, export_path.parent if export_path else None, together, given.arguments())
     try:
         with stack:
             for warning in given.warnings:

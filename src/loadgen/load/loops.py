@@ -2,7 +2,7 @@
 
 import asyncio
 from array import array
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from time import monotonic_ns, process_time_ns
 
@@ -213,10 +213,12 @@ class PausingLoop(ClosedLoop):
 class OpenLoop(Loop):
     """Sends on a schedule. With no slot free, requests wait in the schedule, and their latency already runs."""
 
-    def follow(self, times: Iterator[int]) -> "OpenLoop":
+    def follow(self, times: Iterator[int], in_turn: bool) -> "OpenLoop":
+        """Slots go `in_turn` when each holds a sequence. Otherwise as few as possible are used, which keeps them warm."""
         self._times = times
         self._due = [0] * len(self._sent)
-        self._free = list(reversed(range(len(self._sent))))  # A stack, so that few connections and slices are touched.
+        self._free = deque(range(len(self._sent)))
+        self._release = self._free.append if in_turn else self._free.appendleft
         self._alarm = make_alarm(self._ring)
         return self
 
@@ -236,7 +238,7 @@ class OpenLoop(Loop):
     def _send_due(self) -> None:
         free = self._free
         while free and self._next_ns <= monotonic_ns():
-            slot = free.pop()
+            slot = free.popleft()
             self._due[slot] = self._next_ns
             if self._launch(slot):
                 self._lag.append(self._sent[slot] - self._next_ns)
@@ -246,7 +248,7 @@ class OpenLoop(Loop):
             self._settle()
 
     def _freed(self, slot: int) -> None:
-        self._free.append(slot)
+        self._release(slot)
         if len(self._free) == 1 or self._next_ns == _NEVER:
             self._send_due()
 

@@ -92,7 +92,8 @@ class Worker:
         parts = self._sender, feed, self._reader, slots, plan.connection.timeout_s, plan.transport.gather
         loop: Loop
         if hold.schedule is not None and slots:
-            loop = OpenLoop(*parts).follow(islice(hold.schedule.times(job.worker, active), count))
+            times = islice(hold.schedule.times(job.worker, active), count)
+            loop = OpenLoop(*parts).follow(times, in_turn=self._brief.signature.sequences)
         elif hold.periodic:
             loop = PeriodicLoop(*parts).grow(int(plan.load.start), int(plan.load.step), plan.load.request_period)
         elif self._pauses_s:

@@ -25,6 +25,7 @@ from loadgen.targets.services import describe_service
 from loadgen.targets.shared_memory import SharedMemory, output_sizes
 
 _END_ID = 2**31  # Some models keep a correlation id in 32 bits.
+_OWN_IDS = 2**28
 
 
 class Target:
@@ -86,8 +87,8 @@ class Target:
 
     def _pick_ids(self) -> range:
         settings = self.plan.sequences
-        first = settings.first_id or random.SystemRandom().randrange(1 << 20, _END_ID - (1 << 28))
-        ids = range(first, settings.end_id or (2**63 if settings.first_id else _END_ID))
+        first = settings.first_id or random.SystemRandom().randrange(1 << 20, _END_ID - _OWN_IDS)
+        ids = range(first, settings.end_id or (2**63 if settings.first_id else first + _OWN_IDS))
         if self.signature.sequences and len(ids) < self.most_slots:
             raise LoadgenError(
                 f"--sequence-id-range holds {len(ids)} ids (its end is excluded), but {self.most_slots} sequences "
