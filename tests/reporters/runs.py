@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from rich.console import Console
 
-from loadgen.plan import Connection, Endpoint, Load, Measurement, Plan, Threshold, Transport
+from loadgen.plan import Connection, Data, Endpoint, Load, Measurement, Plan, Service, Threshold, Transport
 from loadgen.result import (
     Cache,
     Change,
@@ -20,8 +20,10 @@ from loadgen.result import (
     Level,
     Model,
     Pacing,
+    Route,
     Run,
     ServerFigures,
+    Tokens,
     Window,
 )
 
@@ -177,3 +179,58 @@ def drawn(renderable, width):
     console = Console(file=io.StringIO(), width=width)
     console.print(renderable)
     return console.file.getvalue()
+
+
+def explained():
+    """A segmentation model by five routes, one of them skipped."""
+    levels = [
+        level(
+            variant=name,
+            throughput=Estimate(1e6 / us),
+            latency_us=times(mean=us),
+            client=ClientFigures(cpu_us_per_request=cpu_us, sent_bytes=sent, received_bytes=sent / 2, **copies),
+        )
+        for name, us, cpu_us, sent, copies in (
+            ("http-json", 1_030_000, 21_000, 60e6, {}),
+            ("http-binary", 68_000, 2_100, 12e6, {}),
+            ("system-shm", 60_000, 210, 300, {}),
+            ("shm-register", 71_000, 9_400, 300, {"copy_in_us": 1500, "copy_out_us": 700, "register_us": 8800}),
+        )
+    ]
+    routes = (
+        Route("http-json", "JSON built beforehand", None, "http-binary", "JSON in place of binary", 962_000),
+        Route("http-binary", "first byte to last"),
+        Route("system-shm", "no copies", None, "http-binary", "shared memory in place of the wire", -8_000),
+        Route("cuda-shm", "no copies", "there is no GPU"),
+        Route("shm-register", "registering too", None, "system-shm", "registering each time", 11_000),
+    )
+    return run(*levels, routes=routes, conclusions=("JSON costs the most.",))
+
+
+def burst():
+    """Five requests at once, twice, behind a batcher that never waits."""
+    levels = [
+        level(concurrency=5, repeat=repeat, status="counted", server=server(batch_sizes=sizes), each_latency_us=each)
+        for repeat, (sizes, each) in enumerate(
+            [({1: 1, 4: 1}, (5200, 10400, 10500, 10500, 10600)), ({1: 1, 2: 2}, (5200, 10400, 10500, 15800, 15900))]
+        )
+    ]
+    batcher = {"scheduler": "dynamic", "max_batch_size": 8, "max_queue_delay_us": 0, "instances": 1}
+    return run(*levels, model=batcher, load={"burst": True, "start": 5, "end": 5, "repeats": 2})
+
+
+def chat(source="usage"):
+    """61 replies of 20 tokens."""
+    one = level(
+        server=None,
+        tokens=Tokens(source, 1220, 7808, 1688.6, 50.0, times(mean=20_000, p50=19_000, p99=31_000)),
+        first_response_us=times(mean=140_000, p50=130_000, p99=250_000),
+        response_gap_us=times(mean=21_000, p50=18_000, p99=90_000),
+    )
+    return run(one, model={"name": "smol", "version": "", "decoupled": True}, plan={"service": Service("openai")})
+
+
+def together():
+    """Two models at once. The second ended first."""
+    other = Plan("yolo", data=Data(batch_size=4), load=Load("rate", 50, 50)), Model("yolo", "2")
+    return run(level(variant="yolo", concurrency=None, rate=50.0), level(variant="paced"), others=(other,))

@@ -3,7 +3,7 @@ import csv
 from loadgen.reporters.files import Outputs
 from loadgen.reporters.frame import frame_csv, to_frame
 from loadgen.result import Estimate
-from tests.reporters.runs import HOSTILE, everything, failed, level, run, sweep
+from tests.reporters.runs import HOSTILE, chat, everything, explained, failed, level, run, sweep, together
 
 
 def test_the_frame_holds_numbers_and_leaves_the_unknown_missing():
@@ -35,3 +35,14 @@ def test_the_extension_chooses_the_report(tmp_path):
     starts = {"a.CSV": "model,version,", "a.Md": "## Measured", "a.xml": "<?xml", "a.json": "{"}
     Outputs(None, False, [tmp_path / name for name in starts]).write(sweep())
     assert {name: (tmp_path / name).read_text()[: len(start)] for name, start in starts.items()} == starts
+
+
+def test_each_of_several_models_has_its_own_row():
+    frame = to_frame(together())
+    assert frame[["model", "version", "batch_size"]].to_numpy().tolist() == [["yolo", "2", 4], ["paced", "1", 1]]
+
+
+def test_tokens_copies_and_a_routes_timer_have_columns():
+    tokens = ["token_source", "output_tokens", "user_output_tokens_per_s", "time_per_token_p99_us"]
+    assert to_frame(chat()).loc[0, tokens].tolist() == ["usage", 1220, 50, 31_000]
+    assert to_frame(explained()).loc[3, ["client_register_us", "timer"]].tolist() == [8800, "registering too"]

@@ -1,8 +1,28 @@
 import pytest
 
+from loadgen.plan import Service, Transport
 from loadgen.reporters import table
+from loadgen.reporters.frame import frame_csv
+from loadgen.reporters.junit import junit
+from loadgen.reporters.markdown import markdown
+from loadgen.reporters.wording import CHUNKS
 from loadgen.result import Estimate
-from tests.reporters.runs import COMPARISON, HOSTILE, drawn, everything, failed, level, run, sweep, times
+from tests.reporters.runs import (
+    COMPARISON,
+    HOSTILE,
+    burst,
+    chat,
+    drawn,
+    everything,
+    explained,
+    failed,
+    level,
+    run,
+    server,
+    sweep,
+    times,
+    together,
+)
 
 
 def rows(renderable, width=80):
@@ -65,3 +85,58 @@ def test_a_servers_words_are_neither_markup_nor_escapes():
     text = drawn(table.render(everything(HOSTILE + "[/]")), 400)
     assert text.replace("\n", "").isprintable()
     assert text.count("[bold]") == text.count("=1+1") > 15
+
+
+def test_routes_show_every_column_at_80_then_those_skipped_then_the_conclusion():
+    lines = rows(table.render(explained()))
+    wanted = [
+        "http-json 0.971 1.03 s 21.0 ms 90.0 MB +962 ms http-binary",
+        "system-shm 16.7 60.0 ms 210 us 450 B -8.00 ms http-binary",
+        "cuda-shm there is no GPU",
+        "JSON costs the most.",
+        "shm-register 1.50 ms 700 us 8.80 ms",
+        "http-json Step: JSON in place of binary. Timer: JSON built beforehand",
+    ]
+    assert [line for line in lines if line in wanted] == wanted
+
+
+def test_a_burst_shows_its_batches_each_latency_and_the_batcher():
+    text = " ".join(rows(table.render(burst())))
+    assert "1 1, 4 5.20 10.4 10.5 10.5 10.6 2 1, 2, 2 5.20 10.4 10.5 15.8 15.9" in text
+    assert "max_batch_size 8, max_queue_delay_microseconds 0, no preferred_batch_size, 1 instance" in text
+
+
+def test_each_of_several_models_has_its_own_load_batch_size_and_timer():
+    lines = rows(table.render(together()))
+    assert [line.split()[:4] for line in lines[5:7]] == [["paced", "conc.", "1", "1"], ["yolo", "50/s", "4", "84.4"]]
+    assert any(line.startswith("yolo Latency runs from when a request is due") for line in lines)
+
+
+def test_a_language_model_shows_its_tokens_and_says_when_they_are_chunks():
+    lines = rows(table.render(chat()))
+    assert lines[0] == "smol OpenAI API at localhost:8000 · HTTP, v1/chat/completions, streamed"
+    assert {"1 1,689 50.0 128 20.0", "1 to first token 140 ms 130 ms 250 ms"} <= set(lines)
+    assert CHUNKS not in lines
+    assert CHUNKS in rows(table.render(chat("chunks")))
+
+
+def test_each_batch_size_shows_its_compute_time():
+    batched = server(batch_sizes={4: 1, 8: 3}, batch_compute_us={4: 5000.0, 8: 7100.0})
+    assert "1 4 (25%, 5.00 ms), 8 (75%, 7.10 ms)" in rows(table.render(run(level(server=batched))))
+
+
+@pytest.mark.parametrize(
+    ("plan", "words"),
+    [
+        ({}, "from a request's first byte to its reply's last"),
+        ({"transport": Transport(input_format="json")}, "JSON and all, are built beforehand"),
+        ({"transport": Transport(client="tritonclient")}, "before tritonclient builds a request"),
+        ({"transport": Transport(shared_memory="system")}, "copies into it and out are not timed"),
+        ({"transport": Transport(shared_memory="system", memory_use="copy")}, "the outputs out is timed too"),
+        ({"transport": Transport(shared_memory="cuda", memory_use="register")}, "Allocating, registering"),
+        ({"service": Service("triton_c_api")}, "There is no network"),
+    ],
+)
+def test_every_report_says_what_the_timer_covers(plan, words):
+    for report in (table.as_text, markdown, frame_csv, junit):
+        assert words in report(run(level(), plan=plan))

@@ -1,12 +1,15 @@
-"""A run as tables of short strings, which the terminal and Markdown each draw in their own way."""
+"""A run as tables of short strings, which the terminal, Markdown and the page each draw in their own way."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from loadgen.analysis.parts import compute_us, mean_batch, named_targets, steps, target_of, wire_bytes
 from loadgen.plan import percentile_key
 from loadgen.reporters import wording
 from loadgen.reporters.wording import UNKNOWN, decimals, duration, number, share, value_of
-from loadgen.result import Comparison, Level, Run, ServerFigures
+from loadgen.result import Comparison, Level, Run
+
+_MOST_LATENCIES = 64  # Of a burst, to list one by one.
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Grid:
 
 def levels(run: Run, latest: int | None = None) -> Grid:
     """All of them by load, or the latest few in the order of measuring."""
-    rows = _ordered(run) if latest is None else list(run.levels[-latest:])
+    rows = ordered(run) if latest is None else list(run.levels[-latest:])
     unit, size = _time_unit(run)
     chosen = run.plan.statistic
     named = {chosen, *(each.statistic for each in (*run.plan.load.slo, *run.plan.gates.requirements))}
@@ -37,7 +40,9 @@ def levels(run: Run, latest: int | None = None) -> Grid:
         scaled = [None if value is None else value / size for value in values]
         return Column(name, _aligned(scaled, 0 if unit == "us" else 2), unit, spare=spare)
 
+    sizes = [str(target_of(run, level.variant).plan.data.batch_size) for level in rows]
     columns = [
+        Column("-b", sizes if len(set(sizes)) > 1 else []),
         Column(
             "throughput", _aligned([level.throughput.value if level.requests else None for level in rows]), "infer/s"
         ),
@@ -54,45 +59,66 @@ def levels(run: Run, latest: int | None = None) -> Grid:
             columns.append(Column("", margins, spare=7))
     columns += [
         times("queue", [level.server.queue_us if level.server else None for level in rows], 3),
-        times("compute", [wording.compute_us(level.server) for level in rows], 3),
+        times("compute", [compute_us(level.server) for level in rows], 3),
         times("network", [level.client.network_us for level in rows], 9),
-        Column("batch", _aligned([wording.mean_batch(level.server) for level in rows], 1), "mean", spare=4),
+        Column("batch", _aligned([mean_batch(level.server) for level in rows], 1), "mean", spare=4),
         Column("client CPU", _aligned([level.client.cpu_us_per_request for level in rows], 1), "us/req", spare=10),
         Column("errors", [share(level.error_rate) if level.errors else "" for level in rows], spare=1),
     ]
     status = Column("status", [_status(level) for level in rows], words=True)
-    footnotes = [f"{letter} is {variant}" for variant, letter in _letters(run).items()]
+    footnotes = [f"{letter} is {variant}" for variant, letter in names(run).items() if letter != variant]
     if worst := max(((more, key) for few in lacking for key, more in few.items()), default=None):
         footnotes.append(f"~ has too few samples for an interval: {worst[1]} needs up to {worst[0]:,} more")
-    return Grid("", [*_keys(run, rows), *filter(_filled, columns), status], footnotes)
+    return Grid("", [*keys(run, rows), *filter(filled, columns), status], footnotes)
 
 
-def sections(run: Run) -> Iterator[Grid]:
-    """Those that apply."""
-    for title, make, words in (
-        ("Batch sizes", _batches, ("model", "sizes, by share of executions")),
-        ("Steps", _steps, ("model",)),
-        ("Responses", _responses, ()),
-        ("Response cache", _cache, ("model",)),
-        ("Pacing", _pacing, ()),
-        ("Endpoints", _endpoints, ("endpoint",)),
-        ("GPUs", _gpus, ("GPU",)),
-        ("Errors", _errors, ("cause", "sample")),
-    ):
-        if rows := [(level, cells) for level in _ordered(run) for cells in make(level)]:
-            columns = [Column(name, [cells[name] for _, cells in rows], words=name in words) for name in rows[0][1]]
-            yield Grid(title, [*_keys(run, [level for level, _ in rows]), *filter(_filled, columns)])
+def routes(run: Run) -> Grid:
+    """Those that were measured."""
+    measured = {level.variant: level for level in run.levels}
+    ran = [route for route in run.routes if route.name in measured]
+    rows = [measured[route.name] for route in ran]
+    costs = ["" if (us := route.step_us) is None else f"{'-' if us < 0 else '+'}{duration(abs(us))}" for route in ran]
+    key = run.plan.statistic
+    columns = [
+        Column("infer/s", [number(level.throughput.value if level.requests else None) for level in rows]),
+        Column("latency", [duration(value_of(level.latency_us, key)) for level in rows], key),
+        Column("client CPU", [duration(level.client.cpu_us_per_request) for level in rows], "a request", spare=1),
+        Column("wire", [wording.size(wire_bytes(level)) for level in rows], "in + out", spare=2),
+        Column("step", costs, "adds"),
+        Column("against", [(cost and route.against) or "" for route, cost in zip(ran, costs, strict=True)], words=True),
+    ]
+    return Grid("", [*keys(run, rows), *filter(filled, columns)])
 
 
-def notes(run: Run) -> Iterator[str]:
-    for level in _ordered(run):
-        said = [wording.status(level)] if level.reason else []
-        if level.within_limit is False and not run.plan.load.slo:
-            said.append(f"did not meet {wording.limit(run)}, so -f leaves it out")
-        if level.server and level.server.doubt:
-            said.append(f"the server's figures are in doubt: {level.server.doubt}")
-        if said:
-            yield f"{wording.label(run, level)}: {'; '.join(said)}"
+def bursts(run: Run) -> Grid:
+    unit, size = _time_unit(run)
+
+    def latencies(level: Level) -> str:
+        each = [number(us / size) for us in level.each_latency_us]
+        return " ".join(each) if len(each) <= _MOST_LATENCIES else f"{each[0]} to {each[-1]}"
+
+    columns = [
+        Column("burst", [str(level.repeat + 1) for level in run.levels]),
+        Column("batches", [_batches_formed(level) for level in run.levels], "rows", words=True),
+        Column("each request's latency", [latencies(level) for level in run.levels], unit, words=True),
+        Column("errors", [f"{sum(level.errors.values()):,}" if level.errors else "" for level in run.levels]),
+    ]
+    footnotes = [f"Each burst releases {wording.count(int(run.plan.load.start), 'request')} at once."]
+    return Grid("", list(filter(filled, columns)), footnotes)
+
+
+def _batches_formed(level: Level) -> str:
+    """Ascending, since the counters do not keep their order."""
+    formed = []
+    for server in (level.server, *steps(level.server)) if level.server else ():
+        sizes = [
+            ", ".join([str(rows)] * times) if times <= 5 else f"{times} of {rows}"
+            for rows, times in sorted(server.batch_sizes.items())
+            if times
+        ]
+        if sizes and not server.steps:
+            formed.append(("" if server is level.server else f"{server.model}: ") + ", ".join(sizes))
+    return "; ".join(formed) or UNKNOWN
 
 
 def changes(comparison: Comparison) -> Grid:
@@ -108,30 +134,42 @@ def changes(comparison: Comparison) -> Grid:
     ]
     advice = [f"{change.metric} at {change.level}: {words}" for change in rows if (words := wording.advice(change))]
     title = f"Comparison of {wording.comparison_title(comparison)}"
-    return Grid(title, list(filter(_filled, columns)), [*advice, *comparison.notes])
+    return Grid(title, list(filter(filled, columns)), [*advice, *comparison.notes])
 
 
-def _ordered(run: Run) -> list[Level]:
-    letters = _letters(run)
-    return sorted(run.levels, key=lambda level: (level.load, letters.get(level.variant or "", ""), level.repeat))
+def ordered(run: Run) -> list[Level]:
+    """By load, unless each variant has a load of its own."""
+    place = {variant: index for index, variant in enumerate(names(run))}
+    alike = len({(level.concurrency, level.rate) for level in run.levels}) * max(1, len(place)) <= len(run.levels)
+    return sorted(run.levels, key=lambda level: (alike * level.load, place.get(level.variant or "", 0), level.load))
 
 
-def _letters(run: Run) -> dict[str, str]:
-    """A target's name can be a whole URL, too long for a column."""
+def names(run: Run) -> dict[str, str]:
+    """For each variant. A model or a route goes by its name, but an address is too long for a column."""
+    if named := [route.name for route in run.routes] or list(named_targets(run)):
+        return dict(zip(named, named, strict=True))
     variants = dict.fromkeys(level.variant for level in run.levels if level.variant)
     return {variant: chr(ord("A") + index) for index, variant in enumerate(variants)}
 
 
-def _keys(run: Run, rows: list[Level]) -> list[Column]:
-    letters = _letters(run)
-    cells = [
-        f"{level.load:.6g}"
-        + (f" {letters[level.variant]}" if level.variant else "")
+def keys(run: Run, rows: list[Level]) -> list[Column]:
+    """The columns that say which level a row is."""
+    short, closed = names(run), {level.concurrency is not None for level in rows}
+    variants = [short.get(level.variant or "", "") for level in rows]
+    if run.routes:
+        return [Column("route", variants, words=True)]
+    loads = [
+        (f"{level.load:.6g}" if len(closed) == 1 else load(level))
         + (f" #{level.repeat + 1}" if wording.repeated(run) else "")
         for level in rows
     ]
-    closed = all(level.concurrency is not None for level in rows)
-    return [Column("conc.", cells) if closed else Column("rate/s", cells)]
+    heading = "load" if len(closed) > 1 else "conc." if True in closed else "rate/s"
+    target = Column("model" if named_targets(run) else "target", variants, words=True)
+    return [*filter(filled, [target]), Column(heading, loads)]
+
+
+def load(level: Level) -> str:
+    return f"conc. {level.concurrency}" if level.concurrency is not None else f"{level.load:.6g}/s"
 
 
 def _status(level: Level) -> str:
@@ -150,80 +188,5 @@ def _aligned(values: Sequence[float | None], most_decimals: int = 2) -> list[str
     return [UNKNOWN if value is None else f"{value:,.{places}f}" for value in values]
 
 
-def _filled(column: Column) -> bool:
+def filled(column: Column) -> bool:
     return any(cell not in ("", UNKNOWN) for cell in column.cells)
-
-
-def _servers(level: Level) -> Iterator[tuple[str, ServerFigures]]:
-    """Each with its name, where the level has several to tell apart."""
-    if level.server:
-        for server in (level.server, *wording.steps(level.server)):
-            yield server.model if level.server.steps else "", server
-
-
-def _batches(level: Level) -> Iterator[dict[str, str]]:
-    for name, server in _servers(level):
-        if wording.batches_formed(server):
-            yield {"model": name, "sizes, by share of executions": wording.batch_sizes(server, 5)}
-
-
-def _steps(level: Level) -> Iterator[dict[str, str]]:
-    for step in wording.steps(level.server):
-        yield {
-            "model": f"{step.model} v{step.version}",
-            "requests": f"{step.requests:,}",
-            "total": duration(step.request_us),
-            "queue": duration(step.queue_us),
-            "compute": duration(wording.compute_us(step)),
-            "batch": number(wording.mean_batch(step)),
-        }
-
-
-def _responses(level: Level) -> Iterator[dict[str, str]]:
-    if level.first_response_us:
-        kinds = {"first": level.first_response_us, "gap": level.response_gap_us}
-        times = {f"{kind} {key}": duration(value_of(kinds[kind], key)) for kind in kinds for key in ("p50", "p99")}
-        yield {"responses/s": number(level.responses_per_s), **times}
-
-
-def _cache(level: Level) -> Iterator[dict[str, str]]:
-    for name, server in _servers(level):
-        if (cache := server.cache) and cache.hits + cache.misses:
-            yield {
-                "model": name,
-                "hits": f"{cache.hits:,}",
-                "misses": f"{cache.misses:,}",
-                "hit rate": f"{cache.hits / (cache.hits + cache.misses):.2%}",
-                "hit lookup": duration(cache.hit_us),
-                "miss lookup": duration(cache.miss_us),
-            }
-
-
-def _pacing(level: Level) -> Iterator[dict[str, str]]:
-    if pacing := level.pacing:
-        lags = {f"lag {key}": duration(value_of(pacing.lag_us, key)) for key in ("p50", "p99", "max")}
-        yield {"sent/s": number(pacing.sent_per_s), "late": share(pacing.late_share), **lags}
-
-
-def _endpoints(level: Level) -> Iterator[dict[str, str]]:
-    for each in level.endpoints:
-        times = {key: duration(value_of(each.latency_us, key)) for key in ("mean", "p99")}
-        yield {"endpoint": each.endpoint, "infer/s": number(each.throughput), **times, "errors": f"{each.errors:,}"}
-
-
-def _gpus(level: Level) -> Iterator[dict[str, str]]:
-    for uuid, gpu in level.gpus.items():
-        used, total = (
-            None if size is None else size / 2**30 for size in (gpu.max_memory_bytes, gpu.total_memory_bytes)
-        )
-        yield {
-            "GPU": uuid,
-            "busy": UNKNOWN if gpu.utilization is None else share(gpu.utilization),
-            "watts": number(gpu.power_watts),
-            "GiB used": f"{number(used)} of {number(total)}" if used is not None and total else number(used),
-        }
-
-
-def _errors(level: Level) -> Iterator[dict[str, str]]:
-    for cause, amount in sorted(level.errors.items(), key=lambda item: -item[1]):
-        yield {"count": f"{amount:,}", "cause": cause, "sample": level.error_samples.get(cause, "")}

@@ -3,7 +3,7 @@
 from collections import Counter
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from loadgen.reporters import verdict
+from loadgen.reporters import verdict, wording
 from loadgen.reporters.text import one_line
 from loadgen.result import Run
 
@@ -24,6 +24,9 @@ def junit(run: Run) -> str:
     }
     root = Element("testsuites", totals)
     suite = SubElement(root, "testsuite", totals)
+    properties = SubElement(suite, "properties")
+    for timer in dict.fromkeys(wording.timer_of(run, level) for level in run.levels):
+        SubElement(properties, "property", name="timer", value=one_line(timer))
     seen: Counter[tuple[str, str]] = Counter()
     for case in cases:
         # A search can measure a load twice, and some viewers keep only one case of each name.

@@ -1,10 +1,11 @@
 """A summary for a pull request (-o FILE.md), with the verdict first."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from loadgen.reporters import grids, verdict, wording
+from loadgen.reporters import outline, verdict, wording
 from loadgen.reporters.grids import Grid
+from loadgen.reporters.outline import Block
 from loadgen.reporters.text import one_line
 from loadgen.result import Run
 
@@ -16,28 +17,20 @@ _LINK = re.compile(r"@|#(?=\d)|:(?=//)|www(?=\.)")
 
 
 def markdown(run: Run) -> str:
-    blocks = [*_verdict(run), _escape(" · ".join(wording.setting(run))), *map(_escape, wording.answers(run))]
-    if run.comparison:
-        blocks += _grid(grids.changes(run.comparison))
-    blocks += _list("Checks", (f"{c.outcome}: {c.threshold} at {c.level}: {c.message}" for c in run.checks))
-    if run.levels:
-        blocks += ["### Levels", *_grid(grids.levels(run))]
-    blocks += _list("Findings", (finding.message for finding in run.findings))
-    blocks += _list("Notes", (*grids.notes(run), *run.warnings))
-    if details := [block for grid in grids.sections(run) for block in _grid(grid)]:
-        blocks += ["<details><summary>Details</summary>", *details, "</details>"]
-    return "\n\n".join(blocks) + "\n"
+    parts = [*_verdict(run), _escape(" · ".join(wording.setting(run))), *_blocks(outline.verdicts(run))]
+    parts += ["### Figures"] if run.levels else []
+    parts += _blocks(outline.figures(run) + outline.timers(run) + outline.problems(run))
+    if details := outline.details(run):
+        parts += ["<details><summary>Details</summary>", *_blocks(details), "</details>"]
+    return "\n\n".join(parts) + "\n"
 
 
 def _verdict(run: Run) -> Iterator[str]:
-    cases = list(verdict.cases(run))
-    failed, undecided = ([case for case in cases if case.outcome == kind] for kind in ("failed", "undecided"))
-    gated = any(case.group in ("checks", "comparison") for case in cases)
-    word = "Failed" if failed else "Undecided" if undecided else "Passed" if gated else "Measured"
+    word, cases = verdict.overall(run)
     yield f"## {word}: {_escape(wording.model(run))}"
     reasons = [
         f"- **{case.outcome}** {_escape(case.message if case.group == 'run' else f'{case.name}: {case.message}')}"
-        for case in failed + undecided
+        for case in cases
     ]
     if len(reasons) > _MOST_REASONS:
         reasons[_MOST_REASONS:] = [f"- and {len(reasons) - _MOST_REASONS} more"]
@@ -45,9 +38,18 @@ def _verdict(run: Run) -> Iterator[str]:
         yield "\n".join(reasons)
 
 
+def _blocks(blocks: list[Block]) -> Iterator[str]:
+    for block in blocks:
+        if block.title:
+            yield f"### {_escape(block.title)}"
+        if isinstance(block, Grid):
+            yield from _grid(block)
+        else:
+            items = [_escape(f"{label}: {words}" if label else words) for label, words in block.items]
+            yield from ["\n".join(f"- {item}" for item in items)] if block.title else items
+
+
 def _grid(grid: Grid) -> Iterator[str]:
-    if grid.title:
-        yield f"### {_escape(grid.title)}"
     if grid.columns:
         rows = [
             [f"{column.name} ({column.unit})" if column.unit else column.name for column in grid.columns],
@@ -56,11 +58,6 @@ def _grid(grid: Grid) -> Iterator[str]:
         ]
         yield "\n".join(f"| {' | '.join(row)} |" for row in rows)
     yield from map(_escape, grid.footnotes)
-
-
-def _list(title: str, items: Iterable[str]) -> list[str]:
-    lines = "\n".join(f"- {_escape(item)}" for item in items)
-    return [f"### {title}", lines] if lines else []
 
 
 def _escape(text: str) -> str:

@@ -1,6 +1,6 @@
 """The report for a terminal. Every string is drawn as a `Text`, so none is read as markup."""
 
-from collections.abc import Iterable, Iterator
+import io
 from dataclasses import dataclass
 
 from rich import box
@@ -9,8 +9,9 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderR
 from rich.table import Table
 from rich.text import Text
 
-from loadgen.reporters import grids, wording
+from loadgen.reporters import grids, outline, wording
 from loadgen.reporters.grids import Column, Grid
+from loadgen.reporters.outline import Listing
 from loadgen.reporters.text import one_line
 from loadgen.result import Run
 
@@ -27,20 +28,24 @@ _RULE_UNDER_HEAD = box.Box("    \n    \n ── \n    \n    \n    \n    \n    \n
 
 def render(run: Run, problems: bool = True) -> RenderableType:
     """`problems` adds the run's warnings and its error, for a reader who has not just seen them."""
-    blocks: list[RenderableType] = [title(run)]
-    if run.levels:
-        blocks += [Fitted(grid) for grid in (grids.levels(run), *grids.sections(run))]
-    blocks += _listing("Notes", (("-", note) for note in grids.notes(run)))
-    if answers := wording.answers(run):
-        blocks.append(Group(*(Text(one_line(answer), "bold") for answer in answers)))
-    blocks += _listing("Findings", (("-", finding.message) for finding in run.findings))
-    blocks += _listing("Checks", ((c.outcome, f"{c.threshold} at {c.level}: {c.message}") for c in run.checks))
-    if run.comparison:
-        blocks.append(comparison(run))
-    if problems:
-        said = [("warning", warning) for warning in run.warnings] + ([("error", run.error)] if run.error else [])
-        blocks += _listing("Problems", said)
-    return Group(*[part for block in blocks for part in (Text(), block)][1:])
+    figures, details, timers, verdicts = (
+        outline.figures(run),
+        outline.details(run),
+        outline.timers(run),
+        outline.verdicts(run),
+    )
+    # A terminal shows the end, but the routes' conclusion belongs under their table.
+    blocks = figures + (verdicts + details + timers if run.routes else details + timers + verdicts)
+    blocks += outline.problems(run) if problems else []
+    drawn = (Fitted(block) if isinstance(block, Grid) else _listing(block) for block in blocks)
+    return Group(title(run), *(part for block in drawn for part in (Text(), block)))
+
+
+def as_text(run: Run, problems: bool = True) -> str:
+    """For a pipe: no colour, and no line is wrapped."""
+    text = io.StringIO()
+    Console(file=text, width=10_000, color_system=None).print(render(run, problems))
+    return "".join(f"{line.rstrip()}\n" for line in text.getvalue().splitlines())
 
 
 def title(run: Run) -> Text:
@@ -96,11 +101,12 @@ def _style(column: Column, cell: str) -> str:
     return {"": "dim", "errors": "" if cell == "0" else "red"}.get(column.name, "")
 
 
-def _listing(heading: str, items: Iterable[tuple[str, str]]) -> Iterator[RenderableType]:
+def _listing(listing: Listing) -> RenderableType:
+    if not listing.title:
+        return Group(*(Text(one_line(words), "bold") for _, words in listing.items))
     table = Table.grid(padding=(0, 1))
-    table.add_column(no_wrap=True)
+    table.add_column(overflow="fold", max_width=2 * _LONGEST_WORD)
     table.add_column(overflow="fold")
-    for mark, words in items:
-        table.add_row(Text(mark, _STYLES.get(mark, "dim")), Text(one_line(words)))
-    if table.row_count:
-        yield Group(Text(heading, "bold"), table)
+    for label, words in listing.items:
+        table.add_row(Text(one_line(label) or "-", _STYLES.get(label, "dim")), Text(one_line(words)))
+    return Group(Text(listing.title, "bold"), table)

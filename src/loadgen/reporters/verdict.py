@@ -41,6 +41,14 @@ def cases(run: Run) -> Iterator[Case]:
         yield Case("comparison", name, _OF_CHANGE.get(change.verdict, "passed"), message)
 
 
+def overall(run: Run) -> tuple[str, list[Case]]:
+    """One word, and the cases that keep it from being a pass."""
+    every = list(cases(run))
+    failed, undecided = ([case for case in every if case.outcome == kind] for kind in ("failed", "undecided"))
+    gated = any(case.group in ("checks", "comparison") for case in every)
+    return "Failed" if failed else "Undecided" if undecided else "Passed" if gated else "Measured", failed + undecided
+
+
 def _outcome(run: Run, level: Level) -> Outcome:
     if level.status == "failed":
         return "failed"

@@ -1,12 +1,23 @@
 """The figures and sentences that several reports share. Each report makes them safe for its own medium."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import replace
 
+from loadgen.analysis.parts import mean_batch as mean_batch
+from loadgen.analysis.parts import steps as steps
+from loadgen.analysis.parts import target_of
+from loadgen.measure.intervals import samples_needed
 from loadgen.plan import percentile_key
-from loadgen.result import Change, Comparison, Estimate, Level, Run, ServerFigures, Times
+from loadgen.result import Change, Comparison, Estimate, Level, Model, Run, ServerFigures, Times
 
 UNKNOWN = "-"
-SAMPLES_BEYOND = 10  # What a percentile needs for an interval.
+CHUNKS = "The server counts no tokens, so each chunk stands for one."
+_MEMORY_USE = {
+    "reuse": "Shared memory is registered once, and an application's copies into it and out are not timed.",
+    "copy": "Copying the inputs into shared memory and the outputs out is timed too.",
+    "register": "Allocating, registering, filling, reading and freeing its shared memory is timed too.",
+}
 
 
 def decimals(value: float) -> int:
@@ -23,6 +34,13 @@ def duration(us: float | None) -> str:
         return UNKNOWN
     unit, size = ("s", 1e6) if us >= 999_500 else ("ms", 1e3) if us >= 999.5 else ("us", 1)
     return f"{number(us / size)} {unit}"
+
+
+def size(amount: float | None) -> str:
+    if amount is None:
+        return UNKNOWN
+    unit, scale = ("MB", 1e6) if amount >= 999_500 else ("kB", 1e3)
+    return f"{number(amount / scale)} {unit}" if amount >= 999.5 else f"{amount:.0f} B"
 
 
 def share(value: float) -> str:
@@ -60,11 +78,16 @@ def repeated(run: Run) -> bool:
 
 def transport(run: Run) -> str:
     how, connection = run.plan.transport, run.plan.connection
+    if run.plan.service.kind == "triton_c_api":
+        return "the C API, in process"
     parts = ["HTTP" if connection.protocol == "http" else "gRPC streams" if how.streaming else "gRPC"]
     if any(endpoint.secure for endpoint in connection.endpoints):
         parts.append("TLS")
-    if how.shared_memory != "none":
-        parts.append(f"{'CUDA' if how.shared_memory == 'cuda' else 'system'} shared memory")
+    if run.plan.service.kind == "openai":
+        parts += [run.plan.service.path, *(["streamed"] if run.model.decoupled else [])]
+    elif how.shared_memory != "none":
+        use = "" if how.memory_use == "reuse" else f" ({how.memory_use})"
+        parts.append(f"{'CUDA' if how.shared_memory == 'cuda' else 'system'} shared memory{use}")
     elif connection.protocol == "http":
         formats = {"inputs": how.input_format, "outputs": how.output_format}
         parts += [f"JSON {side}" for side, form in formats.items() if form == "json"]
@@ -75,19 +98,65 @@ def transport(run: Run) -> str:
     return ", ".join(parts)
 
 
+def timer(run: Run) -> str:
+    """What the plan's latency covers."""
+    plan, how = run.plan, run.plan.transport
+    if plan.service.kind == "triton_c_api":
+        start, end, work = "the call into the server", "its last callback", "There is no network."
+    elif how.client == "tritonclient":
+        start, end = "before tritonclient builds a request", "when it has parsed the reply"
+        work = "Each request is built anew from arrays."
+    elif plan.service.kind == "openai":
+        start, end, work = "a request's first byte", "its reply's last", "Making the prompt is not timed."
+    else:
+        start, end = "a request's first byte", "its reply's last"
+        built = "Requests, JSON and all," if how.input_format == "json" and how.shared_memory == "none" else "Requests"
+        work = f"{built} are built beforehand, and decoding replies is not timed."
+    if plan.load.mode not in ("concurrency", "periodic"):
+        start = "when a request is due, even if it is sent late,"
+    memory = "" if how.shared_memory == "none" else f" {_MEMORY_USE[how.memory_use]}"
+    return f"Latency runs from {start} to {end}. {work}{memory}"
+
+
+def timer_of(run: Run, level: Level) -> str:
+    routes = {route.name: route.timer for route in run.routes}
+    return routes.get(level.variant or "") or timer(target_of(run, level.variant))
+
+
 def model(run: Run) -> str:
-    return f"{run.model.name} v{run.model.version}" if run.model.version else run.model.name
+    models = (run.model, *(other for _, other in run.others))
+    return ", ".join(dict.fromkeys(f"{each.name} v{each.version}" if each.version else each.name for each in models))
 
 
 def setting(run: Run) -> list[str]:
+    """What every level shares. Each route has a transport of its own, and each of several models its own data."""
+    kind = run.plan.service.kind
     server = f"{run.environment.server} {run.environment.server_version}".strip()
-    endpoints = ", ".join(map(str, run.plan.connection.endpoints))
-    return [
-        f"{server} at {endpoints}" if server else endpoints,
-        transport(run),
-        *(f"{name}={tensor}" for name, tensor in run.model.inputs.items()),
-        f"batch {run.plan.data.batch_size}",
-    ]
+    server = server or ("OpenAI API" if kind == "openai" else "")
+    targets = [replace(run, plan=plan, model=model) for plan, model in ((run.plan, run.model), *run.others)]
+    endpoints = ", ".join(dict.fromkeys(str(end) for each in targets for end in each.plan.connection.endpoints))
+    parts = [" at ".join(filter(None, (server, "" if kind == "triton_c_api" else endpoints)))]
+    if not run.routes:
+        parts += dict.fromkeys(map(transport, targets))
+    if kind != "openai" and all(each.model.inputs == run.model.inputs for each in targets):
+        parts += [f"{name}={tensor}" for name, tensor in run.model.inputs.items()]
+    if kind != "openai" and len({each.plan.data.batch_size for each in targets}) == 1:
+        parts.append(f"batch {run.plan.data.batch_size}")
+    return list(filter(None, parts))
+
+
+def batcher(model: Model) -> str:
+    """In the words of config.pbtxt."""
+    if model.max_batch_size is None:
+        return "The server does not say how it batches."
+    parts = [f"max_batch_size {model.max_batch_size}"]
+    if model.scheduler == "dynamic":
+        sizes = ", ".join(map(str, model.preferred_batch_sizes))
+        parts.append(f"max_queue_delay_microseconds {model.max_queue_delay_us or 0}")
+        parts.append(f"preferred_batch_size [{sizes}]" if sizes else "no preferred_batch_size")
+    parts += [count(model.instances, "instance")] if model.instances else []
+    kind = {"none": "No dynamic_batching", "ensemble": "An ensemble"}.get(model.scheduler)
+    return f"{kind or f'{model.scheduler}_batching'}: {', '.join(parts)}."
 
 
 def status(level: Level) -> str:
@@ -122,24 +191,8 @@ def samples_lacking(run: Run, level: Level) -> dict[str, int]:
     for percent in run.plan.percentiles:
         key = percentile_key(percent)
         if percent < 100 and key in level.latency_us and level.latency_us[key].low is None:
-            lacking[key] = math.ceil(round(SAMPLES_BEYOND * 100 / (100 - percent), 3)) - level.requests
+            lacking[key] = samples_needed(percent) - level.requests
     return {key: more for key, more in lacking.items() if more > 0}
-
-
-def compute_us(server: ServerFigures | None) -> float | None:
-    if server is None:
-        return None
-    parts = (server.compute_input_us, server.compute_infer_us, server.compute_output_us)
-    known = [part for part in parts if part is not None]
-    return sum(known) if known else None
-
-
-def mean_batch(server: ServerFigures | None) -> float | None:
-    if server is None or server.steps:  # An ensemble runs each request alone; its steps form the batches.
-        return None
-    if executions := sum(server.batch_sizes.values()):
-        return sum(rows * times for rows, times in server.batch_sizes.items()) / executions
-    return server.inferences / server.executions if server.executions else None
 
 
 def batches_formed(server: ServerFigures) -> bool:
@@ -147,19 +200,38 @@ def batches_formed(server: ServerFigures) -> bool:
 
 
 def batch_sizes(server: ServerFigures, most: int) -> str:
-    """The commonest sizes, with their shares of the executions."""
+    """The commonest sizes, with their shares of the executions and the compute time of one."""
     total = sum(server.batch_sizes.values())
     common = sorted(server.batch_sizes.items(), key=lambda item: -item[1])[:most]
-    parts = [f"{rows} ({share(times / total)})" for rows, times in sorted(common) if times]
+    compute = {rows: f", {duration(us)}" for rows, us in server.batch_compute_us.items()}
+    parts = [f"{rows} ({share(times / total)}{compute.get(rows, '')})" for rows, times in sorted(common) if times]
     if others := total - sum(times for _, times in common):
         parts.append(f"others ({share(others / total)})")
     return ", ".join(parts)
 
 
-def steps(server: ServerFigures | None) -> list[ServerFigures]:
-    """Nested ones too, each once."""
-    found = [each for step in (server.steps if server else ()) for each in (step, *steps(step))]
-    return list({(step.model, step.version): step for step in found}.values())
+def copies(level: Level) -> dict[str, str]:
+    times = {"copy in": level.client.copy_in_us, "copy out": level.client.copy_out_us}
+    return {name: duration(us) for name, us in (times | {"register": level.client.register_us}).items()}
+
+
+def detail_lines(level: Level) -> Iterator[str]:
+    """The client's copies, and the figures of streamed responses or of tokens."""
+    if known := [f"{name} {time}" for name, time in copies(level).items() if time != UNKNOWN]:
+        yield f"Shared memory, for each request: {', '.join(known)}"
+    times = {"First response": level.first_response_us, "Gap between responses": level.response_gap_us}
+    if tokens := level.tokens:
+        counts = {"prompt": tokens.prompt, "output": tokens.output or None}
+        parts = [f"{amount:,} {kind}" for kind, amount in counts.items() if amount is not None]
+        parts += [f"{number(tokens.output_per_s)} a second in total"] if tokens.output else []
+        parts += [f"{number(tokens.output_per_s_per_user)} for each user"] if tokens.output_per_s_per_user else []
+        yield f"Tokens: {', '.join(parts)}" + (f". {CHUNKS}" if tokens.source == "chunks" else "")
+        times = {
+            "Time to first token": level.first_response_us,
+            "Time per output token": tokens.time_per_token_us,
+            "Gap between chunks": level.response_gap_us,
+        }
+    yield from (f"{name}: {spread(each)}" for name, each in times.items() if each)
 
 
 def answers(run: Run) -> list[str]:
