@@ -114,7 +114,7 @@ class Sequences:
 class Threshold:
     """Such as p99<30ms. The limit is in microseconds, inferences a second, or a share of all requests."""
 
-    figure: Literal["latency", "first_response", "throughput", "errors"]
+    figure: Literal["latency", "first_response", "response_gap", "time_per_token", "throughput", "tokens", "errors"]
     statistic: str | None  # Of a time: "mean", or a percentile's key.
     operator: Literal["<", "<=", ">", ">="]
     limit: float

@@ -14,8 +14,24 @@ SETTLED = ("stable", "counted")
 def estimate(level: Level, figure: str, statistic: str | None) -> Estimate | None:
     if figure == "throughput":
         return level.throughput
-    times = level.first_response_us if figure == "first_response" else level.latency_us
+    if figure == "tokens":
+        return _token_rate(level)
+    times = {
+        "first_response": level.first_response_us,
+        "response_gap": level.response_gap_us,
+        "time_per_token": level.tokens.time_per_token_us if level.tokens else None,
+    }.get(figure, level.latency_us)
     return (times or {}).get(statistic or "")
+
+
+def _token_rate(level: Level) -> Estimate | None:
+    """With the throughput's interval, in proportion."""
+    if level.tokens is None:
+        return None
+    rate, requests = level.tokens.output_per_s, level.throughput
+    if not requests.value or requests.low is None or requests.high is None:
+        return Estimate(rate)
+    return Estimate(rate, rate * requests.low / requests.value, rate * requests.high / requests.value)
 
 
 def samples_for(statistic: str | None) -> int:
@@ -63,7 +79,10 @@ def name(threshold: Threshold) -> str:
     return {
         "latency": f"{threshold.statistic} latency",
         "first_response": f"{threshold.statistic} time to the first response",
+        "response_gap": f"{threshold.statistic} gap between responses",
+        "time_per_token": f"{threshold.statistic} time per output token",
         "throughput": "throughput",
+        "tokens": "the token throughput",
         "errors": "the error rate",
     }[threshold.figure]
 
@@ -72,8 +91,8 @@ def show(figure: str, value: float) -> str:
     """A value in a threshold's units, in those that people read."""
     if figure == "errors":
         return f"{number(100 * value)}%"
-    if figure == "throughput":
-        return f"{number(value)} infer/s"
+    if figure in ("throughput", "tokens"):
+        return f"{number(value)} {'tokens' if figure == 'tokens' else 'infer'}/s"
     unit, scale = ("s", 1e6) if value >= 1e6 else ("ms", 1e3) if value >= 1e3 else ("us", 1)
     return f"{number(value / scale)} {unit}"
 

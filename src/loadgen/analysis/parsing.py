@@ -10,7 +10,14 @@ from loadgen.plan import Threshold, percentile_key
 
 _NUMBER = r"(?:[0-9]{1,15}(?:\.[0-9]{0,15})?|\.[0-9]{1,15})(?:e[-+]?[0-9]{1,2})?"
 _THRESHOLD = re.compile(rf"([^<>=]+?) ?(< ?=?|> ?=?|==?) ?({_NUMBER}) ?([a-z%/]*)")
-_TIME = re.compile(rf"(?:(ttft|first[ _-]response|latency) ?[._ ] ?)?(mean|avg|average|median|p ?{_NUMBER})")
+_FIGURES: dict[str | None, Any] = {
+    **dict.fromkeys((None, "latency"), "latency"),
+    **dict.fromkeys(("ttft", "first_response"), "first_response"),
+    **dict.fromkeys(("itl", "response_gap"), "response_gap"),
+    **dict.fromkeys(("tpot", "time_per_token"), "time_per_token"),
+}
+_NAMES = "|".join(filter(None, _FIGURES)).replace("_", "[ _-]")
+_TIME = re.compile(rf"(?:({_NAMES}) ?[._ ] ?)?(mean|avg|average|median|p ?{_NUMBER})")
 _MICROSECONDS = {"us": 1, "usec": 1, "ms": 1000, "msec": 1000, "s": 10**6, "sec": 10**6}
 _PER_SECOND = ("", "/s", "/sec", "infer/s", "infer/sec")
 _SYMBOLS = str.maketrans({"\N{GREEK SMALL LETTER MU}": "u", "≤": "<=", "≥": ">="})
@@ -44,13 +51,17 @@ def parse_threshold(text: str) -> Threshold:
         if unit not in _PER_SECOND:
             raise LoadgenError(f"{text!r}: throughput is in inferences a second, such as 'throughput>=500'.")
         return Threshold("throughput", None, operator, float(amount), typed)
+    if name in ("tokens", "tokens/s"):
+        if unit.removeprefix("tokens") not in ("", "/s", "/sec"):
+            raise LoadgenError(f"{text!r}: tokens are output tokens a second, such as 'tokens>=2000'.")
+        return Threshold("tokens", None, operator, float(amount), typed)
     if not (time := _TIME.fullmatch(name)):
         raise nonsense
     if unit not in _MICROSECONDS:
         problem = f"has the unknown unit {unit!r}" if unit else "has no unit"
         raise LoadgenError(f"{text!r} {problem}. Use us, ms or s, such as '{name}{operator}{amount:f}ms'.")
     statistic, limit = _statistic(time[2], text), float(amount * _MICROSECONDS[unit])
-    return Threshold("latency" if time[1] in (None, "latency") else "first_response", statistic, operator, limit, typed)
+    return Threshold(_FIGURES[time[1] and re.sub("[ -]", "_", time[1])], statistic, operator, limit, typed)
 
 
 def parse_share(text: str) -> float:

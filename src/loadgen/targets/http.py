@@ -1,9 +1,10 @@
-"""Our own HTTP sender: one keep-alive connection for each slot."""
+"""Our own HTTP senders: one keep-alive connection for each slot. KServe's is here, and OpenAI's builds on the same."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic_ns
+from typing import Generic, TypeVar
 
 from loadgen.errors import Failure
 from loadgen.targets.http_messages import Messages, decode, refusal
@@ -16,31 +17,89 @@ from loadgen.wire.link import DialError, Link
 _DIALS_AT_ONCE = 64  # Far below any listen backlog.
 
 
-class _Slot:
-    def __init__(self, sender: "HttpSender", number: int) -> None:
+class Slot:
+    """A connection, dialed whenever it is needed. A subclass says what a reply means."""
+
+    on_piece: Callable[[Buffer, int], None] | None = None
+
+    def __init__(self, sender: WiredSender, number: int) -> None:
         self._sender, self._number, self._wire = sender, number, sender.wire
-        self.outputs = sender.messages.outputs(number)
-        self.link: Link[Http1] | None = None
-        self.dialing: asyncio.Task[None] | None = None
-        self.request = -1  # The one whose frame can be sent again as it is.
-        self.parts: Sequence[Buffer] = ()
-        self.size = 0
-        self.keep = False
+        self._link: Link[Http1] | None = None
+        self._dialing: asyncio.Task[None] | None = None
 
     async def connect(self) -> Link[Http1]:
-        if self.link is None or self.link.framing.spent:
-            self.link = await self._wire.dial(Http1(self))
-        return self.link
+        if self._link is None or self._link.framing.spent:
+            self._link = await self._wire.dial(Http1(self, self.on_piece))
+        return self._link
 
-    async def connect_and_send(self) -> None:
+    def write(self, parts: Sequence[Buffer], size: int, keep: bool) -> None:
+        link = self._link
+        if link is None or link.framing.spent:
+            self._dialing = self._wire.in_background(self._connect_and_write(parts, size, keep))
+        else:
+            link.framing.request(parts, size, keep)
+            self._wire.unflushed.add(link)
+
+    async def _connect_and_write(self, parts: Sequence[Buffer], size: int, keep: bool) -> None:
         try:
             link = await self.connect()
         except DialError as error:
             self.on_failure(error.failure, monotonic_ns())
         else:
-            link.framing.request(self.parts, self.size, self.keep)
+            link.framing.request(parts, size, keep)
             self._wire.unflushed.add(link)
         self._wire.flush()
+
+    def cancel(self) -> None:
+        if self._dialing is not None:
+            self._dialing.cancel()
+        if self._link is not None:
+            self._link.framing.abandon()
+            self._link.close()
+
+    def on_reply(self, head: Head, body: bytes, first_ns: int, at_ns: int) -> None:
+        raise NotImplementedError
+
+    def on_failure(self, failure: Failure, at_ns: int) -> None:
+        self._sender.sink.done(self._number, at_ns, failure)
+
+
+S = TypeVar("S", bound=Slot)
+
+
+class SlottedSender(WiredSender, Generic[S]):
+    def __init__(self, job: Job, path: str, make_slot: Callable[[int], S]) -> None:
+        super().__init__(job)
+        self.url = f"{'https' if job.endpoint.secure else 'http'}://{job.endpoint.authority}{path}"
+        self._make_slot = make_slot
+        self._slots: list[S] = []
+
+    async def open(self, slots: int, busy: int, sink: Sink) -> Failure | None:
+        self.sink = sink
+        self._slots += map(self._make_slot, range(len(self._slots), slots))
+        try:
+            for first in range(0, busy, _DIALS_AT_ONCE):
+                await asyncio.gather(
+                    *(slot.connect() for slot in self._slots[first : min(busy, first + _DIALS_AT_ONCE)])
+                )
+        except DialError as error:
+            return error.failure
+        return None
+
+    def cancel(self, slot: int) -> None:
+        self._slots[slot].cancel()
+
+
+class _KServeSlot(Slot):
+    _sender: "HttpSender"
+
+    def __init__(self, sender: "HttpSender", number: int) -> None:
+        super().__init__(sender, number)
+        self.outputs = sender.messages.outputs(number)
+        self.request = -1  # The one whose frame can be sent again as it is.
+        self.parts: Sequence[Buffer] = ()
+        self.size = 0
+        self.keep = False
 
     def on_reply(self, head: Head, body: bytes, first_ns: int, at_ns: int) -> None:
         self._wire.recv_ns += at_ns - first_ns
@@ -53,28 +112,11 @@ class _Slot:
         else:
             self._sender.sink.done(self._number, at_ns, None)
 
-    def on_failure(self, failure: Failure, at_ns: int) -> None:
-        self._sender.sink.done(self._number, at_ns, failure)
 
-
-class HttpSender(WiredSender):
+class HttpSender(SlottedSender[_KServeSlot]):
     def __init__(self, job: Job) -> None:
-        super().__init__(job)
         self.messages = Messages(job)
-        self.url = f"{'https' if job.endpoint.secure else 'http'}://{job.endpoint.authority}{self.messages.path}"
-        self._slots: list[_Slot] = []
-
-    async def open(self, slots: int, busy: int, sink: Sink) -> Failure | None:
-        self.sink = sink
-        self._slots += [_Slot(self, number) for number in range(len(self._slots), slots)]
-        try:
-            for first in range(0, busy, _DIALS_AT_ONCE):
-                await asyncio.gather(
-                    *(slot.connect() for slot in self._slots[first : min(busy, first + _DIALS_AT_ONCE)])
-                )
-        except DialError as error:
-            return error.failure
-        return None
+        super().__init__(job, self.messages.path, partial(_KServeSlot, self))
 
     def send(self, slot: int, request: int, step: SequenceStep | None) -> None:
         state = self._slots[slot]
@@ -82,17 +124,4 @@ class HttpSender(WiredSender):
             state.parts, state.size = self.messages.frame(request, state.outputs, step)
             state.request = request if step is None and not self.messages.varies else -1
         state.keep = keep = self.reading
-        link = state.link
-        if link is None or link.framing.spent:
-            state.dialing = self.wire.in_background(state.connect_and_send())
-        else:
-            link.framing.request(state.parts, state.size, keep)
-            self.wire.unflushed.add(link)
-
-    def cancel(self, slot: int) -> None:
-        state = self._slots[slot]
-        if state.dialing is not None:
-            state.dialing.cancel()
-        if state.link is not None:
-            state.link.framing.abandon()
-            state.link.close()
+        state.write(state.parts, state.size, keep)

@@ -1,0 +1,235 @@
+"""Request bodies for a language model, from files or with generated prompts. See docs/language-models.md."""
+
+import json
+import os
+import re
+import reprlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from loadgen.errors import LoadgenError
+from loadgen.inputs import limits
+from loadgen.inputs.files import read_bytes
+from loadgen.inputs.workload import Request, Tensor, Workload
+from loadgen.plan import Plan, Service
+
+PLACEHOLDER = "(generated)"  # Ends the text of a generated body, until the sender puts a new prompt there.
+
+_FIELDS = {"chat/completions": "messages", "completions": "prompt", "embeddings": "input"}
+_PROMPT_KEYS = ("prompt", "text", "input")
+_FORM = 'Expected "a prompt", {"prompt": "..."} or a request body on each line, or {"data": [{"payload": [BODY]}]}.'
+_TURNS, _MOST_TOKENS = 4, 128  # Of generated chats and replies. With the default prompts they fit a context of 2,048.
+_UNIQUE_TOKENS = 5
+_VALUE = re.compile(r"\S")
+
+# Common enough to be one token each, with the space. Their equal length lets a random byte pick one in a single step.
+_WORDS = np.frombuffer(
+    b" able acid area army away baby back ball band bank base bear beat bell best bird blue boat body bone book born"
+    b" both busy call calm camp card care case cash cell city club coal code cold come cook cool copy core cost crop"
+    b" dark data date deal deep desk diet door down draw drop dust duty each earn east easy edge even ever face fact"
+    b" fair fall farm fast fear feed feel file fill film find fine fire firm fish five flat flow food foot form four"
+    b" free from fuel full fund gain game gift girl give goal gold good grow hair half hall hand hard have head hear"
+    b" heat help here high hill hold hole home hope host hour huge idea into iron item join jump just keep kind king"
+    b" know lack lake land last late lead leaf left less life lift like line link list live load long look loss love"
+    b" main make many mark mass meal mean meet milk mind more most move much must name near neck need news next nice"
+    b" nose note once only open over page pair park part pass past path pick plan play pool poor port post pull push"
+    b" race rain rare rate read real rest rice rich ride ring rise risk road rock role roof room root rule safe salt"
+    b" same sand save seat seed sell send ship shop show side sign site size skin slow snow soft soil song soon star"
+    b" stay step take talk task team tell test time town tree turn wall warm",
+    "S5",
+)
+
+
+def random_prompt(tokens: int) -> bytes:
+    """Not from the plan's seed: the server's cache remembers other workers, and the run before."""
+    return _WORDS.take(np.frombuffer(os.urandom(tokens), np.uint8)).tobytes()[1:]
+
+
+def text_tensor(name: str, text: bytes) -> Tensor:
+    return Tensor(name, "BYTES", (1,), (len(text).to_bytes(4, "little") + text,))
+
+
+def prompt_field(service: Service) -> str:
+    """Where this endpoint's bodies hold their text."""
+    for ending, field in _FIELDS.items():
+        if service.path.partition("?")[0].endswith(ending):
+            return field
+    raise LoadgenError(
+        f"--endpoint {service.path!r} is of no kind that loadgen can read.\n"
+        "Give a path such as v1/chat/completions, v1/completions or v1/embeddings."
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class _Entry:
+    request: Request
+    model: str
+    streamed: bool
+    session: str | None
+
+
+def build_prompts(plan: Plan) -> tuple[Workload, bool]:
+    """Also whether the replies are streamed."""
+    service, files, field = plan.service, plan.data.files, prompt_field(plan.service)
+    if service.sessions and field != "messages":
+        raise LoadgenError(f"--session-concurrency holds chats, which {service.path} does not.\nLeave out --endpoint.")
+    if files:
+        entries = [_entry(origin, value, plan, field) for name in files for origin, value in _read(Path(name))]
+    else:
+        body = {"prompt": PLACEHOLDER} | ({} if field == "input" else {"max_tokens": _MOST_TOKENS})
+        entries = [_entry("", body | {"session_id": 0}, plan, field)] * (_TURNS if service.sessions else 1)
+    if odd := next((entry for entry in entries if entry.streamed != entries[0].streamed), None):
+        raise LoadgenError(
+            f'only one of {entries[0].request.origin} and {odd.request.origin} has "stream": true.\n'
+            "Make them agree, or stream all with --streaming."
+        )
+    groups = _chats(entries) if service.sessions else [[replace(entry.request, pause_ms=0) for entry in entries]]
+    if plan.load.mode == "schedule":
+        if untimed := next((request for request in groups[0] if request.at_ms is None), None):
+            raise LoadgenError(
+                f'{untimed.origin} has no "timestamp", which --fixed-schedule needs.\n'
+                'Give each request its milliseconds from the start: "timestamp": 250'
+            )
+        groups[0].sort(key=lambda request: request.at_ms or 0)
+    requests = tuple(request for group in groups for request in group)
+    streams = tuple(range(*ends) for ends in pairwise([0, *accumulate(map(len, groups))]))
+    warnings = tuple(_warnings(plan, field, entries))
+    return Workload(requests, streams, len(groups[0]) if files else None, warnings), entries[0].streamed
+
+
+def _chats(entries: list[_Entry]) -> list[list[Request]]:
+    chats: dict[str, list[Request]] = {}
+    for entry in entries:
+        if entry.session is None:
+            raise LoadgenError(
+                f'{entry.request.origin} has no "session_id", which --session-concurrency needs.\n'
+                "Give the turns of each chat the same one."
+            )
+        chats.setdefault(entry.session, []).append(entry.request)
+    return [[*turns[:-1], replace(turns[-1], pause_ms=0)] for turns in chats.values()]  # No turn follows the last.
+
+
+def _warnings(plan: Plan, field: str, entries: list[_Entry]) -> Iterator[str]:
+    service, files = plan.service, plan.data.files
+    if field == "input" and (plan.transport.streaming or service.output_tokens):
+        yield "--streaming and --output-tokens have no effect on embeddings"
+    if files and service.prompt_tokens != Service.prompt_tokens:
+        yield "--prompt-tokens has no effect with prompts from a file"
+    if not files and service.prompt_tokens < _UNIQUE_TOKENS:
+        yield f"prompts of fewer than {_UNIQUE_TOKENS} tokens may repeat, and be answered from a cache"
+    if plan.data.generated == "zero":
+        yield "--input-data zero has no effect with an OpenAI endpoint"
+    if other := next((entry for entry in entries if entry.model != plan.model), None):
+        yield f"{other.request.origin} names the model {reprlib.repr(other.model)}, which is sent in place of -m"
+    if files and not service.sessions and any(each.session is not None or each.request.pause_ms for each in entries):
+        yield '"session_id" and "delay" have no effect without --session-concurrency'
+    if plan.load.mode != "schedule" and any(entry.request.at_ms is not None for entry in entries):
+        yield '"timestamp" has no effect without --fixed-schedule'
+
+
+def _read(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each request that the file holds, and where it is."""
+    count = 0
+    for line, value in _json_values(path):
+        steps = value["data"] if isinstance(value, dict) and "data" in value else value
+        listed = isinstance(steps, list)
+        if steps is not value and not listed:
+            raise LoadgenError(f'{path}, line {line}: "data" is {reprlib.repr(steps)}, which is no list.\n{_FORM}')
+        count += len(steps) if listed else 1
+        if count > limits.STEPS:
+            raise LoadgenError(f"{path} is over the limit of {limits.STEPS:,} requests. Give fewer.")
+        if listed and count > len(steps):  # A line that is a list may as well be one request's messages, or inputs.
+            raise LoadgenError(f"{path}, line {line} is a list of requests, but others come before it.\n{_FORM}")
+        if listed:
+            yield from ((f"{path}, step {number}", step) for number, step in enumerate(steps, 1))
+        else:
+            yield f"{path}, line {line}", value
+    if not count:
+        raise LoadgenError(f"{path} holds no requests.\n{_FORM}")
+
+
+def _json_values(path: Path) -> Iterator[tuple[int, Any]]:
+    """Each with the line that it starts on. JSON Lines has many, and a JSON file one."""
+    try:
+        text = read_bytes(path, limits.FILE_BYTES).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise LoadgenError(f"{path} is not UTF-8 text. Save it with that encoding.") from None
+    if len(text) > limits.JSON_VALUES and sum(map(text.count, ",[{")) > limits.JSON_VALUES:
+        raise LoadgenError(f"{path} is over the limit of {limits.JSON_VALUES:,} values. Give fewer requests.")
+    decode, line, start, end = json.JSONDecoder().raw_decode, 1, 0, 0
+    while found := _VALUE.search(text, end):
+        line, start = line + text.count("\n", start, found.start()), found.start()
+        try:
+            value, end = decode(text, start)
+        except RecursionError:
+            raise LoadgenError(f"{path}, line {line} nests too deeply to be a request.") from None
+        except ValueError as error:
+            raise LoadgenError(f"{path} is not valid JSON: {error}.\n{_FORM}") from None
+        yield line, value
+
+
+def _entry(origin: str, value: Any, plan: Plan, field: str) -> _Entry:
+    step = {"prompt": value} if isinstance(value, str) else value
+    if not isinstance(step, dict):
+        raise LoadgenError(f"{origin} is {reprlib.repr(value)}.\n{_FORM}")
+    at_ms, pause_ms = (_milliseconds(origin, key, step.pop(key, None)) for key in ("timestamp", "delay"))
+    session = _only(step.pop("session_id", None))
+    body = _only(step.get("payload", step))
+    if not isinstance(body, dict):
+        raise LoadgenError(f'{origin}: "payload" is {reprlib.repr(body)}, expected one request body.\n{_FORM}')
+    body = _complete(origin, body, plan, field)
+    try:
+        text = json.dumps(body, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
+    except (ValueError, RecursionError) as error:
+        raise LoadgenError(f"{origin or '-m'} cannot be sent as JSON: {error}.") from None
+    request = Request((text_tensor("payload", text),), origin=origin, at_ms=at_ms, pause_ms=pause_ms or 0)
+    return _Entry(request, str(body["model"]), bool(body.get("stream")), None if session is None else str(session))
+
+
+def _only(value: Any) -> Any:
+    """perf_analyzer's files put each value in a list."""
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+def _milliseconds(origin: str, key: str, given: Any) -> float | None:
+    if (time := _only(given)) is None:
+        return None
+    if type(time) not in (int, float) or not 0 <= time <= limits.TIMESTAMP_MS:
+        raise LoadgenError(
+            f'{origin}: "{key}" is {reprlib.repr(given)}, expected milliseconds from 0 to {limits.TIMESTAMP_MS:,}.'
+        )
+    return float(time)
+
+
+def _complete(origin: str, given: dict[str, Any], plan: Plan, field: str) -> dict[str, Any]:
+    """The body with what the flags add, and with its text last."""
+    body = {"model": plan.model} | given
+    key = next((key for key in (field, *_PROMPT_KEYS) if key in body), None)
+    if key is None:
+        raise LoadgenError(
+            f'{origin} has no "{field}", which {plan.service.path} needs, but {reprlib.repr(list(given))}.\n{_FORM}'
+        )
+    text = body.pop(key)
+    kinds = list if key == "messages" else str if field == "messages" else (str, list)
+    if not text or not isinstance(text, kinds):
+        expected = "a list of messages" if key == "messages" else "some text"
+        raise LoadgenError(f'{origin}: "{key}" is {reprlib.repr(text)}, expected {expected}.')
+    if field == "input":
+        body.pop("stream", None)
+        return body | {field: text}
+    if tokens := plan.service.output_tokens:
+        body["max_completion_tokens" if "max_completion_tokens" in body else "max_tokens"] = tokens
+        body.setdefault("ignore_eos", True)
+    if plan.transport.streaming:
+        body["stream"] = True
+    options = body.get("stream_options") or {}
+    if not isinstance(body.get("stream"), bool | None) or not isinstance(options, dict):
+        raise LoadgenError(f'{origin}: "stream" must be true or false, with no quotes, and "stream_options" an object.')
+    if body.get("stream"):
+        body["stream_options"] = {"include_usage": True} | options
+    return body | {field: [{"role": "user", "content": text}] if field == "messages" != key else text}

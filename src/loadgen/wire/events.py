@@ -1,0 +1,58 @@
+"""Server-sent events (the HTML standard, section 9.2): bytes in, whole events out.
+
+Rules:
+- The stream may be cut anywhere. Data stays bytes, so a cut inside a character does no harm.
+- An event that lacks its blank line is not given. Comments, `id` and `retry` are skipped.
+- Beyond the standard, `error: TEXT` is an event named "error", as older releases of llama.cpp send it.
+"""
+
+from codecs import BOM_UTF8
+from typing import NamedTuple
+
+from loadgen.wire.framing import Buffer, ProtocolError
+
+MAX_EVENT_BYTES = 16 << 20
+
+
+class Event(NamedTuple):
+    name: bytes  # Empty unless the server gave one.
+    data: bytes
+
+
+class Events:
+    def __init__(self) -> None:
+        self._line = bytearray()  # The start of one whose end has not arrived.
+        self._first_line = True
+        self._after_return = False  # A line feed that comes next belongs to the line before.
+        self._name = b""
+        self._data = bytearray()
+
+    def feed(self, piece: Buffer) -> list[Event]:
+        """Raises ProtocolError."""
+        if not piece:
+            return []
+        text = bytes(piece[1:] if self._after_return and piece[:1] == b"\n" else piece)
+        self._after_return = text.endswith(b"\r")
+        lines = text.splitlines()
+        rest = lines.pop() if lines and text[-1] not in b"\r\n" else b""
+        if lines and self._line:
+            lines[0], self._line = bytes(self._line) + lines[0], bytearray()
+        if lines and self._first_line:
+            lines[0], self._first_line = lines[0].removeprefix(BOM_UTF8), False
+        self._line += rest
+        events = []
+        for line in lines:
+            field, _, value = line.partition(b":")
+            if not line:
+                if self._data:
+                    events.append(Event(self._name, bytes(self._data[:-1])))
+                self._name, self._data = b"", bytearray()
+            elif field == b"event":
+                self._name = value.removeprefix(b" ")
+            elif field in (b"data", b"error"):
+                self._data += value.removeprefix(b" ") + b"\n"
+                if field == b"error":
+                    self._name = field
+        if len(self._line) + len(self._data) > MAX_EVENT_BYTES:
+            raise ProtocolError(f"an event of more than {MAX_EVENT_BYTES} bytes")
+        return events
