@@ -34,14 +34,14 @@ class Reader:
         if isinstance(outcome, Failure):
             return outcome
         request, step = send
-        if responses and (self._validates or self._checks_first):
-            failure = self._inspector.look(request, responses[0][1])
+        if self._validates or (responses and self._checks_first):
+            failure = self._inspector.look(request, responses[0][1] if responses else list)
             if self._checks_first:
                 self._checks_first = False
                 self._switch()
                 self.broken = failure if failure and failure.cause == BAD_REPLY else None
             if failure is not None:
                 return failure
-        if self._spool is not None and responses:
+        if self._spool is not None:
             write_row(self._spool, Row(request, step.id if step else None, sent_ns, responses))
         return None

@@ -121,7 +121,10 @@ class _CudaRegion:
                 handle = replace(handle, ipc=ipc)
                 _created[handle.name] = self
         except runtime.CUDARuntimeError as error:
-            raise LoadgenError(f"cannot get {handle.size:,} bytes on GPU {handle.device}: {error}") from None
+            raise LoadgenError(
+                f"cannot get {handle.size:,} bytes of shared memory on GPU {handle.device} ({error}).\n"
+                "Check its free memory with nvidia-smi, or lower -b or the concurrency."
+            ) from None
         self.handle = handle
 
     def write(self, offset: int, data: bytes) -> None:
@@ -138,8 +141,10 @@ class _CudaRegion:
         """The driver frees it with the process."""
 
     def close(self) -> None:
-        _created.pop(self.handle.name, None)
-        self._runtime.free(self._pointer)
+        if _created.pop(self.handle.name, None) is None:
+            self._runtime.ipcCloseMemHandle(self._pointer)
+        else:
+            self._runtime.free(self._pointer)
 
 
 def _cuda(device: int) -> Any:

@@ -1,7 +1,8 @@
 """perf_analyzer's --profile-export-file: every request with its tensors. It is written as it is made, never held."""
 
 import math
-import secrets
+import shutil
+import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -22,15 +23,14 @@ _encode = msgspec.json.encode  # It writes NaN and infinity as null, which keeps
 
 
 class ProfileExport:
-    """The file appears under its name only when it is whole."""
+    """It grows in a file with no name, so that even a killed run leaves no part of it behind."""
 
     def __init__(self, path: Path) -> None:
         if path.exists() or path.is_symlink():
             raise LoadgenError(f"--profile-export-file {path} already exists.\nRemove it, or choose another name.")
         self._path, self._levels = path, 0
-        self._partial = path.with_name(f".loadgen-{secrets.token_hex(6)}.tmp")
         with self._errors():
-            self._file = self._partial.open("xb")
+            self._file = tempfile.TemporaryFile(dir=path.parent)  # noqa: SIM115
             self._file.write(b'{"experiments":[')
 
     @contextmanager
@@ -66,12 +66,20 @@ class ProfileExport:
             if self._levels:
                 with self._errors():
                     self._file.write(b'],"version":"0.0.0","service_kind":"triton","endpoint":""}')
-                    self._file.close()
-                    self._partial.replace(self._path)
+                    self._publish()
         finally:
             with suppress(OSError):
                 self._file.close()
-            self._partial.unlink(missing_ok=True)
+
+    def _publish(self) -> None:
+        self._file.seek(0)
+        target = self._path.open("xb")
+        try:
+            with target:
+                shutil.copyfileobj(self._file, target)
+        except OSError:
+            self._path.unlink()
+            raise
 
 
 def _load(run: Run, level: Level) -> bytes:

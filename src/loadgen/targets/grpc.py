@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from tritonclient.grpc.service_pb2 import ModelStreamInferResponse
 
 from loadgen.errors import BAD_REPLY, CONNECTION, REFUSED, Failure
-from loadgen.targets.grpc_messages import Messages, decode, id_field, outputs_of
+from loadgen.targets.grpc_messages import Messages, decode, decode_streamed, id_field
 from loadgen.targets.sending import Job, SequenceStep, Sink
 from loadgen.targets.wired import WiredSender
 from loadgen.wire.channel import Call, Channel
@@ -118,7 +118,7 @@ class _Stream(Call):
         if response.id != self.request_id and response.id:
             return
         flag = response.parameters.get("triton_final_response")
-        reply = partial(outputs_of, response) if self.reading else None
+        reply = partial(decode_streamed, message) if self.reading else None
         sender = self._sender
         if envelope.error_message:
             self.failure = self.failure or Failure(REFUSED, envelope.error_message)

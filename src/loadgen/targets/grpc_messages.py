@@ -1,12 +1,13 @@
 """KServe's gRPC messages. Protobuf merges what is concatenated, so a request is a prebuilt body and a short suffix."""
 
+import struct
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
+from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse, ModelStreamInferResponse
 
 from loadgen.inputs.tensors import DTYPES, from_array
 from loadgen.inputs.workload import Request, Tensor
@@ -20,6 +21,8 @@ _ID, _RAW_INPUT = b"\x1a", b"\x3a"  # Fields 3 and 7, length-delimited.
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 _CONTENT_FIELDS = {"BOOL": "bool", "INT64": "int64", "UINT64": "uint64", "FP32": "fp32", "FP64": "fp64"}
 _GZIP_WINDOW, _ZLIB_WINDOW = 31, 15
+_STORED_BLOCK = struct.Struct("<?HH")  # Whether it is the last, its length, and the length's complement.
+_MOST_STORED = 0xFFFF
 
 
 class Messages:
@@ -73,7 +76,7 @@ def id_field(request_id: str) -> bytes:
 
 
 class _Packed:
-    """A body compressed once. Each suffix follows it as a last, stored block (RFC 1951 section 3.2.4)."""
+    """A body compressed once. Each suffix follows it in stored blocks (RFC 1951 section 3.2.4)."""
 
     def __init__(self, body: list[Buffer], gzip: bool) -> None:
         whole = b"".join(body)
@@ -83,8 +86,10 @@ class _Packed:
         self._checksum = zlib.crc32(whole) if gzip else zlib.adler32(whole)
 
     def frame(self, suffix: bytes) -> tuple[Sequence[Buffer], int]:
-        length = len(suffix)
-        end = b"\x01" + length.to_bytes(2, "little") + (length ^ 0xFFFF).to_bytes(2, "little") + suffix
+        length, end = len(suffix), b""
+        for start in range(0, length + 1, _MOST_STORED):
+            block = suffix[start : start + _MOST_STORED]
+            end += _STORED_BLOCK.pack(len(block) < _MOST_STORED, len(block), len(block) ^ 0xFFFF) + block
         if self._gzip:
             end += zlib.crc32(suffix, self._checksum).to_bytes(4, "little")
             end += (self._size + length).to_bytes(4, "little")
@@ -99,6 +104,11 @@ def decode(message: bytes) -> list[Tensor]:
         return outputs_of(ModelInferResponse.FromString(message))
     except DecodeError:
         raise ValueError("it is not a ModelInferResponse") from None
+
+
+def decode_streamed(message: bytes) -> list[Tensor]:
+    """For a message that has been parsed once. Its bytes are what is kept, since protobuf's objects do not pickle."""
+    return outputs_of(ModelStreamInferResponse.FromString(message).infer_response)
 
 
 def outputs_of(response: Any) -> list[Tensor]:
@@ -116,8 +126,10 @@ def _typed(output: Any) -> tuple[bytes, ...]:
         return ()
     kind = _CONTENT_FIELDS.get(datatype, datatype.lower().rstrip("0123456789"))
     values = list(getattr(output.contents, f"{kind}_contents", ()))
-    array = np.array(values, object) if datatype == "BYTES" else np.array(values).astype(DTYPES[datatype])
-    return from_array(output.name, datatype, array).chunks
+    try:
+        return from_array(output.name, datatype, np.array(values, DTYPES[datatype])).chunks
+    except OverflowError:
+        raise ValueError(f"output {output.name!r} holds a value that is no {datatype}") from None
 
 
 def _set(parameters: Any, values: Mapping[str, Parameter]) -> None:

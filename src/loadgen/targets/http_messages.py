@@ -59,7 +59,7 @@ class Messages:
             if tensor.place is not None:
                 described[-1]["parameters"] = place_parameters(tensor.place)
             elif self._as_json:
-                described[-1]["data"] = _values(tensor)
+                described[-1]["data"] = json_values(tensor)
             else:
                 described[-1]["parameters"] = {"binary_data_size": tensor.size}
                 binary += tensor.chunks
@@ -111,7 +111,7 @@ class Messages:
         return _dumps(np.frombuffer(tail, DTYPES[datatype]).tolist())[1:].encode() + b"}]"
 
 
-def _values(tensor: Tensor) -> list[Any]:
+def json_values(tensor: Tensor) -> list[Any]:
     values: list[Any] = to_array(tensor).ravel().tolist()
     try:
         return [value.decode() for value in values] if tensor.datatype == "BYTES" else values
@@ -126,12 +126,16 @@ def decode(body: bytes, json_size: bytes | None) -> list[Tensor]:
     """Outputs that went to shared memory come with no data."""
     try:
         position = len(body) if json_size is None else int(json_size)
+        if not 0 <= position <= len(body):
+            raise ValueError
         tensors = []
         for output in json.loads(body[:position])["outputs"]:
             name, datatype = str(output["name"]), str(output["datatype"])
             size = (output.get("parameters") or {}).get("binary_data_size")
             chunks: tuple[bytes, ...] = ()
             if size is not None:
+                if not 0 <= size <= len(body) - position:
+                    raise ValueError
                 chunks, position = (body[position : position + size],), position + size
             elif output.get("data") is not None:
                 chunks = _raw(name, datatype, output["data"])
@@ -142,7 +146,8 @@ def decode(body: bytes, json_size: bytes | None) -> list[Tensor]:
 
 
 def _raw(name: str, datatype: str, data: Any) -> tuple[bytes, ...]:
-    array = np.array(data, DTYPES[datatype]).ravel()
+    with np.errstate(over="ignore"):
+        array = np.array(data, DTYPES[datatype]).ravel()
     if datatype == "BYTES":
         array[:] = [(value if isinstance(value, str) else _dumps(value)).encode() for value in array]
     return from_array(name, datatype, array).chunks

@@ -8,16 +8,30 @@ from itertools import count
 from time import monotonic_ns
 from typing import Any
 
-from loadgen.errors import REFUSED, Failure
+from loadgen.errors import CONNECTION, REFUSED, Failure
 from loadgen.inputs.tensors import from_array, to_array
 from loadgen.inputs.workload import Tensor
-from loadgen.targets.sdk_clients import async_client, call_headers, failure_of, grpc_options
-from loadgen.targets.sending import Job, SequenceStep, Sink
+from loadgen.targets import http_messages
+from loadgen.targets.sdk_clients import OWN_ARGUMENTS, async_client, call_headers, failure_of, grpc_options
+from loadgen.targets.sending import Job, Reply, SequenceStep, Sink
 from loadgen.targets.varying import Varying
+from loadgen.wire.link import REDIAL_PAUSE_S
 
 
 def _with_array(tensor: Tensor) -> tuple[Tensor, Any]:
     return tensor, None if tensor.place else to_array(tensor)
+
+
+def _decode_http(result: Any, in_memory: bool) -> list[Tensor]:
+    try:
+        return [
+            Tensor(each["name"], each["datatype"], tuple(each["shape"]))
+            if in_memory
+            else from_array(each["name"], each["datatype"], result.as_numpy(each["name"]))
+            for each in result.get_response()["outputs"]
+        ]
+    except Exception as error:  # The SDK checks nothing, so a broken body may raise anything.
+        raise ValueError(f"it is not a KServe inference response ({error})") from None
 
 
 class _Sdk:
@@ -33,6 +47,17 @@ class _Sdk:
         self._varying = Varying(job)
         self._inputs = [[_with_array(tensor) for tensor in request.inputs] for request in self._varying.requests]
         self._outputs: list[list[Any]] = []
+        self._parameters = dict(job.plan.data.parameters)
+        self._arguments = {name: self._parameters.pop(name) for name in OWN_ARGUMENTS if name in self._parameters}
+        self.headers = call_headers(job.plan.connection)
+        if self._http:
+            # Left to itself, aiohttp asks for gzip, and Triton then compresses every reply.
+            self.headers.setdefault("accept-encoding", "identity")
+        if self._http and job.plan.transport.input_format == "json":
+            self.headers.setdefault("content-type", "application/json")
+            for tensor in (tensor for request in job.requests for tensor in request.inputs):
+                if tensor.datatype == "BYTES" and tensor.place is None:
+                    http_messages.json_values(tensor)  # Refuses what JSON cannot carry.
         compression = job.plan.transport.compression
         self.compression = {} if compression == "none" else {"compression_algorithm": compression}
 
@@ -67,19 +92,17 @@ class _Sdk:
             "model_version": plan.version,
             "inputs": [self._input(*each) for each in inputs],
             "outputs": self._outputs[slot] or None,
-            "parameters": plan.data.parameters or None,
+            "parameters": self._parameters or None,
+            **self._arguments,
             **(step.parameters if step else {}),
         }
 
-    def decode(self, result: Any) -> list[Tensor]:
-        if not self._http:
-            from loadgen.targets.grpc_messages import outputs_of
+    def reply(self, result: Any) -> Reply:
+        if self._http:
+            return partial(_decode_http, result, self.job.output_slices is not None)
+        from loadgen.targets.grpc_messages import decode
 
-            return outputs_of(result.get_response())
-        described = result.get_response().get("outputs", [])
-        if self.job.output_slices is not None:
-            return [Tensor(each["name"], each["datatype"], tuple(each["shape"])) for each in described]
-        return [from_array(each["name"], each["datatype"], result.as_numpy(each["name"])) for each in described]
+        return partial(decode, result.get_response().SerializeToString())  # Protobuf's objects do not pickle.
 
     def flush(self) -> None:
         """The SDK writes by itself."""
@@ -98,13 +121,15 @@ class SdkSender(_Sdk):
         self._tasks[slot] = asyncio.create_task(self._infer(slot, self.arguments(slot, request, step), self.reading))
 
     async def _infer(self, slot: int, arguments: dict[str, Any], keep: bool) -> None:
-        headers = call_headers(self.job.plan.connection)
         try:
-            result = await self._client.infer(**arguments, **self.compression, headers=headers)
+            result = await self._client.infer(**arguments, **self.compression, headers=dict(self.headers))
         except Exception as error:
-            self.sink.done(slot, monotonic_ns(), failure_of(error, self.job.endpoint))
+            failure = failure_of(error, self.job.endpoint)
+            if failure.cause == CONNECTION:
+                await asyncio.sleep(REDIAL_PAUSE_S)  # A dead server would otherwise be tried without a pause.
+            self.sink.done(slot, monotonic_ns(), failure)
         else:
-            self.sink.done(slot, monotonic_ns(), partial(self.decode, result) if keep else None)
+            self.sink.done(slot, monotonic_ns(), self.reply(result) if keep else None)
 
     def cancel(self, slot: int) -> None:
         self._tasks[slot].cancel()
@@ -121,6 +146,7 @@ class SdkStreamSender(_Sdk):
         self._loop = asyncio.get_running_loop()
         self._clients: dict[int, Any] = {}
         self._open: dict[int, tuple[str, bool]] = {}  # By slot: the request's id, and whether its replies are kept.
+        self._pauses: dict[int, asyncio.TimerHandle] = {}  # By slot: the end of a request whose connection was lost.
         self._ids = count(job.worker + 1, job.workers)
 
     async def open(self, slots: int, busy: int, sink: Sink) -> Failure | None:
@@ -136,7 +162,7 @@ class SdkStreamSender(_Sdk):
             def on_thread(result: Any, error: Any) -> None:
                 self._loop.call_soon_threadsafe(self._receive, slot, client, monotonic_ns(), result, error)
 
-            client.start_stream(on_thread, headers=call_headers(connection), **self.compression)
+            client.start_stream(on_thread, headers=dict(self.headers), **self.compression)
             self._clients[slot] = client
         return self._clients[slot]
 
@@ -160,12 +186,15 @@ class SdkStreamSender(_Sdk):
                 self.cancel(slot)
             if request is not None:
                 self._open.pop(slot, None)
-                self.sink.done(slot, at_ns, failure)
+                if failure.cause == CONNECTION:
+                    self._pauses[slot] = self._loop.call_later(REDIAL_PAUSE_S, self.sink.done, slot, at_ns, failure)
+                else:
+                    self.sink.done(slot, at_ns, failure)
             return
         response = result.get_response()
         if request is None or response.id != request[0]:
             return
-        reply = partial(self.decode, result) if request[1] else None
+        reply = self.reply(result) if request[1] else None
         final = not self.job.decoupled or response.parameters["triton_final_response"].bool_param
         if self.job.decoupled and (response.outputs or not final):
             self.sink.response(slot, at_ns, reply)
@@ -175,10 +204,12 @@ class SdkStreamSender(_Sdk):
 
     def cancel(self, slot: int) -> None:
         self._open.pop(slot, None)
+        if (pause := self._pauses.pop(slot, None)) is not None:
+            pause.cancel()
         if (client := self._clients.pop(slot, None)) is not None:
             client.stop_stream(cancel_requests=True)
             client.close()
 
     async def close(self) -> None:
-        for slot in list(self._clients):
+        for slot in {*self._clients, *self._pauses}:
             self.cancel(slot)

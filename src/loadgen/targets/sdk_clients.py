@@ -1,5 +1,7 @@
 """tritonclient's clients with a plan's connection settings, and its exceptions as failures."""
 
+import ssl
+from functools import partial
 from typing import Any
 
 from loadgen.errors import BAD_REPLY, CONNECTION, REFUSED, TIMEOUT, Failure
@@ -7,6 +9,8 @@ from loadgen.plan import Connection, Endpoint
 from loadgen.targets.http_messages import refusal
 from loadgen.targets.tls import address
 from loadgen.wire.link import describe
+
+OWN_ARGUMENTS = ("priority", "timeout")  # Request parameters that the SDK takes only as arguments of these names.
 
 
 def async_client(connection: Connection, endpoint: Endpoint) -> Any:
@@ -16,13 +20,16 @@ def async_client(connection: Connection, endpoint: Endpoint) -> Any:
         return tritonclient.grpc.aio.InferenceServerClient(**grpc_options(connection, endpoint))
     import tritonclient.http.aio
 
-    return tritonclient.http.aio.InferenceServerClient(
+    client = tritonclient.http.aio.InferenceServerClient(
         str(endpoint),
         conn_limit=0,
         conn_timeout=None,
         ssl=endpoint.secure,
         ssl_context=address(connection, endpoint).tls or True,
     )
+    for verb in ("get", "post"):  # aiohttp would take the user's headers along to whatever host a redirect names.
+        setattr(client._stub, verb, partial(getattr(client._stub, verb), allow_redirects=False))
+    return client
 
 
 def grpc_options(connection: Connection, endpoint: Endpoint) -> dict[str, Any]:
@@ -40,7 +47,7 @@ def grpc_options(connection: Connection, endpoint: Endpoint) -> dict[str, Any]:
     return {
         "url": endpoint.authority,
         "ssl": endpoint.secure,
-        "root_certificates": tls.ca_file,
+        "root_certificates": tls.ca_file or ssl.get_default_verify_paths().cafile,  # Not grpcio's own roots.
         "private_key": tls.key_file or tls.certificate_file,
         "certificate_chain": tls.certificate_file,
         "channel_args": list(channel.items()),
