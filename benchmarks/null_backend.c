@@ -1,12 +1,16 @@
 // A Triton backend that ignores its inputs and answers with zeros, so that a benchmark sees only client and transport.
 // A model of it has no batch dimension and one output of fixed shape, which is read from its config.
+// If NULL_ARRIVALS names a file of zeros, the monotonic time at which each request reaches the model goes there.
 #define _GNU_SOURCE
+#include <fcntl.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
+#include <unistd.h>
 
 // Triton's wheel has no headers. These follow tritonserver.h and tritonbackend.h, with every handle as void *.
 typedef struct Error Error;
@@ -44,6 +48,18 @@ typedef struct {
   uint64_t size;
 } Output;
 
+static uint64_t *arrivals, *arrivals_end;
+
+static void map_arrivals(void) {
+  const char *path = getenv("NULL_ARRIVALS");
+  int file = path ? open(path, O_RDWR) : -1;
+  if (file < 0) return;
+  off_t size = lseek(file, 0, SEEK_END);
+  void *memory = mmap(NULL, size, PROT_WRITE, MAP_SHARED | MAP_POPULATE, file, 0);
+  close(file);
+  if (memory != MAP_FAILED) arrivals = memory, arrivals_end = arrivals + size / sizeof *arrivals;
+}
+
 // Triton writes a config with no spaces, and its fields in a fixed order.
 static bool parse_output(const char *json, Output *output) {
   char datatype[16];
@@ -73,6 +89,7 @@ Error *TRITONBACKEND_ModelInstanceInitialize(void *instance) {
   Output *output = calloc(1, sizeof *output);
   bool parsed = parse_output(json, output);
   free(json);
+  map_arrivals();
   TRY(TRITONSERVER_MessageDelete(config));
   TRY(TRITONBACKEND_ModelInstanceSetState(instance, output));
   return parsed ? NULL : TRITONSERVER_ErrorNew(ERROR_INVALID_ARG, "the null backend needs an output of fixed size");
@@ -108,6 +125,7 @@ Error *TRITONBACKEND_ModelInstanceExecute(void *instance, void **requests, uint3
   TRY(TRITONBACKEND_ModelInstanceState(instance, &output));
   for (void **request = requests; request < requests + count; request++) {
     uint64_t start = monotonic_ns();
+    if (arrivals < arrivals_end) *arrivals++ = start;
     void *response = NULL;
     Error *error = TRITONBACKEND_ResponseNew(&response, *request);
     if (!error) error = add_output(response, output);

@@ -56,8 +56,11 @@ def _download_runtime(folder: Path) -> None:
 
 
 @contextmanager
-def null_server(cores: Iterable[int] = (), flags: Sequence[str] = ()) -> Iterator[Server]:
-    """Serves `tiny` and `image` (input IN, output OUT), on these cores or else on any."""
+def null_server(cores: Iterable[int] = (), flags: Sequence[str] = (), arrivals: Path | None = None) -> Iterator[Server]:
+    """Serves `tiny` and `image` (input IN, output OUT), on these cores or else on any.
+
+    `arrivals` is a file of zeros, in which one model notes when each request reaches it.
+    """
     installation = fetch(report)
     pinned = ",".join(map(str, cores))
     with tempfile.TemporaryDirectory(prefix="loadgen-null-") as folder:
@@ -69,5 +72,6 @@ def null_server(cores: Iterable[int] = (), flags: Sequence[str] = ()) -> Iterato
             (repository / model / "1").mkdir()
             shutil.copy(library, repository / model)  # Triton looks for a backend in the model's folder first.
         prefix = ["taskset", "--cpu-list", pinned] if pinned else []
+        prefix += ["env", f"NULL_ARRIVALS={arrivals}"] if arrivals else []
         with serve(installation, repository, models, flags=flags, prefix=prefix) as server:
             yield server

@@ -168,6 +168,12 @@ class Level:
         load = f"concurrency {self.concurrency}" if self.concurrency is not None else f"rate {self.load:.6g}/s"
         return load if self.variant is None else f"{self.variant}, {load}"
 
+    def times(self, figure: str) -> Times:
+        """By a threshold's name for them. Empty for those that the level lacks."""
+        per_token = self.tokens.time_per_token_us if self.tokens else None
+        known = {"latency": self.latency_us, "first_response": self.first_response_us}
+        return (known | {"response_gap": self.response_gap_us, "time_per_token": per_token}).get(figure) or {}
+
     @property
     def error_rate(self) -> float:
         errors = sum(self.errors.values())

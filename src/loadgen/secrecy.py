@@ -5,7 +5,6 @@ import html
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from os.path import commonprefix
 from urllib.parse import quote
 
 HIDDEN = "(hidden)"
@@ -27,5 +26,9 @@ def without_secrets(text: str, headers: Mapping[str, str]) -> str:
         text = text.replace(secret, HIDDEN)
     for secret in longest_first:
         head, *rests = text.split(secret[:_TELLTALE])
-        text = HIDDEN.join([head, *(rest.removeprefix(commonprefix([rest, secret[_TELLTALE:]])) for rest in rests)])
+        text = HIDDEN.join([head, *(_past_shared_start(rest, secret[_TELLTALE:]) for rest in rests)])
     return text
+
+
+def _past_shared_start(text: str, other: str) -> str:
+    return text[next((at for at, one in enumerate(text) if one != other[at : at + 1]), len(text)) :]

@@ -66,7 +66,9 @@ def _alone(threshold: Threshold, level: Level) -> Judgement:
     if found is None:
         if not level.requests:
             return "undecided", f"{name(threshold)} is not known: no request succeeded"
-        only = ": only a decoupled model has it" if threshold.figure == "first_response" else ""
+        only = (
+            "" if threshold.figure in ("latency", "tokens") else ": only a decoupled model or a streamed reply has it"
+        )
         return "undecided", f"{name(threshold)} was not measured{only}"
     # Under overload the queue only grows, so no number of samples would bring the figure back.
     if level.status == "overloaded" and not _meets(threshold, found.value):

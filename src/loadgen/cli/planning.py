@@ -126,6 +126,8 @@ def _workers(given: Given) -> int | None:
                 "and Ray's workers run on others.\nLeave one out."
             )
         given.refuse_with("ray_address", "profile_export_file")
+        if re.match(r"(\w+://)?(localhost|127\.|\[::1)", given.get("url", "localhost")):
+            given.warnings.append("each Ray worker will take the loopback address of -u for its own node's")
     return None if text == "auto" else int(text)
 
 

@@ -214,7 +214,7 @@ class OpenLoop(Loop):
     """Sends on a schedule. With no slot free, requests wait in the schedule, and their latency already runs."""
 
     def follow(self, times: Iterator[int], in_turn: bool) -> "OpenLoop":
-        """Slots go `in_turn` when each holds a sequence. Otherwise as few as possible are used, which keeps them warm."""
+        """Slots go `in_turn` when each holds a sequence. Otherwise few are used, which keeps them warm."""
         self._times = times
         self._due = [0] * len(self._sent)
         self._free = deque(range(len(self._sent)))

@@ -4,21 +4,26 @@ import asyncio
 from collections.abc import Awaitable, Iterable, Sequence
 from typing import Any, Protocol
 
+from loadgen.errors import LoadgenError
 from loadgen.load.worker import Worker
+
+
+class WorkerLostError(LoadgenError):
+    pass
 
 
 class Pool(Protocol):
     @property
     def size(self) -> int: ...
 
-    async def room(self) -> int:
-        """The most workers that have a core each."""
+    async def room(self) -> range:
+        """From the number of workers to start with, to the most that have a core each. Called first."""
 
     async def grow(self, size: int) -> None:
         """A new worker needs a call of `open`, and so do the others, whose shares have changed."""
 
     async def call_each(self, method: str, arguments: Sequence[Sequence[object]]) -> list[Any]:
-        """Calls a method of `Worker` in all at once. Raises LoadgenError, also for a worker that is lost."""
+        """Calls a method of `Worker` in all at once. Raises LoadgenError, or WorkerLostError."""
 
     async def close(self) -> None: ...
 
@@ -44,8 +49,8 @@ class LocalPool:
     def __init__(self) -> None:
         self._worker = Worker()
 
-    async def room(self) -> int:
-        return 1
+    async def room(self) -> range:
+        return range(1, 2)
 
     async def grow(self, size: int) -> None:
         """It has its one worker."""

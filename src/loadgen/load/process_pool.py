@@ -14,7 +14,7 @@ from typing import Any
 
 from loadgen.errors import LoadgenError
 from loadgen.load.cores import usable_cores
-from loadgen.load.pool import all_answers
+from loadgen.load.pool import WorkerLostError, all_answers
 from loadgen.load.shelf import Shelf
 
 LENGTH_BYTES = 8
@@ -58,13 +58,13 @@ class _Process:
             if not answer.done():
                 answer.set_exception(self._lost())
 
-    def _lost(self) -> LoadgenError:
+    def _lost(self) -> WorkerLostError:
         with suppress(subprocess.TimeoutExpired):
             self.popen.wait(1)
         code = self.popen.returncode or 0
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
         advice = "\nThe machine may have run out of memory." if code == -signal.SIGKILL else ""
-        return LoadgenError(f"worker process {self.popen.pid} {how}.{advice}")
+        return WorkerLostError(f"worker process {self.popen.pid} {how}.{advice}")
 
     async def call(self, method: str, *arguments: object) -> Any:
         if self._reading.done():
@@ -91,8 +91,8 @@ class ProcessPool:
     def size(self) -> int:
         return len(self._processes)
 
-    async def room(self) -> int:
-        return usable_cores()
+    async def room(self) -> range:
+        return range(1, usable_cores() + 1)
 
     async def grow(self, size: int) -> None:
         while self.size < size:

@@ -5,6 +5,7 @@ time, until one rung passes and another fails, and then halves the gap. A failur
 rate is slow, so rates are approached from above.
 """
 
+import math
 from bisect import bisect_right
 from collections.abc import Awaitable, Callable
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
@@ -112,8 +113,7 @@ def _room(load: Load, level: Level) -> float | None:
     """The tightest limit on a time, as a multiple of what was measured."""
     ratios = []
     for threshold in load.slo:
-        times = level.first_response_us if threshold.figure == "first_response" else level.latency_us
-        found = (times or {}).get(threshold.statistic or "")
+        found = level.times(threshold.figure).get(threshold.statistic or "")
         if found and found.value and threshold.operator[0] == "<":
             ratios.append(threshold.limit / found.value)
     return min(ratios, default=None)
@@ -121,8 +121,9 @@ def _room(load: Load, level: Level) -> float | None:
 
 def _starved(load: Load, level: Level) -> bool:
     """Whether the level missed only a least throughput, which less load would not cure."""
-    reached = level.throughput.low or level.throughput.value
-    short = any(one.figure == "throughput" and one.operator[0] == ">" and reached <= one.limit for one in load.slo)
+    reached = {"throughput": level.throughput.low or level.throughput.value}
+    reached |= {"tokens": level.tokens.output_per_s} if level.tokens else {}
+    short = any(one.operator[0] == ">" and reached.get(one.figure, math.inf) <= one.limit for one in load.slo)
     return short and level.status in ("stable", "counted") and (_room(load, level) or 1) >= 1
 
 

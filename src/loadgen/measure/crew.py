@@ -1,5 +1,6 @@
 """A target's workers: where they run, how many there are, and what each is told."""
 
+import math
 import os
 import tempfile
 from contextlib import AsyncExitStack
@@ -27,10 +28,9 @@ class Crew:
 
     async def start(self) -> None:
         load, step = self._plan.load, len(self._endpoints)
-        self._room = await self.pool.room() // step * step
-        # A cluster is asked for because one machine is not enough, so it is used whole from the start.
-        wanted = load.workers or (self._room if load.ray_address else 1)
-        await self.pool.grow(max(1, -(-wanted // step)) * step)
+        room = await self.pool.room()
+        self._room = room[-1] // step * step
+        await self.pool.grow(max(1, math.ceil((load.workers or room.start) / step)) * step)
 
     def can_grow(self, slots: int) -> bool:
         return self._plan.load.workers is None and self.pool.size < min(self._room, slots)

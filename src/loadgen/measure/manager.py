@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from loadgen.errors import LoadgenError
+from loadgen.load.pool import WorkerLostError
 from loadgen.load.worker import Hold
 from loadgen.measure.gpus import GpuMeter
 from loadgen.measure.holds import holds
@@ -84,6 +85,11 @@ class ConcurrencyManager:
             if ending is None:
                 ending = _Ending("interrupted", self._spans)
             return await self._summarize(ending, gpus, patient=False)
+        except WorkerLostError as error:
+            with suppress(LoadgenError):
+                await self._ticker.drain(_FAILED_DRAIN_S)  # It tells the others to stop, but cannot wait for them.
+            await asyncio.sleep(_FAILED_DRAIN_S)
+            return await self._summarize(_Ending("failed", self._spans, reason=str(error)), gpus)
         finally:
             self._company.discard(self)
             await gpus.close()

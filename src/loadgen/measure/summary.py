@@ -32,7 +32,10 @@ def with_figures(level: Level, plan: Plan, model: Model, pooled: Sequence[Span],
     if duration_s is None:
         duration_s = whole.duration_s
     else:
-        throughput = Estimate(requests * batch / duration_s if duration_s else 0.0)
+        value = requests * batch / duration_s if duration_s else 0.0
+        known = level.status == "counted" and throughput.low is not None and throughput.high is not None
+        bounds = sorted((throughput.low or 0, value, throughput.high or 0))[::2] if known else ()
+        throughput = Estimate(value, *bounds)
     level = replace(
         level,
         duration_s=duration_s,
@@ -142,7 +145,11 @@ def _tokens(plan: Plan, pooled: Sequence[Span], total: Samples, duration_s: floa
 
 def _good_share(plan: Plan, whole: Span) -> float | None:
     """Of the requests, within the tightest of the SLO's limits on a time."""
-    times = {"latency": whole.latency, "first_response": whole.total.first_response}
+    times = {
+        "latency": whole.latency,
+        "first_response": whole.total.first_response,
+        "time_per_token": whole.total.per_token,
+    }
     shares = [
         times[limit.figure].count_up_to(limit.limit * 1000) / times[limit.figure].count
         for limit in plan.load.slo

@@ -1,0 +1,123 @@
+"""Runs any client against a fresh server that does no work, and measures it from outside, the same way for all."""
+
+import csv
+import json
+import os
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import psutil
+
+from benchmarks.tools import null_server
+from loadgen.demo.server import Server
+
+LOADGEN = [sys.executable, "-m", "loadgen"]
+WINDOWS = ["-p", "1200", "-r", "3", "-s", "1000"]  # 4.3 s of load from either tool.
+CORES = sorted(os.sched_getaffinity(0))
+
+Command = Callable[[Server, Path], Sequence[object]]  # Given the server and a scratch folder.
+
+
+@dataclass
+class Trial:
+    """A client while it runs. Its standard output is in `folder / "out"`."""
+
+    server: Server
+    model: str
+    folder: Path
+    process: psutil.Popen
+    spawned_ns: int
+
+    def requests(self) -> int:
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(f"http://{self.server.http}/v2/models/{self.model}/stats") as reply:
+            return json.load(reply)["model_stats"][0]["inference_stats"]["success"]["count"]
+
+    def family(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children(recursive=True)]
+
+    def cpu_s(self, processes: Iterable[psutil.Process] = ()) -> float:
+        """Of all its processes and threads, user and system, from the kernel's clock for each process."""
+        return sum(time.clock_gettime((~each.pid << 3) | 2) for each in processes or self.family())
+
+    def memory_mb(self) -> float:
+        """Resident, with pages that processes share counted once."""
+        return sum(each.memory_full_info().pss for each in self.family()) / 1e6
+
+    def await_load(self) -> None:
+        while self.requests() < 5:
+            if self.process.poll() is not None:
+                self.finish()
+            time.sleep(0.05)
+
+    def finish(self) -> None:
+        if self.process.wait(180) not in (0, 2):
+            raise RuntimeError(f"{self.process.args} failed:\n{(self.folder / 'out').read_text()[-2000:]}")
+
+    def row(self) -> dict[str, str]:
+        """The last of the CSV that it wrote to `folder / "f.csv"`."""
+        return list(csv.DictReader((self.folder / "f.csv").read_text().splitlines()))[-1]
+
+    def arrivals_ns(self) -> np.ndarray:
+        times = np.fromfile(self.folder / "arrivals", np.int64)
+        return times[times > 0]
+
+
+@contextmanager
+def trial(command: Command, model: str, cores: int = 1, arrivals: bool = False) -> Iterator[Trial]:
+    """The server and the client get `cores` each."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        if arrivals:
+            (folder / "arrivals").write_bytes(bytes(8 << 20))
+        with null_server(CORES[:cores], arrivals=folder / "arrivals" if arrivals else None) as server:
+            pinned = ["taskset", "--cpu-list", ",".join(map(str, CORES[cores : 2 * cores]))]
+            arguments = [*pinned, *map(str, command(server, folder))]
+            with (folder / "out").open("wb") as out:
+                spawned_ns = time.monotonic_ns()
+                process = psutil.Popen(arguments, cwd=folder, stdout=out, stderr=out)
+            try:
+                yield Trial(server, model, folder, process, spawned_ns)
+            finally:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+                process.wait()
+
+
+@dataclass(frozen=True)
+class Cost:
+    cpu_us: float  # For one request.
+    throughput: float
+
+
+def cost(command: Command, model: str, cores: int = 1, settle_s: float = 0.7) -> Cost:
+    """Over three seconds in the middle of the load, with the server's own count of requests."""
+    with trial(command, model, cores) as running:
+        running.await_load()
+        time.sleep(settle_s)
+        before = running.requests(), running.cpu_s(), time.monotonic()
+        time.sleep(3)
+        after = running.requests(), running.cpu_s(), time.monotonic()
+        running.finish()
+    requests, cpu_s, wall_s = np.subtract(after, before)
+    return Cost(cpu_s / requests * 1e6, requests / wall_s)
+
+
+def spread(values: Sequence[float], digits: int = 0) -> str:
+    """The median, then the lowest and the highest."""
+    return "{:,.{d}f} ({:,.{d}f} to {:,.{d}f})".format(median(values), min(values), max(values), d=digits)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """In Markdown, row by row as they are measured."""
+    print(f"\n| {' | '.join(header)} |\n|{'---|' * len(header)}", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)

@@ -1,0 +1,31 @@
+import numpy as np
+import pytest
+
+from loadgen.histogram import Histogram
+from loadgen.load.samples import Samples
+from loadgen.measure.scaling import saturated
+from loadgen.measure.span import Span, join
+
+SECOND = 10**9
+
+
+def test_the_histograms_of_many_workers_and_ticks_equal_that_of_one_process():
+    times = np.random.default_rng(7).lognormal(15, 1.5, (5, 8, 400)).astype(int)
+    ticks = [Span(0, tuple(Samples(SECOND, SECOND, Histogram.of(each)) for each in tick)) for tick in times]
+    merged, alone = join(ticks).latency, Histogram.of(times.ravel())
+    assert merged.encode() == alone.encode()
+    assert (merged.total, merged.lowest, merged.highest) == (times.sum(), times.min(), times.max())
+    assert merged.deviation == pytest.approx(times.std(ddof=1))
+
+
+def test_the_rate_is_the_sum_of_each_workers_over_its_own_time():
+    workers = Samples(SECOND, latency=Histogram.of([1] * 100)), Samples(2 * SECOND, latency=Histogram.of([1] * 60))
+    assert Span(0, workers).rate == pytest.approx(130)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "lag_ms", "expected"), [(0.95, 0, True), (0.6, 20, True), (0.6, 1, False), (0.1, 20, False)]
+)
+def test_one_worker_near_its_limit_saturates_a_span(cpu, lag_ms, expected):
+    worker = Samples(wall_ns=SECOND, cpu_ns=int(cpu * SECOND), loop_lag=Histogram.of([lag_ms * 10**6] * 10))
+    assert saturated(Span(0, (Samples(wall_ns=SECOND), worker))) is expected
