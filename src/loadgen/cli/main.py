@@ -6,8 +6,10 @@ import sys
 
 import click
 
+from loadgen.cli.burst import burst
 from loadgen.cli.command import MeasureCommand
 from loadgen.cli.demo import make_demo
+from loadgen.cli.explain import explain
 from loadgen.cli.saved import compare, report
 from loadgen.cli.screen import complain
 from loadgen.errors import LoadgenError
@@ -24,7 +26,7 @@ def _measure(ctx: click.Context, /, **_: object) -> int:
 
 
 def _run(arguments: list[str]) -> int:
-    subcommands = {"demo": make_demo(_run), "compare": compare, "report": report}
+    subcommands = {"demo": make_demo(_run), "explain": explain, "burst": burst, "compare": compare, "report": report}
     command: click.Command = MeasureCommand(_measure, subcommands)
     name = "loadgen"
     if arguments and arguments[0] in subcommands:

@@ -14,12 +14,14 @@ from loadgen.memory import names, regions
 from loadgen.memory.layout import Slices, lay_out, slice_bytes
 from loadgen.plan import Plan
 from loadgen.targets.control import Control, ControlError
+from loadgen.targets.registering import OwnRegions
 from loadgen.targets.sending import Job
+from loadgen.targets.staged import CopyingJob
 from loadgen.targets.varying import Varying
 
 _LEAST_OUTPUT_BYTES = 102_400  # perf_analyzer's default.
 _MOST_SLICE_BYTES = 4 << 30
-_RELEASE_TRIES, _RELEASE_PAUSE_S, _RELEASE_TIMEOUT_S = 5, 0.2, 2.0
+_RELEASE_TRIES, _RELEASE_PAUSE_S, _RELEASE_TIMEOUT_S = 10, 0.2, 2.0
 
 
 def output_sizes(plan: Plan, signature: Signature, seen: Sequence[Tensor] | None = None) -> dict[str, int] | None:
@@ -46,11 +48,13 @@ class SharedMemory:
         self._kind, self._device, self._controls, self._warn = kind, device, controls, warn
         self._regions: list[regions.Region] = []
         self._registered: list[tuple[Control, str]] = []
+        self._stems: tuple[str, ...] = ()  # How the names start of the regions that workers make for each request.
 
     async def place(self, job: Job, outputs: Mapping[str, int], slots: int) -> Job:
         """The job with its tensors in registered regions."""
         await self._remove_orphans()
-        if job.first_variation is None and job.plan.transport.memory_use == "reuse":
+        use = job.plan.transport.memory_use
+        if job.first_variation is None and use == "reuse":
             name = names.new_name("inputs")
             requests, contents, size = lay_out(job.requests, name)
             region = await self._create(name, size)
@@ -61,6 +65,10 @@ class SharedMemory:
             sizes: dict[str, int] = {}
             for request in Varying(job).requests:
                 sizes |= {tensor.name: max(tensor.size, sizes.get(tensor.name, 1)) for tensor in request.inputs}
+            if use == "register":
+                job = replace(job, input_slices=await self._own_regions("inputs", sizes, slots))
+                return CopyingJob(**vars(job), copied_outputs=await self._own_regions("outputs", outputs, slots))
+            self._check_room(sizes, slots)
             job = replace(job, input_slices=await self._slices("inputs", sizes, slots))
         room = min(regions.free_bytes(self._kind, self._device) // 2, _MOST_SLICE_BYTES)
         count = slots
@@ -71,7 +79,22 @@ class SharedMemory:
                 f"{slots:,} requests in flight share {count:,} slices of the output region, since more would not fit. "
                 "A real client needs one for each."
             )
-        return replace(job, output_slices=await self._slices("outputs", outputs, count))
+        slices = await self._slices("outputs", outputs, count)
+        return CopyingJob(**vars(job), copied_outputs=slices) if use == "copy" else replace(job, output_slices=slices)
+
+    def _check_room(self, sizes: Mapping[str, int], slots: int) -> None:
+        needed, free = slice_bytes(sizes) * slots, regions.free_bytes(self._kind, self._device)
+        if needed > free and slice_bytes(sizes) <= free:
+            raise LoadgenError(
+                f"each of {slots:,} requests in flight needs its own inputs in {self._kind} shared memory: "
+                f"{needed:,} bytes, where {free:,} are free.\nLower the concurrency, or --max-in-flight under a rate."
+            )
+
+    async def _own_regions(self, purpose: str, sizes: Mapping[str, int], count: int) -> OwnRegions:
+        """One byte is registered now, so that a server that cannot share memory is explained before any load."""
+        region = await self._create(names.new_name(purpose), 1)
+        self._stems += (region.handle.name,)
+        return OwnRegions(region.handle, sizes, count)
 
     async def _slices(self, purpose: str, sizes: Mapping[str, int], count: int) -> Slices:
         region = await self._create(names.new_name(purpose), slice_bytes(sizes) * count)
@@ -119,11 +142,24 @@ class SharedMemory:
                     path.unlink()
 
     async def release(self) -> None:
+        unregistering = asyncio.gather(*map(self._unregister_all, self._controls))
         try:
-            await asyncio.gather(*(self._unregister(control, name) for control, name in self._registered))
+            await asyncio.shield(unregistering)
         finally:
+            await unregistering  # A signal must not cut it short.
             for region in self._regions:
                 region.close()
+            for stem in self._stems:
+                for path in regions.SYSTEM_FOLDER.glob(f"{stem}*"):
+                    path.unlink(missing_ok=True)
+
+    async def _unregister_all(self, control: Control) -> None:
+        held = {name for owner, name in self._registered if owner is control}
+        if self._stems:  # A worker may be ended before it has given back those of an abandoned request.
+            with suppress(ControlError, TimeoutError):
+                async with asyncio.timeout(_RELEASE_TIMEOUT_S):
+                    held |= {name for name in await control.regions(self._kind) if name.startswith(self._stems)}
+        await asyncio.gather(*(self._unregister(control, name) for name in held))
 
     async def _unregister(self, control: Control, name: str) -> None:
         reason = "the server does not answer"

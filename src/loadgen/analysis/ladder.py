@@ -1,0 +1,167 @@
+"""What the routes of `loadgen explain` show, and what the bursts of `loadgen burst` show, in words."""
+
+from collections import Counter
+from dataclasses import replace
+
+from loadgen.analysis.figures import show
+from loadgen.measure.counters import busy_us
+from loadgen.result import Estimate, Level, Route, Run, ServerFigures
+
+_MATTERS = 0.05  # An interval covers noise within one level only, so a smaller share proves nothing.
+_WIDE = 0.2  # Of the mean, from one end of its interval to the other.
+_WIRE = ("http-binary", "grpc", "grpc-stream")
+_PRACTICAL = (*_WIRE, "shm-copy")  # They move fresh data to a server, as an application must.
+# A route, those that an application can take in its place, what it pays for, and what to do.
+_LEVERS = (
+    ("http-json", ("http-binary",), "JSON", "Send binary tensors"),
+    ("shm-register", ("shm-copy",), "registering regions for each request", "Register them once, and reuse them"),
+    ("tritonclient", _WIRE[:2], "tritonclient's work on each request", "Build requests once, or use loadgen.Client"),
+    *((name, ("shm-copy",), "carrying tensors over the wire", "Use shared memory") for name in _WIRE[:2]),
+    ("grpc", ("http-binary",), "gRPC", "Send binary tensors over HTTP"),
+    ("http-binary", ("grpc",), "HTTP", "Use gRPC"),
+)
+
+
+def _means(run: Run) -> dict[str, Estimate]:
+    whole = [level for level in run.levels if level.status not in ("failed", "interrupted") and level.latency_us]
+    return {str(level.variant): level.latency_us["mean"] for level in whole}
+
+
+def _slower(one: Estimate, other: Estimate) -> bool:
+    apart = one.low is not None and other.high is not None and one.low > other.high
+    return apart and one.value > (1 + _MATTERS) * other.value
+
+
+def _time(us: float) -> str:
+    return show("latency", float(f"{us:.3g}"))
+
+
+def with_steps(run: Run) -> Run:
+    """Gives each route what its step adds, and the run its conclusions."""
+    means = _means(run)
+
+    def priced(route: Route) -> Route:
+        if route.name not in means or route.against not in means:
+            return route
+        own, other = means[route.name], means[route.against]
+        doubt = "" if _slower(own, other) or _slower(other, own) else " (no clear difference)"
+        return replace(route, step=f"{route.step}{doubt}", step_us=own.value - other.value)
+
+    run = replace(run, routes=tuple(map(priced, run.routes)))
+    said = [_costliest(run, means), _fastest(run, means)]
+    if "http-json" in means and run.plan.data.generated == "zero" and not run.plan.data.files:
+        said.append("Zeros are short as text, so they understate JSON's cost. Measure with random or real data.")
+    return replace(run, conclusions=tuple(filter(None, said)))
+
+
+def _costliest(run: Run, means: dict[str, Estimate]) -> str | None:
+    against = {route.name: route.against for route in run.routes}
+    pairs = [
+        (name, other, cause, lever)
+        for name, others, cause, lever in _LEVERS
+        for other in others
+        if name in means and other in means and (len(others) == 1 or other == against.get(name))
+    ]
+    if not pairs:
+        return None
+    if costly := [pair for pair in pairs if _slower(means[pair[0]], means[pair[1]])]:
+        name, other, cause, lever = max(costly, key=lambda pair: means[pair[0]].value - means[pair[1]].value)
+        slow, quick = means[name].value, means[other].value
+        return (
+            f"The largest cost that a client can avoid is {cause}: {name} takes {_time(slow)} "
+            f"where {other} takes {_time(quick)}. {lever}."
+        )
+    compared = [means[name] for pair in pairs for name in pair[:2]]
+    if any(each.low is None or each.high is None or each.high - each.low > _WIDE * each.value for each in compared):
+        return "The intervals are too wide to tell the routes apart. Measure for longer, with --duration."
+    return "No way of sending was shown to be slower than another by more than 5%."
+
+
+def _fastest(run: Run, means: dict[str, Estimate]) -> str | None:
+    names = sorted((name for name in _PRACTICAL if name in means), key=lambda name: means[name].value)
+    if not names:
+        return None
+    best, mean_us = names[0], means[names[0]].value
+    ties = [name for name in names[1:] if not _slower(means[name], means[best])]
+    words = f"An application can reach {_time(mean_us)} by {best}"
+    words += f" ({', '.join(ties)}: not clearly slower)" if ties else ""
+    server = next(level.server for level in run.levels if level.variant == best)
+    # A decoupled model's counters cover only part of a request.
+    if server is None or server.request_us is None or server.doubt or run.model.decoupled:
+        return f"{words}."
+    share = min(1.0, min(busy_us(server), server.request_us) / mean_us)
+    limit = "the model is the limit" if share >= 0.5 else "the rest is the way there and back, so send larger batches"
+    return f"{words}. The server's queue and compute are {share:.0%} of that: {limit}."
+
+
+def burst_conclusions(run: Run) -> tuple[str, ...]:
+    levels = [level for level in run.levels if level.status == "counted"]
+    servers = [level.server for level in levels if level.server and not level.server.doubt and not level.errors]
+    if not levels:
+        return ()
+    if not run.model.statistics:
+        return ("This server keeps no statistics, so its batches are unknown. Like latencies suggest one batch.",)
+    if not servers:
+        return (
+            "The batches are unknown: in each burst a request failed, or the server's counters were not ours alone.",
+        )
+    if servers[0].steps:
+        names = ", ".join(step.model for step in servers[0].steps)
+        return (f"The batches form in the models that it calls. Run loadgen burst on each for its settings: {names}.",)
+    if any(server.cache and server.cache.hits for server in servers):
+        return ("The response cache answered requests, and those join no batch. Add --vary-inputs.",)
+    patterns = Counter(map(_batches, servers)).most_common()
+    usual, times = patterns[0]
+    formed = (
+        f"{_requests(levels[0])} ran as {'a batch' if len(usual) == 1 else 'batches'} of {_listed(usual)} "
+        f"in {times} of {len(servers)} burst{'s' * (len(servers) > 1)}."
+    )
+    return formed, _why(run, usual)
+
+
+def _requests(level: Level) -> str:
+    return f"{level.concurrency} requests released at once" if level.load > 1 else "1 request"
+
+
+def _batches(server: ServerFigures) -> tuple[int, ...]:
+    return tuple(sorted(Counter(server.batch_sizes).elements()))
+
+
+def _listed(batches: tuple[int, ...]) -> str:
+    counts = Counter(batches).items()
+    return ", ".join(
+        ", ".join([str(rows)] * times) if times <= 5 else f"{rows} ({times} times)" for rows, times in counts
+    )
+
+
+def _why(run: Run, batches: tuple[int, ...]) -> str:
+    model, rows, requests = run.model, run.plan.data.batch_size, int(run.plan.load.start)
+    most, delay_us = model.max_batch_size or 0, model.max_queue_delay_us or 0
+    if not most:
+        return "max_batch_size is 0, so each request runs alone. Raise it and add dynamic_batching in config.pbtxt."
+    if model.scheduler == "sequence":
+        return "The sequence batcher joins only requests of different sequences, by its sequence_batching settings."
+    if model.scheduler != "dynamic":
+        return "There is no dynamic_batching in config.pbtxt, so each request runs alone. Add it."
+    delay = f"max_queue_delay_microseconds is {delay_us}"
+    if len(batches) == 1:
+        if delay_us and batches[0] + rows <= most and batches[0] not in model.preferred_batch_sizes:
+            return f"{delay}, so the batcher gathered them all, then waited out the {_time(delay_us)} for more."
+        return "They all fitted into one batch, and none was left behind."
+    if len(batches) <= -(-requests // (most // rows)) and max(batches, default=0) + rows > most:
+        return f"max_batch_size is {most}, so {requests * rows} rows need {len(batches)} batches. Raise it for fewer."
+    if delay_us and (preferred := set(batches) & set(model.preferred_batch_sizes)):
+        return (
+            f"preferred_batch_size has {_listed(tuple(sorted(preferred)))}, and a batch of such a size leaves at once. "
+            f"The rest wait for more, and {delay}. Remove the preferred sizes for larger batches."
+        )
+    takers = f"each of the {model.instances} idle instances" if (model.instances or 1) > 1 else "an idle instance"
+    if not delay_us:
+        return (
+            f"{delay}, so {takers} takes what has arrived at once, and only those that wait meanwhile are batched. "
+            "Set it to a little more than a burst takes to arrive."
+        )
+    return (
+        f"{delay}, and yet they were split: they took longer than that to arrive, or their shapes differ. "
+        "Raise it, or send inputs of one shape."
+    )

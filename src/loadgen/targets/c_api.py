@@ -1,0 +1,244 @@
+"""--service-kind triton_c_api: both halves of a target whose server lives in this process."""
+
+import asyncio
+import ctypes
+from collections import Counter
+from ctypes import byref
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from time import monotonic_ns
+from typing import Any
+
+from loadgen.errors import BAD_REPLY, Failure, LoadgenError
+from loadgen.inputs.signature import Document
+from loadgen.inputs.workload import Tensor
+from loadgen.plan import Parameter, Plan, Service
+from loadgen.targets import c_api_library as c
+from loadgen.targets.c_api_library import Library, TritonError, find_layout
+from loadgen.targets.c_api_server import Flight, Server, off_loop
+from loadgen.targets.control import Control, ControlError
+from loadgen.targets.sending import Job, Reply, SequenceStep, Sink
+from loadgen.targets.varying import Varying
+
+_JOINED_BYTES = 1 << 20  # Above it a batch's items are passed one by one, so that requests go on sharing them.
+_SETTERS = {bool: "Bool", int: "Int", float: "Double", str: "String"}
+_FIELDS = {"priority": "PriorityUInt64", "timeout": "TimeoutMicroseconds"}  # Triton's front ends take these out too.
+
+# Models that are loaded at once share a server.
+_servers: dict[Service, Server] = {}
+_users: Counter[Service] = Counter()
+
+
+async def start_server(plan: Plan) -> Control:
+    """Loads the plan's model, and those that it is said to call. The control's `close` stops the server."""
+    service = plan.service
+    repository = Path(service.model_repository or "").expanduser().absolute()
+    layout = find_layout(service.server_directory or "")
+    if not repository.is_dir():
+        raise LoadgenError(f"there is no folder {repository}.\nGive --model-repository the folder that holds models.")
+    if service not in _servers:
+        _servers[service] = Server(layout, repository)
+    server, control = _servers[service], _LocalControl(plan)
+    try:
+        if not server.handle:
+            await off_loop(server.start)
+        for model in (*(name for name, _ in plan.measurement.composing_models), plan.model):
+            await off_loop(partial(server.load, model))
+    except BaseException as error:
+        await control.close()
+        if isinstance(error, TritonError):
+            raise LoadgenError(f"the Triton in {layout.library} did not start: {error}") from None
+        raise
+    return control
+
+
+def _version(version: str) -> int:
+    if version and not (version.isascii() and version.isdigit() and len(version) < 19):
+        raise TritonError(Failure("triton_invalid_arg", f"the version {version!r} is not a number"))
+    return int(version or -1)
+
+
+class _LocalControl(Control):
+    def __init__(self, plan: Plan) -> None:
+        self.connection, self.endpoint = plan.connection, plan.connection.endpoints[0]
+        self._service, self._server = plan.service, _servers[plan.service]
+        _users[plan.service] += 1
+
+    async def close(self) -> None:
+        _users[self._service] -= 1
+        if not _users[self._service]:
+            await off_loop(_servers.pop(self._service).stop)
+
+    def _about(self, what: str, model: str, version: str, *more: object) -> Document:
+        try:
+            answer: Document = self._server.ask(f"ServerModel{what.title()}", model.encode(), _version(version), *more)
+        except TritonError as error:
+            raise ControlError(f"read the {what} of model '{model}'", error.failure) from None
+        return answer
+
+    async def server(self) -> Document:
+        return dict(self._server.ask("ServerMetadata"))
+
+    async def metadata(self, model: str, version: str) -> Document:
+        return self._about("metadata", model, version)
+
+    async def config(self, model: str, version: str) -> Document:
+        return self._about("config", model, version, 1)
+
+    async def index(self) -> list[Document]:
+        return list(self._server.ask("ServerModelIndex", 0))
+
+    async def statistics(self, model: str, version: str) -> list[Document]:
+        return list(self._about("statistics", model, version)["model_stats"])
+
+
+@dataclass(frozen=True, slots=True)
+class _Input:
+    name: bytes
+    datatype: int
+    shape: "ctypes.Array[ctypes.c_int64]"
+    parts: tuple[tuple[bytes, int], ...]  # Each with how many of its bytes are sent.
+
+
+@dataclass(slots=True)
+class _Sent:
+    keep: bool
+    flight: Flight | None = None
+    reply: Reply | None = None
+    failure: Failure | None = None
+
+
+class CApiSender:
+    """Triton reads the inputs where they lie, and writes each output to memory that is allocated for it."""
+
+    _sink: Sink
+
+    def __init__(self, job: Job) -> None:
+        plan, self._job = job.plan, job
+        self._server, self._varying = _servers[plan.service], Varying(job)
+        self._api, self._model = self._server.api, (plan.model.encode(), _version(plan.version))
+        self._inputs = [
+            [
+                self._input(each, self._varying.tail_size(index) * (each is request.inputs[-1]))
+                for each in request.inputs
+            ]
+            for index, request in enumerate(self._varying.requests)
+        ]
+        self._settings = [_setting(name, value) for name, value in plan.data.parameters.items()]
+        self._sent: dict[int, _Sent] = {}
+        self.reading = False
+
+    def _input(self, tensor: Tensor, tail_size: int) -> _Input:
+        chunks = (tensor.data,) if tensor.size <= _JOINED_BYTES else tensor.chunks
+        parts, left = [], tensor.size - tail_size
+        for chunk in chunks:
+            parts.append((chunk, min(len(chunk), left)))
+            left -= parts[-1][1]
+        shape = (ctypes.c_int64 * len(tensor.shape))(*tensor.shape)
+        return _Input(tensor.name.encode(), self._api.StringToDataType(tensor.datatype.encode()), shape, tuple(parts))
+
+    async def open(self, slots: int, busy: int, sink: Sink) -> Failure | None:
+        self._sink = sink
+        return None
+
+    def send(self, slot: int, request: int, step: SequenceStep | None) -> None:
+        api, inputs, tail = self._api, self._inputs[request], self._varying.tail(request)
+        sent = self._sent[slot] = _Sent(self.reading)
+        made = None
+        try:
+            made = api.new("InferenceRequestNew", self._server.handle, *self._model)
+            for each in inputs:
+                api.InferenceRequestAddInput(made, each.name, each.datatype, each.shape, len(each.shape))
+                for data, size in each.parts:
+                    api.InferenceRequestAppendInputData(made, each.name, data, size, c.CPU, 0)
+            if tail:
+                api.InferenceRequestAppendInputData(made, inputs[-1].name, tail, len(tail), c.CPU, 0)
+            for function, arguments in self._settings:
+                getattr(api, function)(made, *arguments)
+            if step is not None:
+                api.InferenceRequestSetCorrelationId(made, step.id)
+                api.InferenceRequestSetFlags(made, c.SEQUENCE_START * step.start | c.SEQUENCE_END * step.end)
+            flight = Flight(made, (inputs, tail), partial(self._receive, slot, sent))
+            self._server.infer(flight)
+            sent.flight = flight
+        except TritonError as error:
+            if made is not None:
+                api.InferenceRequestDelete(made)
+            sent.failure = error.failure
+            asyncio.get_running_loop().call_soon(self._receive, slot, sent, None, True, monotonic_ns())
+
+    def _receive(self, slot: int, sent: _Sent, response: int | None, final: bool, at_ns: int) -> None:
+        if self._sent.get(slot) is not sent:
+            return
+        if response:
+            try:
+                self._api.InferenceResponseError(response)
+            except TritonError as error:
+                sent.failure = sent.failure or error.failure
+            else:
+                reply: Reply | None = partial(list, _outputs(self._api, response)) if sent.keep else None
+                if not self._job.decoupled:
+                    sent.reply, final = reply, True
+                elif not final or _output_count(self._api, response):
+                    self._sink.response(slot, at_ns, reply)
+        elif not self._job.decoupled:
+            sent.failure = sent.failure or Failure(BAD_REPLY, "the request ended with no response")
+        if final:
+            del self._sent[slot]
+            sent.flight = None  # It refers back to this, and a cycle would wait for the garbage collector.
+            self._sink.done(slot, at_ns, sent.failure or sent.reply)
+
+    def flush(self) -> None:
+        """A request is Triton's as soon as it is sent."""
+
+    def cancel(self, slot: int) -> None:
+        sent = self._sent.pop(slot, None)
+        if sent is not None and sent.flight is not None:
+            self._api.InferenceRequestCancel(sent.flight.request)
+
+    def tallies(self) -> Counter[str]:
+        return Counter()
+
+    async def close(self) -> None:
+        for slot in list(self._sent):
+            self.cancel(slot)
+
+
+def _setting(name: str, value: Parameter) -> tuple[str, tuple[object, ...]]:
+    if name in _FIELDS:
+        if type(value) is not int or value < 0:
+            raise LoadgenError(f"Triton takes the parameter '{name}' only as a whole number of 0 or more.")
+        return f"InferenceRequestSet{_FIELDS[name]}", (value,)
+    given = value.encode() if isinstance(value, str) else value
+    return f"InferenceRequestSet{_SETTERS[type(value)]}Parameter", (name.encode(), given)
+
+
+def _output_count(api: Library, response: int) -> int:
+    count = ctypes.c_uint32()
+    api.InferenceResponseOutputCount(response, byref(count))
+    return count.value
+
+
+def _outputs(api: Library, response: int) -> list[Tensor]:
+    """Copies, which outlast the response."""
+    name, datatype, rank = ctypes.c_char_p(), ctypes.c_int(), ctypes.c_uint64()
+    shape, base, size = ctypes.POINTER(ctypes.c_int64)(), ctypes.c_void_p(), ctypes.c_size_t()
+    results: tuple[Any, ...] = (
+        name,
+        datatype,
+        shape,
+        rank,
+        base,
+        size,
+        ctypes.c_int(),
+        ctypes.c_int64(),
+        ctypes.c_void_p(),
+    )
+    outputs = []
+    for index in range(_output_count(api, response)):
+        api.InferenceResponseOutput(response, index, *map(byref, results))
+        data = ctypes.string_at(base, size.value) if base else b""
+        kind = api.DataTypeString(datatype).decode()
+        outputs.append(Tensor((name.value or b"").decode(), kind, tuple(shape[: rank.value]), (data,)))
+    return outputs

@@ -1,0 +1,209 @@
+"""A Triton inside this process. Its threads call back only to note the time and wake the loop."""
+
+import asyncio
+import ctypes
+import difflib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import venv
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from time import monotonic_ns
+from typing import Any
+
+from loadgen.errors import LoadgenError
+from loadgen.targets import c_api_library as c
+from loadgen.targets.c_api_library import Layout, Library, TritonError
+
+_EXIT_TIMEOUT_S = 3
+_SWITCH_S = 0.0002  # How long a callback may wait for the interpreter before it reads the clock. Python's own is 5 ms.
+# Waits for its input to close, however this process ends. Then removes folder $1 and the shared memory named after it.
+_JANITOR = 'read -r _; rm -rf -- "$1" "/dev/shm/${1##*/}"*'
+
+_libc = ctypes.CDLL(None)
+_libc.malloc.restype, _libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
+_libc.free.restype, _libc.free.argtypes = None, [ctypes.c_void_p]
+
+Listener = Callable[[int | None, bool, int], None]  # A response or None, whether it is the last, and when it came.
+
+
+@dataclass(slots=True)
+class Flight:
+    """A request until Triton has both released it and sent its last response, which come in either order."""
+
+    request: ctypes.c_void_p
+    data: object  # Triton reads it in place.
+    listener: Listener
+    awaited: int = 2
+
+
+class Server:
+    """The methods that block are for `off_loop`."""
+
+    def __init__(self, layout: Layout, repository: Path) -> None:
+        self.api, self._layout, self._repository = Library(layout), layout, repository
+        self.handle = ctypes.c_void_p()
+        self._loop, self._stack = asyncio.get_running_loop(), ExitStack()
+        self._flights: dict[int, Flight] = {}
+        self._numbers = count(1)
+        self._callbacks = c.Allocate(self._allocate), c.Free(self._free)
+        self._released, self._responded = c.Event(self._on_release), c.Event(self._on_response)
+        _forever.append(self)
+
+    def start(self) -> None:
+        api, home = self.api, self._layout.home
+        self._scratch = scratch = Path(tempfile.mkdtemp(prefix="loadgen-triton-"))
+        quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "start_new_session": True}
+        janitor = subprocess.Popen(["/bin/sh", "-c", _JANITOR, "janitor", scratch], stdin=subprocess.PIPE, **quiet)
+        self._stack.callback(janitor.communicate)
+        self._stack.callback(sys.setswitchinterval, sys.getswitchinterval())
+        sys.setswitchinterval(_SWITCH_S)
+        if self._layout.packages is not None:
+            self._stack.enter_context(_python_with(self._layout.packages, scratch / "python"))
+        options = api.new("ServerOptionsNew")
+        try:
+            api.ServerOptionsSetLogFile(options, bytes(scratch / "triton.log"))
+            api.ServerOptionsSetLogInfo(options, False)
+            api.ServerOptionsSetModelRepositoryPath(options, bytes(self._repository))
+            api.ServerOptionsSetBackendDirectory(options, bytes(home / "backends"))
+            api.ServerOptionsSetRepoAgentDirectory(options, bytes(home / "repoagents"))
+            api.ServerOptionsSetBackendConfig(options, b"python", b"shm-region-prefix-name", scratch.name.encode())
+            api.ServerOptionsSetModelControlMode(options, c.EXPLICIT_CONTROL)
+            api.ServerOptionsSetStrictModelConfig(options, False)  # As the tritonserver program has it.
+            api.ServerOptionsSetMetrics(options, False)
+            api.ServerOptionsSetExitTimeout(options, _EXIT_TIMEOUT_S)
+            self.handle = api.new("ServerNew", options)
+        finally:
+            api.ServerOptionsDelete(options)
+        self._allocator = api.new("ResponseAllocatorNew", *self._callbacks, None)
+
+    def load(self, model: str) -> None:
+        names = sorted(str(entry["name"]) for entry in self.ask("ServerModelIndex", 0))
+        if model not in names:
+            near = difflib.get_close_matches(model, names)
+            advice = f"Did you mean: {', '.join(near)}" if near else f"It has: {', '.join(names[:20]) or 'none'}"
+            raise LoadgenError(f"the repository {self._repository} has no model '{model}'.\n{advice}")
+        try:
+            self.api.ServerLoadModel(self.handle, model.encode())
+        except TritonError as error:
+            # Of a bad config, only the log says what is wrong.
+            log = (self._scratch / "triton.log").read_text(errors="replace")
+            causes = re.findall(r'^E\d{4} .*?\] "?(Poll failed.*?)"?$', log, re.MULTILINE)
+            raise LoadgenError("\n".join([f"model '{model}' did not load: {error}".strip(), *causes[-3:]])) from None
+
+    def stop(self) -> None:
+        # After the exit timeout Triton leaves the server as it is, and a model that is stuck ends with this process.
+        with self._stack, suppress(TritonError):
+            if self.handle:
+                self.api.ServerDelete(self.handle)
+
+    def ask(self, function: str, *arguments: object) -> Any:
+        """For a function of the server whose last argument is where a JSON message goes."""
+        message, base, size = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_size_t()
+        getattr(self.api, function)(self.handle, *arguments, ctypes.byref(message))
+        try:
+            self.api.MessageSerializeToJson(message, ctypes.byref(base), ctypes.byref(size))
+            return json.loads(ctypes.string_at(base, size.value))
+        finally:
+            self.api.MessageDelete(message)
+
+    def infer(self, flight: Flight) -> None:
+        """The request stays the caller's if this raises TritonError."""
+        number = next(self._numbers)
+        self.api.InferenceRequestSetReleaseCallback(flight.request, self._released, number)
+        self.api.InferenceRequestSetResponseCallback(flight.request, self._allocator, None, self._responded, number)
+        self.api.ServerInferAsync(self.handle, flight.request, None)
+        self._flights[number] = flight
+
+    # On Triton's threads.
+
+    def _allocate(self, _: int, name: int, size: int, *rest: Any) -> int | None:
+        buffer, note, memory_type, device = rest[-4:]
+        buffer[0], note[0], memory_type[0], device[0] = _libc.malloc(size) if size else None, None, c.CPU, 0
+        return self.api.ErrorNew(c.INTERNAL, b"out of memory for an output") if size and not buffer[0] else None
+
+    def _free(self, _: int, buffer: int | None, *rest: Any) -> None:
+        _libc.free(buffer)
+
+    def _on_release(self, request: int, flags: int, number: int) -> None:
+        if flags & c.RELEASE_ALL:
+            with suppress(RuntimeError):  # A stuck model may outlast the loop.
+                self._loop.call_soon_threadsafe(self._settle, number)
+
+    def _on_response(self, response: int | None, flags: int, number: int) -> None:
+        at_ns = monotonic_ns()
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._deliver, number, response, bool(flags & c.FINAL), at_ns)
+
+    # On the loop.
+
+    def _deliver(self, number: int, response: int | None, final: bool, at_ns: int) -> None:
+        flight = self._flights.get(number)
+        if flight is not None:
+            flight.listener(response, final, at_ns)
+        if response:
+            self.api.InferenceResponseDelete(response)
+        if final:
+            self._settle(number)
+
+    def _settle(self, number: int) -> None:
+        if (flight := self._flights.get(number)) is not None:
+            flight.awaited -= 1
+            if not flight.awaited:
+                self.api.InferenceRequestDelete(self._flights.pop(number).request)
+
+
+_forever: list[Server] = []  # A server that would not stop may still call back.
+
+
+async def off_loop(work: Callable[[], None]) -> None:
+    """Runs to its end even when cancelled, since Triton cannot be stopped halfway through a start.
+
+    The threads and processes that Triton starts meanwhile inherit two things. They miss the terminal's Ctrl-C, so
+    that requests can drain. And what Python models print goes to standard error, not into our report.
+    """
+
+    def shielded() -> None:
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+        stdout = os.dup(1)
+        os.dup2(2, 1)
+        try:
+            work()
+        finally:
+            _libc.fflush(None)
+            os.dup2(stdout, 1)
+            os.close(stdout)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    running = asyncio.get_running_loop().run_in_executor(None, shielded)
+    try:
+        await asyncio.shield(running)
+    except asyncio.CancelledError:
+        with suppress(LoadgenError, TritonError):
+            await running
+        raise
+
+
+@contextmanager
+def _python_with(packages: Path, folder: Path) -> Iterator[None]:
+    """The Python backend takes its packages from the first python3 on PATH, and the wheel's needs numpy 1."""
+    venv.create(folder, symlinks=True)
+    (next(folder.glob("lib/python*/site-packages")) / "triton.pth").write_text(f"{packages}\n")
+    before = dict(os.environ)
+    for name, first in (("PATH", folder / "bin"), ("LD_LIBRARY_PATH", Path(sys.base_prefix, "lib"))):
+        os.environ[name] = os.pathsep.join(filter(None, (str(first), before.get(name))))
+    for name in ("PYTHONPATH", "PYTHONHOME"):
+        os.environ.pop(name, None)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
