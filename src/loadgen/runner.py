@@ -14,7 +14,7 @@ from loadgen.analysis.compare import check_comparable, compare, compare_variants
 from loadgen.analysis.conclusions import conclusions
 from loadgen.analysis.findings import findings
 from loadgen.analysis.thresholds import check, check_run
-from loadgen.errors import LoadgenError
+from loadgen.errors import CONNECTION, LoadgenError
 from loadgen.inputs.workload import Request
 from loadgen.load.pool import all_answers
 from loadgen.load.spool import Row, read_rows
@@ -128,6 +128,10 @@ class Runner:
             try:
                 await target.start(self._spool_folder)
             except RefusedError as error:
+                if error.last.cause == CONNECTION and target.plan.service.kind == "openai":  # Its first contact.
+                    raise LoadgenError(
+                        f"{error.last.message}.\nStart the server, or give its address with -u."
+                    ) from None
                 refusal = variant, error
                 break
         (plan, model), *more = ((target.plan.without_secrets(), target.model) for target in self._targets.values())

@@ -1,5 +1,6 @@
 """One hold of a load, seen from the parent: starts the workers, gathers a span at each tick, and drains."""
 
+import asyncio
 import time
 from collections import Counter
 
@@ -16,6 +17,7 @@ class Ticker:
     def __init__(self, pool: Pool, marks: Marks) -> None:
         self._pool, self._marks = pool, marks
         self.reports: list[Report] = []
+        self._collecting: asyncio.Task[list[Report]] | None = None
         self.mark: Mark | None = None  # At the end of the latest span.
         self.started_s = time.monotonic()
         # Over every hold, lead-in and drain included.
@@ -30,14 +32,17 @@ class Ticker:
             self._count(1, Counter([failure.cause]), {failure.cause: failure.message})
             return failure
         self.mark = await self._marks.at_rest()
-        await call_all(self._pool, "start", time.monotonic_ns() + _START_DELAY_NS)
         self.started_s = self._ticked_s = time.monotonic()
         self._cpu_ns = time.process_time_ns()
         self.reports = []
+        await call_all(self._pool, "start", time.monotonic_ns() + _START_DELAY_NS)
         return None
 
     async def tick(self, wait_s: float, marked: bool = True) -> Span:
-        self.reports = await call_all(self._pool, "collect", max(0.0, self._ticked_s + wait_s - time.monotonic()))
+        # A signal must not lose what the workers are about to hand over, so the drain's first tick takes it.
+        left_s = max(0.0, self._ticked_s + wait_s - time.monotonic())
+        self._collecting = self._collecting or asyncio.create_task(call_all(self._pool, "collect", left_s))
+        self.reports, self._collecting = await asyncio.shield(self._collecting), None
         before, start_s, cpu_ns = self.mark, self._ticked_s - self.started_s, self._cpu_ns
         self._ticked_s, self._cpu_ns = time.monotonic(), time.process_time_ns()
         if marked:
