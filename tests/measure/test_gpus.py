@@ -1,0 +1,98 @@
+"""A scripted page stands in for a Triton that has GPUs."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
+from hypothesis import given
+from hypothesis import strategies as st
+
+from loadgen.measure import gpus
+from loadgen.plan import Connection, Endpoint, Measurement, Plan
+from loadgen.result import Gpu
+from tests.load.running import gpu_page
+
+
+def meter(pages, *, interval_ms=1, server=Endpoint("127.0.0.1"), skipped=0):  # noqa: B008
+    """Serves the pages in turn, the last as the level ends. Gives the figures, warnings and requests' headers."""
+    warnings, seen = {}, []
+
+    async def run():
+        since_s, ending = [0.0], asyncio.Event()
+
+        async def answer(request):
+            seen.append(request.headers)
+            if len(seen) == skipped + 1:
+                since_s[0] = time.monotonic()
+            if len(seen) >= len(pages) - 1:
+                ending.set()
+                await asyncio.sleep(0.01)
+            page = pages[min(len(seen), len(pages)) - 1]
+            if page is None:
+                await asyncio.Event().wait()
+            return web.Response(status=page) if isinstance(page, int) else web.Response(body=page)
+
+        async with RawTestServer(answer, host="127.0.0.1") as peer:
+            connection = Connection(endpoints=(server,), headers={"authorization": "Bearer secret"})
+            measurement = Measurement(metrics_url=str(peer.make_url("/metrics")), metrics_interval_ms=interval_ms)
+            polling = gpus.GpuMeter(Plan("m", connection=connection, measurement=measurement), warnings.setdefault)
+            await ending.wait()
+            await polling.close()
+            return polling.figures(since_s[0])
+
+    return asyncio.run(run()), list(warnings.values()), seen
+
+
+def test_each_gpu_has_its_means_and_its_most_memory():
+    pages = [gpu_page(a=(0.2, 100, 5e9, 8e10), b=(1, 300, 1, 2)), gpu_page(a=(0.6, 150, 7e9, 8e10))]
+    figures, warnings, _ = meter([*pages, gpu_page(a=(0.7, 350, 6e9, 8e10))])
+    assert figures == {"GPU-a": Gpu(pytest.approx(0.5), 200, 7 * 10**9, 8 * 10**10), "GPU-b": Gpu(1, 300, 1, 2)}
+    assert not warnings
+
+
+def test_a_level_shorter_than_the_interval_is_read_at_its_end_and_not_before_its_load():
+    figures, _, seen = meter([gpu_page(a=(0, 60, 1, 9)), gpu_page(a=(1, 400, 5, 9))], interval_ms=10**6, skipped=1)
+    assert (figures, len(seen)) == ({"GPU-a": Gpu(1, 400, 5, 9)}, 2)
+
+
+def test_a_series_that_is_missing_or_not_finite_is_unknown():
+    other = b'nv_gpu_utilization_peak{gpu_uuid="GPU-b"} 1\n'
+    assert meter([gpu_page(a=(0.5, "NaN", "+Inf")) + other])[0] == {"GPU-a": Gpu(0.5, None, None, None)}
+
+
+@pytest.mark.parametrize(
+    ("page", "words"),
+    [
+        (b"nv_cpu_utilization 0.5\n", "has no GPU metrics"),
+        (404, "404"),
+        (b"\xff", "cannot read the metrics"),
+        (b"nv_gpu_utilization{gpu_uuid= 1", "cannot read the metrics"),
+        (None, "no answer within"),
+    ],
+)
+def test_a_page_without_figures_is_a_warning(page, words, monkeypatch):
+    if page is None:
+        monkeypatch.setattr(gpus, "_LAST_READING_S", 0.05)
+    figures, (warning,), _ = meter([page])
+    assert figures == {}
+    assert words in warning
+
+
+@pytest.mark.parametrize(
+    ("server", "sent"),
+    [(Endpoint("127.0.0.1"), True), (Endpoint("localhost"), False), (Endpoint("127.0.0.1", secure=True), False)],
+)
+def test_credentials_reach_only_the_servers_host_and_never_leave_tls(server, sent):
+    assert ("authorization" in meter([b""], server=server)[2][0]) == sent
+
+
+@given(st.lists(st.sampled_from([*'{}=",\\ #\n1e-', "gpu_uuid", '{gpu_uuid="a"} ', "9" * 400, "nv_gpu_utilization"])))
+def test_a_malformed_page_raises_only_what_the_meter_catches(pieces):
+    with suppress(ValueError):
+        assert all(
+            isinstance(gpu, Gpu)
+            for gpu in gpus.summarize([gpus.parse("".join(["nv_gpu_power_usage", *pieces]))]).values()
+        )
