@@ -4,8 +4,9 @@ import csv
 
 import pytest
 
+from loadgen.plan import Load, Plan
 from loadgen.reporters.perf_csv import perf_csv, step_csvs
-from loadgen.result import Cache, ClientFigures, Gpu
+from loadgen.result import Cache, ClientFigures, Gpu, Model
 from tests.reporters.runs import cached, ensemble, failed, level, run, server, times
 
 SERVER = "Network+Server Send/Recv,Server Queue,Server Compute Input,Server Compute Infer,Server Compute Output"
@@ -94,3 +95,17 @@ def test_each_step_has_a_file_with_its_share_of_the_throughput():
 def test_a_steps_name_cannot_leave_the_folder_or_meet_anothers():
     steps = server(model="../a"), server(model=".._a", steps=(server(model="inner"),))
     assert list(step_csvs(run(level(server=server(steps=steps))))) == ["..%2Fa_v1", ".._a_v1", "inner_v1"]
+
+
+def test_a_model_whose_cache_saw_no_lookup_keeps_the_cache_columns():
+    (row,) = rows(run(level(server=ensemble()), model={"response_cache": True}))
+    assert (row["Server Cache Hit"], row["Server Cache Miss"]) == ("0", "0")
+
+
+def mixed():
+    other = Plan("yolo", load=Load("rate", 2.5)), Model(name="yolo", version="1")
+    return run(level(variant="paced"), level(variant="yolo", concurrency=None, rate=2.5), others=(other,))
+
+
+def test_a_rate_never_stands_in_the_concurrency_column():
+    assert [(row["Concurrency"], row["Request Rate"]) for row in rows(mixed())] == [("1", ""), ("", "2.5")]

@@ -4,10 +4,11 @@ import re
 
 import pytest
 
-from loadgen.plan import Connection, Transport
+from loadgen.plan import Connection, Service, Transport
 from loadgen.reporters import plain
 from loadgen.result import ClientFigures, Estimate, Pacing, Window
-from tests.reporters.runs import HOSTILE, SLO, cached, ensemble, everything, failed, level, run, times
+from tests.reporters.runs import HOSTILE, SLO, cached, chat, ensemble, everything, failed, level, run, times
+from tests.reporters.test_perf_csv import mixed
 
 
 def theirs(text):
@@ -31,6 +32,8 @@ def test_a_sweep_reads_as_perf_analyzers():
         "  Concurrency limit: 2 concurrent requests",
         "  Using asynchronous calls for inference",
         "  Requests go over HTTP, with loadgen's own client",
+        "  Latency runs from a request's first byte to its reply's last. "
+        "Requests are built beforehand, and decoding replies is not timed.",
         "",
         "Request concurrency: 1",
         "  Client: ",
@@ -162,3 +165,32 @@ def test_a_comparison_prints_alone():
     assert "  REGRESSED throughput at concurrency 1; 100/s -> 80.0/s; -20.0% (-22.0% to -18.0%)\n" in text
     assert "about 3 more repeats a side would decide" in text
     assert plain.comparison(run()) == ""
+
+
+def test_the_header_says_what_a_server_lacks_and_the_shapes_that_were_sent():
+    bare = {"max_batch_size": None, "statistics": False, "inputs": {"IN": "FP32[3,4]"}}
+    assert "no model config, so shapes are whole: IN=FP32[3,4]\n  The server has no statistics" in plain.header(
+        run(model=bare)
+    )
+    assert "The server has no" not in plain.header(run(model={"max_batch_size": 0}))
+    header = plain.header(run(model=bare, plan={"service": Service("openai")}))
+    assert "Service Kind: OPENAI\n" in header
+    assert "The server has no" not in header
+
+
+def test_a_schedule_says_how_many_of_its_steps_are_measured():
+    settings = {"load": {"mode": "schedule"}, "measurement": {"rule": "count", "warmup_requests": 1}}
+    header = plain.header(run(model={"data_streams": 1, "data_steps": 4}, **settings))
+    assert "  Sending 1 warmup request\n  Sending 3 benchmark requests\n" in header
+
+
+def test_each_of_several_models_is_named_by_its_own_kind_of_load():
+    text = plain.report(mixed())
+    assert re.findall(r"(?m)^(?:Request |Concurrency).*?: [\d.]+", text) == [
+        *("Request concurrency: 1", "Request Rate: 2.5"),
+        *("Concurrency: 1", "Request Rate: 2.5"),
+    ]
+
+
+def test_a_language_models_tokens_are_shown():
+    assert "  * Time per output token: " in plain.report(chat())

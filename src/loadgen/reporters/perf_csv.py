@@ -31,7 +31,7 @@ _GPU = {
 
 def perf_csv(run: Run, verbose: bool) -> str:
     rows = [_level_row(run, level) for level in _levels(run)]
-    columns = [load_name(run), "Inferences/Second", *(["Response Throughput"] if run.model.decoupled else [])]
+    columns = [*_load_columns(run), "Inferences/Second", *(["Response Throughput"] if run.model.decoupled else [])]
     columns += _time_columns(run, rows)
     percentile = run.plan.measurement.percentile
     percentiles = {*DEFAULT_PERCENTILES, *([] if percentile is None else [percentile])}
@@ -51,13 +51,18 @@ def step_csvs(run: Run) -> dict[str, str]:
                 name = quote(f"{step.model}_v{step.version}", safe="", errors="replace")
                 files[name].append(_step_row(run, level, step, step.requests / level.server.requests))
     return {
-        name: _text([load_name(run), "Inferences/Second", *_time_columns(run, rows), *_telling_apart(run)], rows)
+        name: _text([*_load_columns(run), "Inferences/Second", *_time_columns(run, rows), *_telling_apart(run)], rows)
         for name, rows in files.items()
     }
 
 
 def _levels(run: Run) -> list[Level]:
     return sorted((level for level in run.levels if listed(run, level)), key=lambda level: level.load)
+
+
+def _load_columns(run: Run) -> list[str]:
+    """One, unless several models are loaded at once in different ways."""
+    return list(dict.fromkeys(load_name(run, level) for level in (None, *run.levels)))
 
 
 def _time_columns(run: Run, rows: list[Row]) -> list[str]:
@@ -92,15 +97,15 @@ def _step_row(run: Run, level: Level, step: ServerFigures, share: float) -> Row:
     times = {"Client Send": 0.0, "Client Recv": 0.0}
     if step.overhead_us is not None:
         times[_NETWORK] = step.overhead_us
-    if run.model.response_cache and step.cache is None:
-        times |= dict.fromkeys(_CACHE, 0.0)
     return _row(run, level, level.throughput.value * share, times, step)
 
 
 def _row(run: Run, level: Level, throughput: float, times: dict[str, float], server: ServerFigures | None) -> Row:
     times = times | {f"Server {name.title()}": us for name, us in server_times(server).items()}
+    if run.model.response_cache and server and server.requests and server.cache is None:
+        times |= dict.fromkeys(_CACHE, 0.0)  # It made no lookup: the cache is another step's, or the server has none.
     return {
-        load_name(run): load_value(run, level),
+        load_name(run, level): load_value(run, level),
         "Inferences/Second": real(throughput),
         **{column: str(int(us)) for column, us in times.items()},
         "Status": level.status,

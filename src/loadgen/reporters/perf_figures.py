@@ -1,5 +1,6 @@
 """A level in perf_analyzer's terms, for its text and its CSV alike."""
 
+from loadgen.analysis.parts import target_of
 from loadgen.reporters.wording import value_of
 from loadgen.result import Level, Run, ServerFigures
 
@@ -8,19 +9,20 @@ def real(value: float) -> str:
     return f"{value:.6g}"
 
 
-def by_concurrency(run: Run) -> bool:
-    return run.plan.load.mode in ("concurrency", "periodic")
+def _mode(run: Run, level: Level | None) -> str:
+    """Each of several models that are loaded at once has its own."""
+    return (run if level is None else target_of(run, level.variant)).plan.load.mode
 
 
-def load_name(run: Run) -> str:
-    return "Concurrency" if by_concurrency(run) else "Request Rate"
+def load_name(run: Run, level: Level | None = None) -> str:
+    return "Concurrency" if _mode(run, level) in ("concurrency", "periodic") else "Request Rate"
 
 
 def load_value(run: Run, level: Level) -> str:
-    if run.plan.load.mode == "schedule":
+    mode, whole = _mode(run, level), int(round(level.load, 6))
+    if mode == "schedule":
         return "1"
-    whole = int(round(level.load, 6))
-    return str(whole) if by_concurrency(run) or (run.plan.load.mode == "intervals" and whole) else real(level.load)
+    return real(level.load) if mode == "rate" or (mode == "intervals" and not whole) else str(whole)
 
 
 def over_limit(run: Run, level: Level) -> bool:

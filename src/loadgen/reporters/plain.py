@@ -7,8 +7,9 @@ goes through `_ours`, so that no search for one of those finds it.
 import re
 from collections.abc import Iterable, Iterator
 
+from loadgen.analysis.parts import target_of
 from loadgen.plan import percentile_key
-from loadgen.reporters import wording
+from loadgen.reporters import table, wording
 from loadgen.reporters.perf_figures import client_times, listed, load_name, load_value, over_limit, real, server_times
 from loadgen.reporters.text import one_line
 from loadgen.reporters.wording import duration, number, share, value_of
@@ -20,6 +21,8 @@ _TWO_WORDS = re.compile(r"(Avg|p[\d.]+|Request|Inference|Execution) (latency|cou
 
 
 def report(run: Run, verbose: bool = False) -> str:
+    if run.routes or run.plan.load.burst:  # perf_analyzer has no text for these.
+        return table.as_text(run)
     pieces = [header(run)]
     for level in run.levels:
         pieces.append(level_heading(run, level.concurrency, level.rate, level.variant))
@@ -36,20 +39,27 @@ def header(run: Run) -> str:
     if run.model.data_streams is not None:
         steps = f" with {run.model.data_steps} step/steps" if run.model.data_steps is not None else ""
         lines.append(f" Successfully read data for {run.model.data_streams} stream/streams{steps}.")
-    settings = [f"Batch size: {run.plan.data.batch_size}", "Service Kind: TRITON", *_rule(run), *_search(run)]
-    settings.append("Using asynchronous calls for inference")
+    settings = [f"Batch size: {run.plan.data.batch_size}", f"Service Kind: {run.plan.service.kind.upper()}"]
+    settings += [*_rule(run), *_search(run), "Using asynchronous calls for inference"]
     if run.model.decoupled:
         settings.append("Detected decoupled model, using the last response for measuring latency")
-    client = "" if run.plan.transport.client != "loadgen" else ", with loadgen's own client"
-    settings.append(f"Requests go over {wording.transport(run)}{client}")
+    own = run.plan.transport.client == "loadgen" and run.plan.service.kind != "triton_c_api"
+    client = ", with loadgen's own client" if own else ""
+    settings += [_ours(f"Requests go over {wording.transport(run)}{client}"), _ours(wording.timer(run))]
+    if run.plan.service.kind == "triton" and run.model.max_batch_size is None and run.model.inputs:
+        inputs = ", ".join(f"{name}={tensor}" for name, tensor in run.model.inputs.items())
+        settings.append(_ours(f"The server has no model config, so shapes are whole: {inputs}"))
+    if run.plan.service.kind == "triton" and not run.model.statistics:
+        settings.append("The server has no statistics, so all figures are the client's")
     return _text([*lines, "*** Measurement Settings ***", *(f"  {line}" for line in settings), ""])
 
 
 def level_heading(run: Run, concurrency: int | None, rate: float | None, variant: str | None) -> str:
     lines = [] if variant is None else [_ours(f"Target {variant}")]
-    if run.plan.load.mode == "concurrency":
+    mode = target_of(run, variant).plan.load.mode
+    if mode == "concurrency":
         lines.append(f"Request concurrency: {concurrency}")
-    elif run.plan.load.mode == "rate" and rate is not None:
+    elif mode == "rate" and rate is not None:
         lines.append(f"Request Rate: {real(rate)} inference requests per second")
     return _text(lines)
 
@@ -80,7 +90,7 @@ def level_report(run: Run, level: Level, verbose: bool) -> str:
 def summary(run: Run) -> str:
     key = run.plan.statistic
     lines = [
-        f"{load_name(run)}: {load_value(run, level)}, throughput: {real(level.throughput.value)} infer/sec, "
+        f"{load_name(run, level)}: {load_value(run, level)}, throughput: {real(level.throughput.value)} infer/sec, "
         f"latency {int(level.latency_us[key].value)} usec"
         for level in run.levels
         if listed(run, level) and key in level.latency_us
@@ -112,7 +122,9 @@ def comparison(run: Run) -> str:
 
 def _rule(run: Run) -> Iterator[str]:
     how = run.plan.measurement
-    for amount, kind in ((how.warmup_requests, "warmup"), (how.request_count, "benchmark")):
+    scheduled = run.model.data_steps if run.plan.load.mode == "schedule" and run.model.data_streams == 1 else None
+    counted = max(0, scheduled - how.warmup_requests) if scheduled else how.request_count
+    for amount, kind in ((how.warmup_requests, "warmup"), (counted, "benchmark")):
         if amount:
             yield f"Sending {amount} {kind} request{'' if amount == 1 else 's'}"
     if how.rule == "duration":
@@ -252,13 +264,11 @@ def _details(run: Run, level: Level) -> Iterator[str]:
         yield "Too few samples for an interval: " + ", ".join(f"{key} needs {n} more" for key, n in lacking.items())
     if level.goodput is not None:
         yield f"Goodput: {number(level.goodput)} inferences/s"
-    for name, times in (
-        ("Send lag", level.pacing.lag_us if level.pacing else None),
-        ("First response", level.first_response_us),
-        ("Gap between responses", level.response_gap_us),
-    ):
-        if times:
-            yield f"{name}: {wording.spread(times)}"
+    if level.pacing and level.pacing.lag_us:
+        yield f"Send lag: {wording.spread(level.pacing.lag_us)}"
+    yield from wording.detail_lines(level)
+    if (timer := wording.timer_of(run, level)) != wording.timer(run):
+        yield timer
     for server in (level.server, *wording.steps(level.server)) if level.server else ():
         if wording.batches_formed(server):
             mean = wording.mean_batch(server)
