@@ -9,6 +9,7 @@ import sys
 import time
 import venv
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from benchmarks.tools import report
 from loadgen.demo.cache import cached
@@ -26,6 +27,11 @@ def python_environment(name, *arguments):
                 script.write_bytes(text.replace(os.fsencode(folder), os.fsencode(final)))
 
     return _installed(f"{name}-python{sys.version_info.major}.{sys.version_info.minor}", arguments, fill)
+
+
+def pinned_environment(name):
+    """As python_environment, from what `pip freeze` wrote to pins/NAME.txt."""
+    return python_environment(name, *(Path(__file__).parent / f"pins/{name}.txt").read_text().split())
 
 
 def conda_environment(name, *packages):

@@ -1,0 +1,42 @@
+"""Triton's Model Analyzer, with loadgen in perf_analyzer's place."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.peers.install import pinned_environment
+from tests.support import Model
+
+
+def test_model_analyzer_profiles_through_loadgen_and_records_true_figures(own_triton, tmp_path):
+    triton = own_triton({"sleeper": Model(max_batch_size=4, parameters={"sleep_ms": 20})})
+    (tmp_path / "config.yaml").write_text("perf_analyzer_flags: {stability-percentage: 1000}")
+    command = [
+        *(pinned_environment("model-analyzer") / "model-analyzer", "profile", "--config-file=config.yaml"),
+        f"--perf-analyzer-path={Path(sys.executable).with_name('loadgen')}",
+        *("--triton-launch-mode=remote", f"--model-repository={triton.repository}", "--profile-models=sleeper"),
+        f"--triton-http-endpoint={triton.http}",
+        f"--triton-grpc-endpoint={triton.grpc}",
+        f"--triton-metrics-url=http://{triton.metrics}/metrics",
+        *("--run-config-search-disable", "--concurrency=1,4", "--batch-sizes=2"),
+        *("--skip-summary-reports", "--skip-detailed-reports"),
+    ]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert not (tmp_path / "perf_analyzer_error.log").exists(), done.stdout
+
+    # Its tables come only with its PDF reports, so the results are read from where it keeps them.
+    checkpoint = json.loads(max((tmp_path / "checkpoints").glob("*.ckpt")).read_text())
+    _, runs = checkpoint["ResultManager.results"]["_results"]["sleeper"]["sleeper_config_default"]
+    measured = [run["_model_config_measurements"][0] for run in runs.values()]
+    assert [each["_model_specific_pa_params"]["concurrency-range"] for each in measured] == [1, 4]
+    for concurrency, each in zip((1, 4), measured, strict=True):
+        figures = {name.removeprefix("perf_"): record["_value"] for name, record in each["_non_gpu_data"]}
+        # The model sleeps 20 ms for one request at a time, and Little's law ties the rest together.
+        assert 20 <= figures["server_compute_infer"] < 40
+        assert figures["server_queue"] >= 20 * (concurrency - 1) * 0.5
+        assert figures["latency_p99"] >= figures["latency_p90"] >= 20 * concurrency
+        assert figures["throughput"] / 2 * figures["latency_avg"] / 1000 == pytest.approx(concurrency, rel=0.15)
