@@ -84,7 +84,7 @@ GROUPS: dict[str, list[Flag]] = {
         _real("--duration", "SECONDS", "Measure each level for a fixed time instead.", ours=True),
         _whole("--request-count", "N", "Send exactly this many requests instead.", least=0),
         _whole("--warmup-request-count", "N", "Send this many first, and leave them out.", least=0),
-        _real("--percentile", "P", "Judge by this latency percentile, not the mean. May be fractional.", most=99.9999),
+        _real("--percentile", "P", "Judge by this latency percentile, not the mean. May be fractional.", least=-1, most=99.9999),
         _choice("--measurement-mode", "time_windows|count_windows", "Use perf_analyzer's rule: three windows that agree. -p, -s and -r choose it too."),
         _whole("-p --measurement-interval", "MS", "A time window lasts 1.2 times this. Default: 5000.", most=10**9),
         _whole("--measurement-request-count", "N", "Requests in a count window. Default: 50."),

@@ -39,6 +39,9 @@ class Given(dict[str, Any]):
         self._models: list[dict[str, Any]] = saved.pop("models", [])
         self._typed, self._saved = typed, saved
         super().__init__(_overridden(saved, typed))
+        for flag in FLAGS:  # Such as an unset shell variable.
+            if flag.path and (self.get(str(flag.name)) == "" or (flag.multiple and "" in self.get(str(flag.name), ()))):
+                raise LoadgenError(f"{flag.opts[0]} is given an empty path.")
         self.warnings: list[str] = []
         if stray and ("header" in typed or re.search("[:@]", " ".join(stray))):  # It may be part of a secret.
             self.warnings.append("a stray argument is ignored. Does it lack its flag, or a header its quotes?")

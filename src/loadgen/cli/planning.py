@@ -53,8 +53,11 @@ def make_plan(given: Given) -> Plan:
     if not re.fullmatch(r"[-\w.]*", given.get("model_version", "")):
         raise LoadgenError(f"-x {given['model_version']!r} is not a version.\nGive one such as -x 2.")
     given.warnings += [f"{spell(name)} is deprecated: use {new}" for name, new in _DEPRECATED.items() if name in given]
-    if given.get("request_count") == 0:  # perf_analyzer's way to say that there is none.
-        del given["request_count"]
+    for name, none in (("request_count", 0), ("percentile", -1)):  # perf_analyzer's ways to say that there is none.
+        if given.get(name) == none:
+            del given[name]
+    if given.get("percentile", 1) <= 0:
+        raise LoadgenError(f"--percentile {given['percentile']:g} is out of range: give more than 0 and less than 100.")
     for ways in (LOAD_MODES, RULES):
         chosen = [min(way & given.keys()) for way in ways if way & given.keys()]
         if ways is RULES and "request_count" in chosen:
@@ -142,7 +145,7 @@ def _levels(given: Given) -> Load:
         if not _files(given):
             raise LoadgenError("--fixed-schedule needs --input-data FILE.json, with a timestamp in each step.")
         return Load("schedule")
-    if text := given.get("periodic_concurrency_range"):
+    if (text := given.get("periodic_concurrency_range")) is not None:
         start, end, step = parse_range("--periodic-concurrency-range", text, True, MOST_IN_FLIGHT)
         if end is None or end < start or (end - start) % step:
             raise LoadgenError(f"--periodic-concurrency-range {text} must reach its END from its START in whole STEPs.")

@@ -26,7 +26,7 @@ from loadgen.plan import Plan
 from loadgen.result import Level, Status, Window
 
 _TICK_S, _LEAD_IN_TICK_S = 0.25, 0.05
-_INTERRUPTED_DRAIN_S, _FAILED_DRAIN_S = 5.0, 1.0
+_INTERRUPTED_DRAIN_S, _FAILED_DRAIN_S, _OVERLOADED_DRAIN_S = 5.0, 1.0, 15.0
 _MOST_SPANS = 128
 _SATURATED_TICKS = 4  # After these, a level that will be measured again with more workers is cut short.
 
@@ -69,6 +69,7 @@ class ConcurrencyManager:
         gpus, timeout_s = GpuMeter(self._plan, self._progress.warn), self._plan.connection.timeout_s
         ending = None
         try:
+            await self._target.outwait_backlog()
             if warmup is not None:
                 ending = await self._hold(warmup)
                 if ending.status != "failed":
@@ -77,7 +78,7 @@ class ConcurrencyManager:
             ending = ending or await self._hold(hold)
             self._company.discard(self)
             await gpus.close()
-            await self._ticker.drain(_FAILED_DRAIN_S if ending.status == "failed" else 2 * timeout_s + 1)
+            await self._drain(ending)
             return await self._summarize(ending, gpus)
         except asyncio.CancelledError:
             with suppress(LoadgenError):
@@ -94,6 +95,23 @@ class ConcurrencyManager:
             self._company.discard(self)
             await gpus.close()
             self._marks.close()
+
+    async def _drain(self, ending: _Ending) -> None:
+        ticker, timeout_s = self._ticker, self._plan.connection.timeout_s
+        if ending.status != "overloaded":
+            await ticker.drain(_FAILED_DRAIN_S if ending.status == "failed" else 2 * timeout_s + 1)
+            return
+        # Leaving requests behind can crash Triton, and delays the next level. But a deep queue would take minutes.
+        rate = join(tuple(ending.pooled)).rate
+        bearable = ticker.in_flight / rate <= min(_OVERLOADED_DRAIN_S, 0.8 * timeout_s)
+        await ticker.drain(2 * _OVERLOADED_DRAIN_S if bearable else _FAILED_DRAIN_S)
+        if ticker.in_flight:
+            self._target.backlog_s = ticker.in_flight / rate
+            self._progress.warn(
+                "abandoned",
+                f"{ticker.in_flight:,} requests were abandoned in the server's queue, about "
+                f"{self._target.backlog_s:.0f} s of work. A lower --max-in-flight leaves fewer.",
+            )
 
     async def _hold(self, hold: Hold) -> _Ending:
         self._spans, self._failures = [], FailureWatch(self._plan.connection.timeout_s)

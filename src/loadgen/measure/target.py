@@ -1,12 +1,13 @@
 """Gets a model ready to be measured: describes it, builds its requests, tries one, and briefs the workers."""
 
 import random
+import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from loadgen.errors import LoadgenError
+from loadgen.errors import TIMEOUT, LoadgenError
 from loadgen.inputs.intervals import read_intervals
 from loadgen.inputs.vary import first_number
 from loadgen.inputs.workload import Tensor
@@ -34,6 +35,7 @@ class Target:
     def __init__(self, plan: Plan, stack: AsyncExitStack, warn: Callable[[str], None]) -> None:
         self.plan, self._stack, self._warn = plan, stack, warn
         self.checked = False  # Whether a reply has been held against the signature.
+        self.backlog_s = 0.0  # The work that an overloaded level left in the server's queue.
 
     async def describe(self) -> None:
         plan, connection = self.plan, self.plan.connection
@@ -52,6 +54,12 @@ class Target:
             check_fit(plan, signature, self.workload, self._warn)
 
         extensions = self.server.get("extensions") or ()
+        if (
+            plan.transport.shared_memory != "none"
+            and signature.max_batch_size is None
+            and "system_shared_memory" not in extensions
+        ):
+            raise LoadgenError("this server has no shared memory.\nLeave out --shared-memory.")
         self._binary = (
             connection.protocol == "grpc" or "binary_tensor_data" in extensions or plan.service.kind != "triton"
         )
@@ -123,7 +131,20 @@ class Target:
             job = await memory.place(job, sizes, self.most_slots)
         if not self.checked and not self._counted:
             await self._probe(job)
+        self._job = job
         await self.crew.brief(Brief(job, signature, self.workload.streams, self._sequence_ids), spool_folder)
+
+    async def outwait_backlog(self) -> None:
+        """Queues serve in order, so they are empty once a new request is answered."""
+        deadline_s, self.backlog_s = time.monotonic() + 2 * self.backlog_s, 0.0
+        for endpoint in self.plan.connection.endpoints:
+            while time.monotonic() < deadline_s:
+                try:
+                    await probe(replace(self._job, endpoint=endpoint), self.signature, self._sequence_ids[-1])
+                    break
+                except RefusedError as error:
+                    if error.last.cause != TIMEOUT:
+                        break
 
     def can_grow(self, slots: int) -> bool:
         """Whether a level may be measured again with more workers. One that is counted never is."""

@@ -46,7 +46,7 @@ class Ticker:
         before, start_s, cpu_ns = self.mark, self._ticked_s - self.started_s, self._cpu_ns
         self._ticked_s, self._cpu_ns = time.monotonic(), time.process_time_ns()
         if marked:
-            self.mark = self._marks.mark(sum(report.in_flight for report in self.reports))
+            self.mark = self._marks.mark(self.in_flight)
         span = Span(start_s, tuple(each.samples for each in self.reports), self._cpu_ns - cpu_ns, before, self.mark)
         self._count(span.total.completions, span.total.errors, span.total.messages)
         return span
@@ -59,6 +59,10 @@ class Ticker:
     @property
     def finished(self) -> bool:
         return bool(self.reports) and all(report.finished for report in self.reports)
+
+    @property
+    def in_flight(self) -> int:
+        return sum(report.in_flight for report in self.reports)
 
     @property
     def oldest_s(self) -> float:
