@@ -4,6 +4,7 @@ import base64
 import json
 import struct
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,10 +12,13 @@ import pytest
 from loadgen.errors import LoadgenError
 from loadgen.inputs.build import build_workload
 from loadgen.inputs.signature import Signature, TensorSpec
+from loadgen.inputs.workload import Request, Tensor
+from loadgen.load.inspector import Inspector
+from loadgen.load.reader import Reader
 from loadgen.measure.fit import check_fit
 from loadgen.plan import Data, Plan, Transport
 from tests.support import DATATYPES
-from tests.targets.driving import NUMPY, strings
+from tests.targets.driving import NUMPY, job_for, strings
 
 JPEG = b"\xff\xd8\xff\xe0\x00\x10JFIF\x00\xff\xd9"
 
@@ -186,3 +190,10 @@ def test_flags_that_work_against_the_model_or_the_data_get_a_warning(tmp_path):
     assert "--output-shared-memory-size has no effect" in warnings_for(shared_memory="system", output_bytes=8)[0]
     (path := tmp_path / "d.json").write_text('{"data": [{"IN": [1,2,3,4]}], "validation_data": [{"OUT": [1,2,3,4]}]}')
     assert "rewrites the end of input 'IN'" in warnings_for(data=Data(files=(str(path),), vary=True))[0]
+
+
+def test_a_decoupled_request_with_no_response_fails_its_validation():
+    request = Request((), (Tensor("OUT", "INT8", (1,), (b"\1",)),), "d.json, step 1")
+    inspector = Inspector(job_for(None, "stream", "loadgen", [request], []), Signature("m", (), (), decoupled=True))
+    reader = Reader(SimpleNamespace(), inspector, validates=True, checks_first=False, spool=None)
+    assert reader.finish(0, (0, None), 1, 2, None).message == "d.json, step 1: output 'OUT' is missing from the reply"

@@ -74,9 +74,8 @@ def test_shared_memory_gives_each_request_its_own_output_and_the_warm_up_is_left
     assert [(each["request_inputs"], each["response_outputs"]) for each in requests] == [
         ({"TEXT": word}, [{"UPPER": upper}]) for word, upper in zip(words, ["A", "BB", "CCCé"], strict=True)
     ] * 4
-    first_ns, last_ns = experiment["window_boundaries"]
-    assert first_ns - 1e6 <= requests[0]["timestamp"]
-    assert max(each["response_timestamps"][0] for each in requests) <= last_ns + 1e6
+    last_ns = max(each["response_timestamps"][0] for each in requests)
+    assert experiment["window_boundaries"] == [requests[0]["timestamp"], last_ns]
 
 
 def test_sequences_carry_their_ids(export):

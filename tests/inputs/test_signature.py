@@ -43,10 +43,11 @@ def test_http_and_grpc_forms_give_the_same_signature():
     assert http == grpc == Signature("m", inputs, outputs, 8, "python", "sequence", True, True, True)
 
 
-def test_an_ensemble_lists_each_model_once():
+def test_an_ensemble_lists_a_model_each_time_that_it_is_called():
     steps = [{"model_name": "a", "model_version": "-1"}, {"model_name": "b", "model_version": 2}, {"model_name": "a"}]
     signature = parse_signature({}, {"ensemble_scheduling": {"step": steps}})
-    assert (signature.scheduler, signature.steps, signature.max_batch_size) == ("ensemble", (("a", ""), ("b", "2")), 0)
+    assert (signature.scheduler, signature.max_batch_size) == ("ensemble", 0)
+    assert signature.steps == (("a", ""), ("b", "2"), ("a", ""))
 
 
 def test_without_a_config_shapes_are_whole_and_nulls_are_tolerated():

@@ -26,7 +26,7 @@ region.close()"""
 @pytest.mark.parametrize("kind", ["system", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_another_process_shares_a_sealed_region(kind):
     with closing(regions.create(kind, names.new_name("test"), 304, 0)) as region:
-        region.write(256, b"a\0cd")
+        region.write(256, memoryview(b"a\0cd"))
         region.seal()
         assert not (regions.SYSTEM_FOLDER / region.handle.name).exists()
         subprocess.run([sys.executable, "-c", REVERSE], input=pickle.dumps(region.handle), check=True)

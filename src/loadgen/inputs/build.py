@@ -40,7 +40,7 @@ def build_workload(signature: Signature, data: Data, seed: int, scheduled: bool 
     requests = _requests(steps, layout)
     ends = [len(requests)] if scheduled or data.batch_size > 1 else accumulate(lengths)
     streams = tuple(range(start, end) for start, end in pairwise([0, *ends]))
-    return Workload(requests, streams, lengths[0], tuple(layout.warnings))
+    return Workload(requests, streams, len(steps) if len(streams) == 1 else lengths[0], tuple(layout.warnings))
 
 
 def _requests(steps: list[Step], layout: Layout) -> tuple[Request, ...]:

@@ -82,7 +82,7 @@ def _parse(metadata: Document, answer: Document | None) -> Signature:
         sequences="sequence" in chosen,
         decoupled=_field(_field(config, "model_transaction_policy", dict, {}), "decoupled", bool, False),
         response_cache=_field(_field(config, "response_cache", dict, {}), "enable", bool, False),
-        steps=tuple(dict.fromkeys((name, "" if version < 0 else str(version)) for name, version in steps)),
+        steps=tuple((name, "" if version < 0 else str(version)) for name, version in steps),
     )
 
 

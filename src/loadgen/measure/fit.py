@@ -16,7 +16,7 @@ _NOT_IN_JSON = ("FP16", "BF16")
 
 def check_fit(plan: Plan, signature: Signature, workload: Workload, warn: Callable[[str], None]) -> None:
     transport, name = plan.transport, signature.name
-    if signature.decoupled and not transport.streaming:
+    if signature.decoupled and not transport.streaming and plan.service.kind != "triton_c_api":
         raise LoadgenError(f"model '{name}' is decoupled, so it answers only on a stream.\nAdd: -i grpc --streaming")
     if transport.streaming and signature.max_batch_size is None:
         raise LoadgenError("--streaming is Triton's extension, which this server lacks.\nLeave the flag out.")

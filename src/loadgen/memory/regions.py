@@ -1,6 +1,5 @@
 """System and CUDA regions behind one interface. The parent creates them; workers attach to those they must touch."""
 
-import ctypes
 import errno
 import mmap
 import os
@@ -8,6 +7,8 @@ import shutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Protocol
+
+import numpy as np
 
 from loadgen.errors import LoadgenError
 
@@ -128,14 +129,14 @@ class _CudaRegion:
         self.handle = handle
 
     def write(self, offset: int, data: bytes) -> None:
-        source = ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value
+        source = np.frombuffer(data, np.uint8).ctypes.data
         self._runtime.memcpy(self._pointer + offset, source, len(data), self._runtime.memcpyHostToDevice)
         self._runtime.deviceSynchronize()  # From pageable memory, cudaMemcpy may return before the data has arrived.
 
     def read(self, offset: int, size: int) -> bytes:
-        target = ctypes.create_string_buffer(size)
-        self._runtime.memcpy(ctypes.addressof(target), self._pointer + offset, size, self._runtime.memcpyDeviceToHost)
-        return target.raw
+        target = np.empty(size, np.uint8)
+        self._runtime.memcpy(target.ctypes.data, self._pointer + offset, size, self._runtime.memcpyDeviceToHost)
+        return target.tobytes()
 
     def seal(self) -> None:
         """The driver frees it with the process."""

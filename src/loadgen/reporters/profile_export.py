@@ -16,6 +16,7 @@ from loadgen.errors import LoadgenError
 from loadgen.inputs.tensors import FLOATS, to_array
 from loadgen.inputs.workload import Tensor
 from loadgen.load.spool import Row
+from loadgen.plan import Service
 from loadgen.result import Level, Run
 from loadgen.runner import Rows
 
@@ -28,7 +29,7 @@ class ProfileExport:
     def __init__(self, path: Path) -> None:
         if path.exists() or path.is_symlink():
             raise LoadgenError(f"--profile-export-file {path} already exists.\nRemove it, or choose another name.")
-        self._path, self._levels = path, 0
+        self._path, self._levels, self._service = path, 0, Service()
         with self._errors():
             self._file = tempfile.TemporaryFile(dir=path.parent)  # noqa: SIM115
             self._file.write(b'{"experiments":[')
@@ -44,7 +45,10 @@ class ProfileExport:
     def add(self, run: Run, rows: Rows) -> None:
         """The run's last level."""
         level, epoch_ns = run.levels[-1], time.time_ns() - time.monotonic_ns()
-        batched = bool(run.model.max_batch_size)
+        batched, self._service = bool(run.model.max_batch_size), run.plan.service
+        boundaries = _boundaries(run, level, rows.started_ns + epoch_ns)
+        counted = run.plan.measurement.rule == "count" and run.plan.load.mode != "periodic"
+        first_ns = last_ns = 0
 
         @lru_cache(maxsize=16)
         def inputs(request: int) -> msgspec.Raw:
@@ -54,10 +58,14 @@ class ProfileExport:
         with self._errors():
             self._file.write(b'%b{"experiment":%b,"requests":[' % (b"," if self._levels else b"", _load(run, level)))
             for number, row in enumerate(rows.rows):
-                self._file.write((b"," if number else b"") + _request(row, inputs(row.request), epoch_ns))
-            self._file.write(
-                b'],"window_boundaries":%b}' % _encode(_boundaries(run, level, rows.started_ns + epoch_ns))
-            )
+                self._file.write(
+                    (b"," if number else b"") + _request(row, inputs(row.request), epoch_ns, self._service)
+                )
+                first_ns = min(first_ns or row.sent_ns, row.sent_ns)
+                last_ns = max(last_ns, row.responses[-1][0] if row.responses else row.sent_ns)
+            if counted and last_ns:  # Its one window holds every request.
+                boundaries = [first_ns + epoch_ns, last_ns + epoch_ns]
+            self._file.write(b'],"window_boundaries":%b}' % _encode(boundaries))
             self._file.flush()
         self._levels += 1
 
@@ -65,7 +73,8 @@ class ProfileExport:
         try:
             if self._levels:
                 with self._errors():
-                    self._file.write(b'],"version":"0.0.0","service_kind":"triton","endpoint":""}')
+                    kind, path = self._service.kind, self._service.path if self._service.kind == "openai" else ""
+                    self._file.write(b"]," + _encode({"version": "0.0.0", "service_kind": kind, "endpoint": path})[1:])
                     self._publish()
         finally:
             with suppress(OSError):
@@ -96,13 +105,15 @@ def _boundaries(run: Run, level: Level, started_ns: int) -> list[int]:
     return [started_ns + math.ceil(time_s * 1e9) for time_s in times_s]
 
 
-def _request(row: Row, inputs: msgspec.Raw, epoch_ns: int) -> bytes:
+def _request(row: Row, inputs: object, epoch_ns: int, service: Service) -> bytes:
     outputs = []
     for _, reply in row.responses:
         try:
             outputs.append(_values(reply()))
         except ValueError:
             outputs.append({})
+    if service.kind == "openai" and outputs and "payload" in outputs[0]:  # A body is made as it is sent.
+        inputs = {"payload": outputs[0].pop("payload")}
     return _encode(
         {
             "timestamp": row.sent_ns + epoch_ns,

@@ -17,6 +17,8 @@ from loadgen.targets.sending import Job, Reply, SequenceStep, Sink
 from loadgen.targets.varying import Varying
 from loadgen.wire.link import REDIAL_PAUSE_S
 
+_FINAL, _EARLY_ERROR = "triton_final_response", "loadgen_error"
+
 
 def _with_array(tensor: Tensor) -> tuple[Tensor, Any]:
     return tensor, None if tensor.place else to_array(tensor)
@@ -138,6 +140,24 @@ class SdkSender(_Sdk):
         await self._client.close()
 
 
+def _keep_early_errors(client: Any) -> None:
+    """The SDK hands over an error without its final flag, so one that does not end its request goes as a parameter."""
+    from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelStreamInferResponse
+
+    def parse(message: bytes) -> Any:
+        envelope = ModelStreamInferResponse.FromString(message)
+        if envelope.error_message:
+            parameters = envelope.infer_response.parameters
+            if _FINAL in parameters and not parameters[_FINAL].bool_param:
+                parameters[_EARLY_ERROR].string_param, envelope.error_message = envelope.error_message, ""
+        return envelope
+
+    path = "/inference.GRPCInferenceService/ModelStreamInfer"
+    client._client_stub.ModelStreamInfer = client._channel.stream_stream(
+        path, ModelInferRequest.SerializeToString, parse
+    )
+
+
 class SdkStreamSender(_Sdk):
     """A blocking client for each slot, since only that one can ask for the empty final response."""
 
@@ -146,6 +166,7 @@ class SdkStreamSender(_Sdk):
         self._loop = asyncio.get_running_loop()
         self._clients: dict[int, Any] = {}
         self._open: dict[int, tuple[str, bool]] = {}  # By slot: the request's id, and whether its replies are kept.
+        self._failures: dict[int, Failure] = {}  # By slot: an error in a request that goes on.
         self._pauses: dict[int, asyncio.TimerHandle] = {}  # By slot: the end of a request whose connection was lost.
         self._ids = count(job.worker + 1, job.workers)
 
@@ -158,6 +179,8 @@ class SdkStreamSender(_Sdk):
         if slot not in self._clients:
             connection = self.job.plan.connection
             client = self._module.InferenceServerClient(**grpc_options(connection, self.job.endpoint))
+            if self.job.decoupled:
+                _keep_early_errors(client)
 
             def on_thread(result: Any, error: Any) -> None:
                 self._loop.call_soon_threadsafe(self._receive, slot, client, monotonic_ns(), result, error)
@@ -169,6 +192,7 @@ class SdkStreamSender(_Sdk):
     def send(self, slot: int, request: int, step: SequenceStep | None) -> None:
         request_id, client = str(next(self._ids)), self._client(slot)
         self._open[slot] = request_id, self.reading
+        self._failures.pop(slot, None)
         arguments = self.arguments(slot, request, step)
         try:
             client.async_stream_infer(**arguments, request_id=request_id, enable_empty_final_response=True)
@@ -194,13 +218,16 @@ class SdkStreamSender(_Sdk):
         response = result.get_response()
         if request is None or response.id != request[0]:
             return
+        if _EARLY_ERROR in response.parameters:
+            self._failures.setdefault(slot, Failure(REFUSED, response.parameters[_EARLY_ERROR].string_param))
+            return
         reply = self.reply(result) if request[1] else None
-        final = not self.job.decoupled or response.parameters["triton_final_response"].bool_param
+        final = not self.job.decoupled or response.parameters[_FINAL].bool_param
         if self.job.decoupled and (response.outputs or not final):
             self.sink.response(slot, at_ns, reply)
         if final:
             del self._open[slot]
-            self.sink.done(slot, at_ns, None if self.job.decoupled else reply)
+            self.sink.done(slot, at_ns, self._failures.get(slot) if self.job.decoupled else reply)
 
     def cancel(self, slot: int) -> None:
         self._open.pop(slot, None)
