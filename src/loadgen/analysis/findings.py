@@ -1,8 +1,241 @@
-"""What limits a run, the most important first."""
+"""What limits a run, the most important first. docs/findings.md gives each rule.
 
-from loadgen.result import Finding, Run
+A rule looks at one level. It returns a weight, then the evidence and the lever. A cause weighs its share of the
+latency, and whatever makes the figures misleading weighs more than any cause.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from loadgen.analysis import figures
+from loadgen.analysis.figures import number
+from loadgen.analysis.parts import mean_batch, steps, target_of, wire_bytes
+from loadgen.plan import Gates
+from loadgen.result import Finding, Level, Run
+
+Found = tuple[float, str] | None
+Rule = Callable[[Run, Level], Found]
+
+_COLD_US = 400_000  # Well above the 50 to 100 ms that any Python model adds to its first request.
+_LEAST_US = 2000  # Less than this in a queue or on the way is no lever, whatever its share.
+_LARGE_BYTES = 100_000
+_LEAST_REQUESTS = 10
 
 
 def findings(run: Run) -> tuple[Finding, ...]:
-    bound = [level.label for level in run.levels if level.client.bound]
-    return (Finding("client-bound", f"loadgen's workers were at their limit at {bound[0]}."),) if bound else ()
+    """One for each code and variant, from the level that shows it most."""
+    worst: dict[tuple[str, str | None], tuple[float, str]] = {}
+    targets = {variant: target_of(run, variant) for variant in {level.variant for level in run.levels}}
+    for level in run.levels:
+        for code, rule in _rules(run, level):
+            key = code, None if run.routes else level.variant  # Routes share one model.
+            # Only the rule about the doubt itself may see figures that are in doubt.
+            doubted = level.server and level.server.doubt and rule is not _foreign_traffic
+            if doubted and rule is _cold_start:
+                continue
+            found = rule(targets[level.variant], replace(level, server=None) if doubted else level)
+            if found and (key not in worst or found[0] > worst[key][0]):
+                worst[key] = found
+    ranked = sorted(worst.items(), key=lambda item: -item[1][0])
+    return tuple(Finding(code, message) for (code, _), (_, message) in ranked)
+
+
+def _rules(run: Run, level: Level) -> Iterator[tuple[str, Rule]]:
+    if not level.requests or not level.latency_us or level.status == "failed":
+        return
+    yield from (("foreign-traffic", _foreign_traffic), ("cache-hits", _cache_hits), ("cold-start", _cold_start))
+    if run.routes or run.plan.load.burst:  # Slow routes and queues are what these set out to show.
+        return
+    yield "client-bound", _client_bound
+    if not figures.is_search(run):
+        yield "overloaded", _overloaded
+    elif level not in (figures.at_capacity(run) or [min(run.levels, key=lambda each: each.load)]):
+        return  # A search overloads on purpose.
+    if level.status != "interrupted":
+        yield "few-samples", _few_samples
+    if not level.client.bound:
+        yield from (("queue-delay", _queue_delay), ("small-batches", _small_batches), ("queue-bound", _queue_bound))
+        yield "transport-bound", _transport_bound
+
+
+def _client_bound(run: Run, level: Level) -> Found:
+    if not level.client.bound:
+        return None
+    client = level.client
+    lever = "Give loadgen more cores, or spread it over machines with --ray-address."
+    if run.plan.load.workers is not None or run.plan.measurement.rule == "count":
+        lever = f"Raise --workers above {client.workers}, if there are cores to spare."
+    if run.plan.transport.client == "tritonclient":
+        lever = "Leave out --client tritonclient to measure the server, or add --workers."
+    return 5, (
+        f"loadgen was the limit at {level.label}: its busiest worker, of {client.workers}, used "
+        f"{client.busiest_worker or 0:.0%} of a core. The server may be faster than this shows. {lever}"
+    )
+
+
+def _cache_hits(run: Run, level: Level) -> Found:
+    caches = [(each.model, each.cache) for each in (level.server, *steps(level.server)) if each and each.cache]
+    shares = [(cache.hits / (cache.hits + cache.misses), name) for name, cache in caches if cache.hits]
+    share, name = max(shares, default=(0.0, ""))
+    if share < 0.05:
+        return None
+    lever = "Add --vary-inputs to measure the model itself."
+    if run.plan.data.vary:
+        lever = "Turn off response_cache in its config.pbtxt to measure the model itself."
+    return 4 + share / 2, (
+        f"The response cache of '{name}' answered {share:.1%} of its requests at {level.label}, and the model did "
+        f"not run for them. {lever}"
+    )
+
+
+def _foreign_traffic(run: Run, level: Level) -> Found:
+    if level.server is None or level.server.doubt is None:
+        return None
+    return 3, (
+        f"The server's counters are not ours alone at {level.label}, so no cause is drawn from them: "
+        f"{level.server.doubt}. Stop other clients, or give -u the address of each server behind a balancer."
+    )
+
+
+def _overloaded(run: Run, level: Level) -> Found:
+    if level.status != "overloaded":
+        return None
+    answered = level.throughput.value / run.plan.data.batch_size
+    return 2 + 1 / (2 + level.load), (  # The lowest such rate says the most.
+        f"The load is more than is served at {level.label}: {number(answered)} requests a second were answered, so "
+        "the latency only shows how long the backlog grew. Stay below that rate, or find a safe one with --slo."
+    )
+
+
+def _queue_delay(run: Run, level: Level) -> Found:
+    model, server, rows = run.model, level.server, run.plan.data.batch_size
+    delay_us, wanted = model.max_queue_delay_us, min(model.preferred_batch_sizes, default=model.max_batch_size or 0)
+    if model.scheduler != "dynamic" or not delay_us or not server or not server.queue_us or not server.request_us:
+        return None
+    at_hand = (level.concurrency or 1 + level.load * delay_us / 1e6) * rows
+    wait_us = min(server.queue_us, delay_us)
+    if at_hand >= wanted or wait_us < max(0.2 * server.request_us, 0.1 * _mean_us(level)):
+        return None
+    if server.queue_us > 2 * delay_us and level.concurrency is None:
+        return None  # A backlog fills the batches.
+    lever = f"or set preferred_batch_size to {at_hand:.0f}" if level.concurrency and at_hand > rows else "or add load"
+    return wait_us / _mean_us(level), (
+        f"The batcher waits for batches that {level.label} cannot fill: it holds requests up to {_time(delay_us)} "
+        f"for {wanted} rows, but gets {number(round(at_hand, 1))}. They queue for {_time(server.queue_us)} of their "
+        f"{_time(_mean_us(level))}. Lower max_queue_delay_microseconds in config.pbtxt, {lever}."
+    )
+
+
+def _small_batches(run: Run, level: Level) -> Found:
+    model, server, mean = run.model, level.server, mean_batch(level.server)
+    if model.scheduler not in ("none", "dynamic") or server is None or mean is None or _queue_delay(run, level):
+        return None
+    most = max(model.preferred_batch_sizes, default=model.max_batch_size or 0)
+    in_flight = level.throughput.value * _mean_us(level) / 1e6  # In rows, by Little's law.
+    share = (server.queue_us or 0) / _mean_us(level)
+    if mean > most / 3 or mean > 0.65 * in_flight / (model.instances or 1) or share < 0.25:
+        return None
+    if model.scheduler == "none":
+        why, lever = "there is no batcher", "Add dynamic_batching {} to config.pbtxt."
+    elif not model.max_queue_delay_us:
+        why = "the batcher never waits"
+        lever = "Set max_queue_delay_microseconds in config.pbtxt, or raise the concurrency."
+    else:
+        why = f"the batcher waits only {_time(model.max_queue_delay_us)}"
+        lever = "Raise max_queue_delay_microseconds in config.pbtxt, or the concurrency."
+    return share + 0.001, (  # Just ahead of the queue that it causes.
+        f"Batches stay small at {level.label}: {mean:.1f} on average, of a possible {most}, with {in_flight:.0f} "
+        f"rows in flight, and {why}. {lever}"
+    )
+
+
+def _queue_bound(run: Run, level: Level) -> Found:
+    if level.server is None:
+        return None
+    queue_us, mean_us = level.server.queue_us or 0, _mean_us(level)
+    if _queue_delay(run, level):
+        queue_us -= run.model.max_queue_delay_us or 0
+    if queue_us < max(_LEAST_US, 0.6 * mean_us) or queue_us > 1.1 * mean_us:  # Parallel steps add up to more.
+        return None
+    slowest = max(steps(level.server), key=lambda step: 0 if step.steps else step.queue_us or 0, default=None)
+    where = f", most of all for '{slowest.model}'" if slowest else ""
+    share = min(1.0, queue_us / mean_us)
+    return share, (
+        f"Requests mostly wait in the server's queue at {level.label}{where}: {_time(queue_us)} of "
+        f"{_time(mean_us)} ({share:.0%}). More load adds only latency. Raise instance_group's count in config.pbtxt "
+        "if the hardware has room, or lower the load."
+    )
+
+
+def _transport_bound(run: Run, level: Level) -> Found:
+    server, client, how = level.server, level.client, run.plan.transport
+    if not server or server.request_us is None or client.network_us is None or level.status == "overloaded":
+        return None
+    lag_us = level.pacing.lag_us["mean"].value if level.pacing else 0
+    outside_us, size = _mean_us(level) - lag_us - server.request_us, wire_bytes(level)
+    if outside_us < max(_LEAST_US, 0.5 * _mean_us(level)) or run.plan.service.kind != "triton":
+        return None
+    if (client.register_us or 0) > outside_us / 4:
+        lever = "Register regions once and keep them, as --shared-memory-use copy does."
+    elif (client.copy_in_us or 0) + (client.copy_out_us or 0) > outside_us / 2:
+        lever = "Write and read the tensors in place, as --shared-memory-use reuse does."
+    elif how.shared_memory == "none" and "json" in (how.input_format, how.output_format):
+        lever = "Send binary tensors in place of JSON, or use -i grpc."
+    elif how.shared_memory == "none" and (size is None or size >= _LARGE_BYTES):
+        lever = "On the server's machine, use --shared-memory system. Elsewhere, send smaller tensors."
+    else:
+        lever = (
+            "The messages are small, so check the network, any proxy and the server's CPU, or send more rows with -b."
+        )
+    moved = "" if size is None else f", moving {number(round(size / 1000, 1))} kB a request"
+    return outside_us / _mean_us(level), (
+        f"Most of the time goes to reaching the model and back at {level.label}: {_time(outside_us)} of "
+        f"{_time(_mean_us(level))} ({outside_us / _mean_us(level):.0%}){moved}. {lever} "
+        "`loadgen explain` prices each route."
+    )
+
+
+def _cold_start(run: Run, level: Level) -> Found:
+    if run.model.first_request_us is None or _cache_hits(run, level):
+        return None
+    first_us = run.model.first_request_us - (run.model.first_request_queue_us or 0)
+    lag_us = level.pacing.lag_us["mean"].value if level.pacing else 0
+    later_us = _mean_us(level) - lag_us - ((level.server.queue_us or 0) if level.server else 0)
+    if later_us <= 0 or first_us < max(later_us + _COLD_US, 2 * later_us):
+        return None
+    if run.routes and level is not run.levels[0]:
+        return None  # Another route's requests are quicker for their own reasons.
+    queue = "" if run.model.first_request_queue_us is None else ", not counting time in the queue"
+    lever = "Add model_warmup to its config.pbtxt" if run.model.statistics else "Send it a request as it starts"
+    return 0.05 * (1 - later_us / first_us), (
+        f"The first request to '{run.model.name}' took {_time(first_us)}, and later ones {_time(later_us)}{queue}. "
+        f"It is not in these figures. {lever}, so that no user waits for it."
+    )
+
+
+def _few_samples(run: Run, level: Level) -> Found:
+    plan = run.plan
+    asked = [plan.statistic, *(each.statistic for each in (*plan.load.slo, *plan.gates.requirements))]
+    asked += plan.gates.metrics if plan.gates.metrics != Gates.metrics else ()
+    needed, key = max((figures.samples_for(key) or _LEAST_REQUESTS, key or "mean") for key in asked)
+    if level.requests >= needed or level.status == "overloaded":
+        return None
+    lever = {
+        "count": "Raise --request-count." if plan.measurement.request_count else "Send more requests.",
+        "duration": "Raise --duration.",
+        "precision": "Raise --max-duration.",
+        "time_windows": "Raise -p.",
+        "count_windows": "Raise --measurement-request-count.",
+    }[plan.measurement.rule]
+    what = f"{key} latency" if key.startswith("p") else "the mean latency"
+    return 0.1 - 0.05 * level.requests / needed, (
+        f"There are too few samples for {what} at {level.label}: {level.requests:,}, where it needs {needed:,}. {lever}"
+    )
+
+
+def _mean_us(level: Level) -> float:
+    return level.latency_us["mean"].value
+
+
+def _time(us: float) -> str:
+    return figures.show("latency", float(f"{us:.3g}"))

@@ -1,0 +1,111 @@
+"""What tests/cli/test_findings.py cannot cause quickly: searches, variants, and the edges of each rule."""
+
+from dataclasses import replace
+
+import pytest
+
+from loadgen.analysis.findings import findings
+from loadgen.analysis.parsing import parse_threshold
+from loadgen.plan import Data, Gates, Load, Plan, Transport
+from loadgen.result import Cache, ClientFigures, Model, Route, ServerFigures
+from tests.analysis.builders import level, run
+
+
+def server(queue_us=0.0, compute_us=10_000.0, **more):
+    return ServerFigures("m", "1", 2000, 2000, 2000, queue_us + compute_us, 0, queue_us, 0, compute_us, 0, **more)
+
+
+def queued(concurrency=8, server_fields=None, **fields):
+    """Behind a model that serves one request in 10 ms."""
+    figures = server((concurrency - 1) * 10_000, **server_fields or {})
+    return level(100, concurrency * 10_000, concurrency=concurrency, server=figures, **fields)
+
+
+def with_model(measured, **fields):
+    return replace(measured, model=Model("m", **fields))
+
+
+def codes(measured):
+    return [finding.code for finding in findings(measured)]
+
+
+def test_a_sweep_has_one_finding_for_each_code_and_variant():
+    levels = [queued(concurrency, variant=variant) for concurrency in (1, 4, 8) for variant in "ab"]
+    first, second = findings(run(*levels))
+    assert "at a, concurrency 8: 70 ms of 80 ms (88%)" in first.message
+    assert "at b, concurrency 8" in second.message
+
+
+def test_a_search_is_judged_only_at_its_answer():
+    levels = level(rate=50, server=server()), level(100, 900_000, rate=200, status="overloaded", server=server(890_000))
+    search = Load("rate", slo=(parse_threshold("p99<30ms"),))
+    assert codes(run(*levels, load=search, capacity={"rate": 50})) == []
+    assert codes(run(*levels, load=Load("rate"))) == ["overloaded", "queue-bound"]
+
+
+def test_nothing_is_concluded_from_doubted_figures():
+    doubted = queued(server_fields={"doubt": "it counted more", "cache": Cache(90, 10, 1, 1)})
+    measured = with_model(run(doubted), max_batch_size=64, first_request_us=5e6, first_request_queue_us=0)
+    assert codes(measured) == ["foreign-traffic"]
+
+
+@pytest.mark.parametrize(
+    ("first_us", "queue_us", "expected"),
+    [(3e6, 100, ["cold-start"]), (3e6, None, ["cold-start"]), (3e6, 2.99e6, []), (110e3, 100, []), (None, None, [])],
+)
+def test_a_cold_start_leaves_out_the_queue_and_a_python_models_usual_extra(first_us, queue_us, expected):
+    assert codes(with_model(run(queued(1)), first_request_us=first_us, first_request_queue_us=queue_us)) == expected
+
+
+@pytest.mark.parametrize(
+    ("gates", "expected"),
+    [
+        (Gates(), []),
+        (Gates(requirements=(parse_threshold("p90<30ms"),)), []),
+        (Gates(requirements=(parse_threshold("p99<30ms"),)), ["few-samples"]),
+        (Gates(metrics=("p99",)), ["few-samples"]),
+    ],
+)
+def test_only_a_percentile_that_was_asked_for_can_lack_samples(gates, expected):
+    assert codes(run(level(requests=300), gates=gates)) == expected
+
+
+@pytest.mark.parametrize(("rows", "preferred", "expected"), [(1, (), ["queue-delay"]), (8, (), []), (1, (2, 16), [])])
+def test_a_batch_that_the_load_can_fill_is_no_vain_wait(rows, preferred, expected):
+    waiting = level(100, 20_000, concurrency=2, server=server(10_000, batch_sizes={2 * rows: 1000}))
+    batcher = {"scheduler": "dynamic", "max_batch_size": 16, "max_queue_delay_us": 10_000}
+    measured = with_model(run(waiting, data=Data(batch_size=rows)), **batcher, preferred_batch_sizes=preferred)
+    assert codes(measured) == expected
+
+
+def test_each_of_several_models_is_judged_by_its_own_config():
+    measured = run(queued(variant="other"), queued(variant="m"))
+    said = findings(replace(measured, others=((Plan("other"), Model("other", max_batch_size=64)),)))
+    assert ["at other," in each.message for each in said if each.code == "small-batches"] == [True]
+
+
+def test_an_ensembles_queue_names_the_step():
+    steps = replace(server(100), model="resize"), replace(server(69_900), model="detect")
+    assert "most of all for 'detect'" in findings(run(queued(server_fields={"steps": steps})))[0].message
+
+
+@pytest.mark.parametrize(
+    ("transport", "client", "lever"),
+    [
+        (Transport(), {"sent_bytes": 2e6, "received_bytes": 1e6}, "--shared-memory system"),
+        (Transport(), {"sent_bytes": 200, "received_bytes": 100}, "check the network"),
+        (Transport(shared_memory="system", memory_use="register"), {"register_us": 25_000}, "Register regions once"),
+        (Transport(shared_memory="system", memory_use="copy"), {"copy_in_us": 25_000}, "in place"),
+    ],
+)
+def test_the_transports_lever_fits_the_flags_in_use(transport, client, lever):
+    far = level(25, 40_000, server=server(), client=ClientFigures(network_us=1000, **client))
+    (finding,) = findings(run(far, transport=transport))
+    assert "30 ms of 40 ms (75%)" in finding.message
+    assert lever in finding.message
+
+
+def test_bursts_and_routes_are_not_blamed_for_what_they_set_out_to_show():
+    assert codes(run(queued(requests=8), load=Load(burst=True))) == []
+    levels = [queued(variant=name, server_fields={"cache": Cache(9, 1, 1, 1)}) for name in ("grpc", "c-api")]
+    assert codes(replace(run(*levels), routes=(Route("grpc", ""), Route("c-api", "")))) == ["cache-hits"]
