@@ -122,7 +122,8 @@ def test_a_language_model_shows_its_tokens_and_says_when_they_are_chunks():
 
 def test_each_batch_size_shows_its_compute_time():
     batched = server(batch_sizes={4: 1, 8: 3}, batch_compute_us={4: 5000.0, 8: 7100.0})
-    assert "1 4 (25%, 5.00 ms), 8 (75%, 7.10 ms)" in rows(table.render(run(level(server=batched))))
+    slower = server(batch_sizes={8: 1}, batch_compute_us={8: 11100.0})
+    assert "4=5.00, 8=8.10" in rows(table.render(run(level(server=batched), level(concurrency=2, server=slower))))
 
 
 @pytest.mark.parametrize(

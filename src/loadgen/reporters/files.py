@@ -13,13 +13,14 @@ from loadgen.errors import LoadgenError
 from loadgen.reporters.frame import frame_csv
 from loadgen.reporters.junit import junit
 from loadgen.reporters.markdown import markdown
+from loadgen.reporters.page import page
 from loadgen.reporters.perf_csv import perf_csv, step_csvs
 from loadgen.reporters.result_file import dump_run
 from loadgen.result import Run
 
 Reporter = Callable[[Run], str]
 
-REPORTERS: dict[str, Reporter] = {".json": dump_run, ".csv": frame_csv, ".md": markdown, ".xml": junit}
+REPORTERS: dict[str, Reporter] = {".json": dump_run, ".csv": frame_csv, ".md": markdown, ".xml": junit, ".html": page}
 
 
 class Outputs:

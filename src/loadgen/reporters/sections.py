@@ -1,14 +1,15 @@
 """The smaller tables that follow the levels. Each has rows only for the levels that it applies to."""
 
 from collections.abc import Iterator
+from statistics import fmean
 
 from loadgen.analysis.parts import compute_us, mean_batch, steps
 from loadgen.reporters import wording
-from loadgen.reporters.grids import Column, Grid, filled, keys, ordered
+from loadgen.reporters.grids import Column, Grid, filled, keys, names, ordered
 from loadgen.reporters.wording import UNKNOWN, duration, number, share, value_of
 from loadgen.result import Level, Run, ServerFigures
 
-_SIZES = "rows (share of executions, compute time)"
+_SIZES = "sizes, by share of executions"
 _WORDS = ("step", _SIZES, "time", "endpoint", "GPU", "cause", "sample")
 
 
@@ -33,6 +34,26 @@ def sections(run: Run) -> Iterator[Grid]:
             columns = [Column(name, [cells[name] for _, cells in rows], words=name in _WORDS) for name in rows[0][1]]
             footnotes = [wording.CHUNKS] if chunks and make is _tokens else []
             yield Grid(title, [*keys(run, [level for level, _ in rows]), *filter(filled, columns)], footnotes)
+            if make is _batches:
+                yield from _batch_compute(run)
+
+
+def _batch_compute(run: Run) -> Iterator[Grid]:
+    """Pooled over the levels, since each sees only some of the sizes."""
+    pooled: dict[str, dict[int, list[tuple[float, int]]]] = {}
+    for level in ordered(run):
+        for step, server in _servers(level) if level.server and not level.server.doubt else ():
+            name = f"{names(run).get(level.variant or '', '')} {step}".strip()
+            for rows, us in server.batch_compute_us.items() if not server.steps else ():
+                if executions := server.batch_sizes.get(rows):
+                    pooled.setdefault(name, {}).setdefault(rows, []).append((us, executions))
+    cells = [
+        ", ".join(f"{rows}={number(fmean(*zip(*sizes[rows], strict=True)) / 1e3)}" for rows in sorted(sizes))
+        for sizes in pooled.values()
+    ]
+    columns = [Column("model", list(pooled), words=True), Column("rows=ms for one batch", cells, words=True)]
+    if pooled:
+        yield Grid("Compute time by batch size", list(filter(filled, columns)))
 
 
 def _servers(level: Level) -> Iterator[tuple[str, ServerFigures]]:
@@ -45,7 +66,7 @@ def _servers(level: Level) -> Iterator[tuple[str, ServerFigures]]:
 def _batches(level: Level) -> Iterator[dict[str, str]]:
     for name, server in _servers(level):
         if wording.batches_formed(server):
-            yield {"step": name, _SIZES: wording.batch_sizes(server, 3)}
+            yield {"step": name, _SIZES: wording.batch_sizes(server, 4, timed=False)}
 
 
 def _steps(level: Level) -> Iterator[dict[str, str]]:

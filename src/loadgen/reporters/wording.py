@@ -199,11 +199,11 @@ def batches_formed(server: ServerFigures) -> bool:
     return not server.steps and any(rows > 1 and times for rows, times in server.batch_sizes.items())
 
 
-def batch_sizes(server: ServerFigures, most: int) -> str:
-    """The commonest sizes, with their shares of the executions and the compute time of one."""
+def batch_sizes(server: ServerFigures, most: int, timed: bool = True) -> str:
+    """The commonest sizes, with their shares of the executions and, if `timed`, the compute time of one."""
     total = sum(server.batch_sizes.values())
     common = sorted(server.batch_sizes.items(), key=lambda item: -item[1])[:most]
-    compute = {rows: f", {duration(us)}" for rows, us in server.batch_compute_us.items()}
+    compute = {rows: f", {duration(us)}" for rows, us in server.batch_compute_us.items() if timed}
     parts = [f"{rows} ({share(times / total)}{compute.get(rows, '')})" for rows, times in sorted(common) if times]
     if others := total - sum(times for _, times in common):
         parts.append(f"others ({share(others / total)})")
