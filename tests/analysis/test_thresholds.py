@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -125,3 +126,10 @@ def test_a_server_right_at_the_limit_seldom_passes_despite_narrow_intervals_with
     draws = np.random.default_rng(0).normal(30_000, 900, (400, 4)).tolist()
     found = [check_run(run(*(level(latency_us=us) for us in runs), gates=GATES))[0].outcome for runs in draws]
     assert found.count("passed") <= 20
+
+
+def test_an_slo_that_only_lacked_samples_is_undecided():
+    short = replace(level(within_limit=False), requests=97, latency_us={"p99": Estimate(5000)})
+    (found,) = check_run(run(short, load=Load(slo=(P99,))))
+    assert found.outcome == "undecided"
+    assert "97 samples are too few" in found.message

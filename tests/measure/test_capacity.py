@@ -61,7 +61,7 @@ class Server:
             duration_s=seconds,
             requests=round(delivered * seconds),
             throughput=Estimate(8 * delivered if not self.least_throughput else delivered),  # In batches of 8.
-            latency_us={"p99": Estimate(p99_us)},
+            latency_us={"p99": Estimate(p99_us, p99_us, p99_us)},
         )
         self.held.append(level)
         assert len(self.held) <= 60
@@ -169,3 +169,18 @@ def test_concurrency_stays_within_its_range(start, end, answer):
 def test_too_little_throughput_sends_the_search_up(least, answer):
     slo = (P99, Threshold("throughput", None, ">=", least, ""))
     assert Server(500, least_throughput=least).search(Load(end=64, slo=slo)) == answer
+
+
+def test_a_concurrency_that_only_lacks_samples_sends_the_search_higher():
+    async def hold(concurrency):
+        p99_us, sampled = 1000 * concurrency, concurrency >= 8
+        p99 = Estimate(p99_us, p99_us, p99_us) if sampled else Estimate(p99_us)
+        figures = {
+            "duration_s": 30,
+            "requests": 125 * concurrency,
+            "throughput": Estimate(1),
+            "latency_us": {"p99": p99},
+        }
+        return Level(concurrency=concurrency, status="stable", within_limit=sampled and p99_us < P99.limit, **figures)
+
+    assert asyncio.run(find_capacity(Load("concurrency", 1, 64, slo=(P99,)), hold, None)) == 29

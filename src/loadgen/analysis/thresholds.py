@@ -9,6 +9,7 @@ from typing import Literal
 from loadgen.analysis import figures
 from loadgen.analysis.figures import SETTLED, name, show
 from loadgen.analysis.parsing import parse_metric, parse_share, parse_threshold
+from loadgen.measure.capacity import short_of_samples
 from loadgen.plan import Threshold
 from loadgen.result import Check, Estimate, Level, Run
 
@@ -36,7 +37,11 @@ def check_run(run: Run) -> tuple[Check, ...]:
         absent = "every level was over the latency limit" if run.levels else "no level was measured"
     if run.plan.load.slo and not run.capacity:
         slo = " and ".join(threshold.text for threshold in run.plan.load.slo)
-        if run.levels and not figures.cut_short(run):
+        if short := [level for level in run.levels if short_of_samples(run.plan.load, level)]:
+            best = max(short, key=lambda level: level.load)
+            message = f"{best.label} looks within it, but {best.requests:,} samples are too few: raise --max-duration"
+            checks.append(Check(slo, "search", "undecided", message))
+        elif run.levels and not figures.cut_short(run):
             lowest = min(run.levels, key=lambda level: level.load)
             checks.append(Check(slo, "search", "failed", f"no load was shown to meet it, down to {lowest.label}"))
         else:

@@ -35,7 +35,7 @@ async def find_capacity(load: Load, hold: Hold, closed: Closed) -> float | None:
     while True:
         level = await hold(ladder[at])
         levels += 1
-        confirming, rising = at in below, passes(level) or _starved(load, level)
+        confirming, rising = at in below, passes(level) or _starved(load, level) or short_of_samples(load, level)
         if confirming and passes(level):
             return ladder[at]
         if rising and not confirming:
@@ -125,6 +125,13 @@ def _starved(load: Load, level: Level) -> bool:
     reached |= {"tokens": level.tokens.output_per_s} if level.tokens else {}
     short = any(one.operator[0] == ">" and reached.get(one.figure, math.inf) <= one.limit for one in load.slo)
     return short and level.status in ("stable", "counted") and (_room(load, level) or 1) >= 1
+
+
+def short_of_samples(load: Load, level: Level) -> bool:
+    """Whether the level is inside its limits but lacks the samples to show it, which less load would not cure."""
+    found = [level.times(one.figure).get(one.statistic or "") for one in load.slo]
+    lacking = any(one is not None and one.high is None for one in found)
+    return lacking and level.status == "stable" and not level.errors and (_room(load, level) or 0) > 1
 
 
 def _delivered(level: Level) -> float:
