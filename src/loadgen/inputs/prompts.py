@@ -6,7 +6,7 @@ import re
 import reprlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from loadgen.errors import LoadgenError
 from loadgen.inputs import limits
-from loadgen.inputs.files import read_bytes
+from loadgen.inputs.files import _without_repeats, read_bytes
 from loadgen.inputs.workload import Request, Tensor, Workload
 from loadgen.plan import Plan, Service
 
@@ -22,6 +22,7 @@ PLACEHOLDER = "(generated)"  # Ends the text of a generated body, until the send
 
 _FIELDS = {"chat/completions": "messages", "completions": "prompt", "embeddings": "input"}
 _PROMPT_KEYS = ("prompt", "text", "input")
+_KEYS = {*_PROMPT_KEYS, "messages", "model", "stream", "max_tokens", "payload", "session_id", "delay", "timestamp"}
 _FORM = 'Expected "a prompt", {"prompt": "..."} or a request body on each line, or {"data": [{"payload": [BODY]}]}.'
 _TURNS, _MOST_TOKENS = 4, 128  # Of generated chats and replies. With the default prompts they fit a context of 2,048.
 _UNIQUE_TOKENS = 5
@@ -132,25 +133,19 @@ def _warnings(plan: Plan, field: str, entries: list[_Entry]) -> Iterator[str]:
         yield '"timestamp" has no effect without --fixed-schedule'
 
 
-def _read(path: Path) -> Iterator[tuple[str, Any]]:
+def _read(path: Path) -> list[tuple[str, Any]]:
     """Each request that the file holds, and where it is."""
-    count = 0
-    for line, value in _json_values(path):
-        steps = value["data"] if isinstance(value, dict) and "data" in value else value
-        listed = isinstance(steps, list)
-        if steps is not value and not listed:
-            raise LoadgenError(f'{path}, line {line}: "data" is {reprlib.repr(steps)}, which is no list.\n{_FORM}')
-        count += len(steps) if listed else 1
-        if count > limits.STEPS:
-            raise LoadgenError(f"{path} is over the limit of {limits.STEPS:,} requests. Give fewer.")
-        if listed and count > len(steps):  # A line that is a list may as well be one request's messages, or inputs.
-            raise LoadgenError(f"{path}, line {line} is a list of requests, but others come before it.\n{_FORM}")
-        if listed:
-            yield from ((f"{path}, step {number}", step) for number, step in enumerate(steps, 1))
-        else:
-            yield f"{path}, line {line}", value
-    if not count:
+    found = [(f"{path}, line {line}", value) for line, value in islice(_json_values(path), limits.STEPS + 1)]
+    if len(found) == 1 and (isinstance(whole := found[0][1], list) or (isinstance(whole, dict) and "data" in whole)):
+        steps = whole if isinstance(whole, list) else whole["data"]
+        if not isinstance(steps, list):
+            raise LoadgenError(f'{path}: "data" is {reprlib.repr(steps)}, which is no list.\n{_FORM}')
+        found = [(f"{path}, step {number}", step) for number, step in enumerate(steps[: limits.STEPS + 1], 1)]
+    if len(found) > limits.STEPS:
+        raise LoadgenError(f"{path} is over the limit of {limits.STEPS:,} requests. Give fewer.")
+    if not found:
         raise LoadgenError(f"{path} holds no requests.\n{_FORM}")
+    return found
 
 
 def _json_values(path: Path) -> Iterator[tuple[int, Any]]:
@@ -161,7 +156,7 @@ def _json_values(path: Path) -> Iterator[tuple[int, Any]]:
         raise LoadgenError(f"{path} is not UTF-8 text. Save it with that encoding.") from None
     if len(text) > limits.JSON_VALUES and sum(map(text.count, ",[{")) > limits.JSON_VALUES:
         raise LoadgenError(f"{path} is over the limit of {limits.JSON_VALUES:,} values. Give fewer requests.")
-    decode, line, start, end = json.JSONDecoder().raw_decode, 1, 0, 0
+    decode, line, start, end = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode, 1, 0, 0
     while found := _VALUE.search(text, end):
         line, start = line + text.count("\n", start, found.start()), found.start()
         try:
@@ -169,7 +164,7 @@ def _json_values(path: Path) -> Iterator[tuple[int, Any]]:
         except RecursionError:
             raise LoadgenError(f"{path}, line {line} nests too deeply to be a request.") from None
         except ValueError as error:
-            raise LoadgenError(f"{path} is not valid JSON: {error}.\n{_FORM}") from None
+            raise LoadgenError(f"{path} is not valid JSON from line {line} on: {error}.\n{_FORM}") from None
         yield line, value
 
 
@@ -182,6 +177,8 @@ def _entry(origin: str, value: Any, plan: Plan, field: str) -> _Entry:
     body = _only(step.get("payload", step))
     if not isinstance(body, dict):
         raise LoadgenError(f'{origin}: "payload" is {reprlib.repr(body)}, expected one request body.\n{_FORM}')
+    if odd := next((key for key in (*step, *body) if key not in _KEYS and key.strip().lower() in _KEYS), None):
+        raise LoadgenError(f'{origin} has the key {reprlib.repr(odd)}: write "{odd.strip().lower()}".')
     body = _complete(origin, body, plan, field)
     try:
         text = json.dumps(body, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()

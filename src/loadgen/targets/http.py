@@ -6,7 +6,7 @@ from functools import partial
 from time import monotonic_ns
 from typing import Generic, TypeVar
 
-from loadgen.errors import Failure
+from loadgen.errors import CONNECTION, Failure
 from loadgen.targets.http_messages import Messages, decode, refusal
 from loadgen.targets.sending import Job, SequenceStep, Sink
 from loadgen.targets.wired import WiredSender
@@ -15,12 +15,14 @@ from loadgen.wire.http1 import Head, Http1
 from loadgen.wire.link import DialError, Link
 
 _DIALS_AT_ONCE = 64  # Far below any listen backlog.
+_CROSSING_NS = 1_000_000_000  # A close that comes later than this did not cross the request on the way.
 
 
 class Slot:
     """A connection, dialed whenever it is needed. A subclass says what a reply means."""
 
     on_piece: Callable[[Buffer, int], None] | None = None
+    _framing = Http1
 
     def __init__(self, sender: WiredSender, number: int) -> None:
         self._sender, self._number, self._wire = sender, number, sender.wire
@@ -29,7 +31,7 @@ class Slot:
 
     async def connect(self) -> Link[Http1]:
         if self._link is None or self._link.framing.spent:
-            self._link = await self._wire.dial(Http1(self, self.on_piece))
+            self._link = await self._wire.dial(self._framing(self, self.on_piece))
         return self._link
 
     def write(self, parts: Sequence[Buffer], size: int, keep: bool) -> None:
@@ -62,6 +64,36 @@ class Slot:
 
     def on_failure(self, failure: Failure, at_ns: int) -> None:
         self._sender.sink.done(self._number, at_ns, failure)
+
+
+class _Watched(Http1):
+    heard_ns = 0
+
+    def feed(self, data: memoryview, at_ns: int) -> None:
+        self.heard_ns = at_ns
+        super().feed(data, at_ns)
+
+
+class ResendingSlot(Slot):
+    """llama-server closes a connection after each stream, though it promised to keep it (RFC 9112, section 9.3.1).
+
+    So a request goes once more, on a new connection, when a used one closes at once with no byte of a reply.
+    """
+
+    _framing = _Watched
+
+    def write(self, parts: Sequence[Buffer], size: int, keep: bool) -> None:
+        self._request, self._written_ns = (parts, size, keep), monotonic_ns()
+        self._used = self._link is not None and not self._link.framing.spent
+        super().write(parts, size, keep)
+
+    def on_failure(self, failure: Failure, at_ns: int) -> None:
+        framing = self._link and self._link.framing
+        unanswered = self._used and isinstance(framing, _Watched) and 0 < framing.heard_ns <= self._written_ns
+        if failure.cause == CONNECTION and unanswered and at_ns - self._written_ns < _CROSSING_NS:
+            self.write(*self._request)
+        else:
+            super().on_failure(failure, at_ns)
 
 
 S = TypeVar("S", bound=Slot)

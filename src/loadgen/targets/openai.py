@@ -12,7 +12,7 @@ from loadgen.inputs.prompts import PLACEHOLDER, build_prompts, prompt_field, ran
 from loadgen.inputs.signature import Signature, TensorSpec
 from loadgen.inputs.workload import Tensor, Workload
 from loadgen.plan import Plan
-from loadgen.targets.http import Slot, SlottedSender
+from loadgen.targets.http import ResendingSlot, SlottedSender
 from loadgen.targets.http_messages import refusal
 from loadgen.targets.sending import Job, Reply, SequenceStep
 from loadgen.wire.events import Events
@@ -166,7 +166,7 @@ def _tensors(response: bytes, payload: bytes) -> list[Tensor]:
     return [text_tensor("response", response), *([text_tensor("payload", payload)] if payload else [])]
 
 
-class _OpenAiSlot(Slot):
+class _OpenAiSlot(ResendingSlot):
     _sender: "OpenAiSender"
 
     def __init__(self, sender: "OpenAiSender", number: int) -> None:

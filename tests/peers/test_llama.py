@@ -1,0 +1,149 @@
+"""A real llama-server with SmolLM2-135M-Instruct. Its own counters, timings and tokenizer are the truth."""
+
+import json
+import os
+import socket
+import subprocess
+import urllib.request
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.tools import report
+from loadgen.demo.cache import cached
+from loadgen.inputs.prompts import random_prompt
+from tests.peers.install import conda_environment, pinned_environment, running
+
+KEY = "sk-only-for-this-test"
+
+
+class Llama:
+    def __init__(self, port):
+        self.url = f"127.0.0.1:{port}"
+
+    def call(self, path, body=None):
+        data = body and json.dumps(body).encode()
+        request = urllib.request.Request(f"http://{self.url}/{path}", data, {"authorization": f"Bearer {KEY}"})
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=120) as reply:
+            return reply.read().decode()
+
+    def ready(self):
+        with suppress(OSError):
+            return self.call("health")
+
+    def counters(self):
+        families = text_string_to_metric_families(self.call("metrics"))
+        return {each.name.removeprefix("llamacpp:"): each.value for family in families for each in family.samples}
+
+    def count(self, text):
+        return len(json.loads(self.call("tokenize", {"content": text, "parse_special": True}))["tokens"])
+
+    def count_chat(self, messages):
+        return self.count(json.loads(self.call("apply-template", {"messages": messages}))["prompt"])
+
+
+def convert(folder):
+    script = Path(__file__).with_name("smollm.py")
+    subprocess.run([pinned_environment("gguf") / "python", script, folder / "model.gguf"], check=True)
+
+
+@contextmanager
+def serve(log, *flags):
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    program = conda_environment("llama", "llama.cpp=9222=cpu*") / "llama-server"
+    command = [program, "--model", cached("smollm2-135m-q8", convert, report) / "model.gguf", "--api-key", KEY]
+    command += ["--host", "127.0.0.1", "--port", port, "--threads", 1, "--ctx-size", 1024, "--parallel", 1, "--metrics"]
+    one_thread = os.environ | {"MKL_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+    with running([*command, *flags], log, Llama(port).ready, env=one_thread):
+        yield Llama(port)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    with serve(tmp_path_factory.mktemp("llama") / "log") as server:
+        yield server
+
+
+def measure(loadgen, server, *flags):
+    """The level, the rise in the server's counters, and the requests of the export."""
+    flags += ("-o", "run.json", "--profile-export-file", "export.json", "--api-key-env", "KEY")
+    before = server.counters()
+    outcome = loadgen("-m", "smol", "--service-kind", "openai", "-u", server.url, *flags, env={"KEY": KEY}, timeout=300)
+    assert outcome.code == 0, outcome.err
+    rise = {name: value - before[name] for name, value in server.counters().items()}
+    run, export = ((loadgen.folder / name).read_text() for name in ("run.json", "export.json"))
+    assert KEY not in outcome.out + outcome.err + run + export
+    return json.loads(run)["levels"][0], rise, json.loads(export)["experiments"][0]["requests"]
+
+
+def sent(request):
+    return json.loads((request["request_inputs"] | request["response_outputs"][0])["payload"])
+
+
+def test_streamed_counts_and_times_agree_with_the_server(llama, loadgen):
+    level, rise, requests = measure(
+        loadgen, llama, "--streaming", "--prompt-tokens", 16, "--output-tokens", 32, "--request-count", 4
+    )
+    tokens = level["tokens"]
+    assert (level["requests"], level["errors"], tokens["source"]) == (4, {}, "usage")
+    assert tokens["output"] == rise["tokens_predicted_total"] == 4 * 32
+    assert tokens["prompt"] == sum(llama.count_chat(sent(request)["messages"]) for request in requests)
+    assert rise["prompt_tokens_total"] >= 4 * 16  # Its cache spared it the template at most.
+    # The server's prompt time ends with the first token, so its generation time spans the other 31.
+    prompt_us, generation_us = (1e6 * rise[f"{part}_seconds_total"] / 4 for part in ("prompt", "tokens_predicted"))
+    assert prompt_us <= level["first_response_us"]["mean"]["value"] <= 1.2 * prompt_us + 50_000
+    assert tokens["time_per_token_us"]["mean"]["value"] == pytest.approx(generation_us / 31, rel=0.1)
+    assert tokens["output_per_s"] == pytest.approx(32e6 / (prompt_us + generation_us), rel=0.2)
+
+
+@pytest.mark.parametrize("streaming", [(), ("--streaming",)])
+def test_completions_have_the_lengths_asked_for(llama, loadgen, streaming):
+    flags = "--endpoint", "v1/completions", "--prompt-tokens", 20, "--output-tokens", 4, "--request-count", 3
+    level, rise, _ = measure(loadgen, llama, *flags, *streaming)
+    assert level["tokens"]["output"] == rise["tokens_predicted_total"] == 12
+    assert 60 <= level["tokens"]["prompt"] <= 63
+    assert bool(level["first_response_us"]) == bool(streaming)
+
+
+def test_a_chat_carries_the_real_replies(llama, loadgen):
+    turns = ["What is the capital of France?", "And of Italy?"]
+    bodies = [{"messages": [{"role": "user", "content": turn}], "max_tokens": 12, "temperature": 0} for turn in turns]
+    steps = [{"payload": [body], "session_id": ["a"], "delay": [50]} for body in bodies]
+    (loadgen.folder / "chat.json").write_text(json.dumps({"data": steps}))
+    flags = "--session-concurrency", 1, "--input-data", "chat.json", "--streaming", "--request-count", 2
+    level, rise, requests = measure(loadgen, llama, *flags)
+    first, second = (sent(request)["messages"] for request in requests)
+    assert [message["role"] for message in second] == ["user", "assistant", "user"]
+    assert "Paris" in second[1]["content"]
+    assert level["tokens"]["prompt"] == llama.count_chat(first) + llama.count_chat(second)
+    assert level["tokens"]["output"] == rise["tokens_predicted_total"]
+
+
+def test_embeddings_count_their_input(loadgen, tmp_path):
+    with serve(tmp_path / "log", "--embeddings", "--pooling", "mean") as server:
+        flags = "--endpoint", "v1/embeddings", "--prompt-tokens", 8, "--request-count", 3
+        level, _, requests = measure(loadgen, server, *flags)
+        assert level["tokens"]["prompt"] == sum(server.count(sent(request)["input"]) for request in requests)
+    assert (level["requests"], level["tokens"]["output"]) == (3, 0)
+
+
+@pytest.mark.parametrize("tokens", [8, 128, 20_000])
+def test_a_generated_prompt_is_at_most_one_token_too_long(llama, tokens):
+    assert {llama.count(random_prompt(tokens).decode()) - tokens for _ in range(20)} <= {0, 1}
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (("-H", "authorization: Bearer sk-wrong"), "Invalid API Key. Give a valid key"),
+        (("--api-key-env", "KEY", "--endpoint", "v2/completions"), "/v2/completions: File Not Found. Check"),
+        (("--api-key-env", "KEY", "--prompt-tokens", 2000, "--streaming"), "exceeds the available context size"),
+    ],
+)
+def test_a_refusal_is_given_in_the_words_of_the_server(llama, loadgen, flags, words):
+    outcome = loadgen("-m", "smol", "--service-kind", "openai", "-u", llama.url, *flags, env={"KEY": KEY})
+    assert outcome.code == 3
+    assert words in outcome.err

@@ -1,0 +1,333 @@
+"""Against a scripted server, for faults and for known times. tests/peers/test_llama.py has a real one."""
+
+import asyncio
+import json
+import socket
+import threading
+import time
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import pairwise, repeat
+
+import pytest
+import uvloop
+from hypothesis import given
+from hypothesis import strategies as st
+
+from loadgen.analysis.figures import show
+from loadgen.analysis.parsing import parse_threshold
+from loadgen.errors import Failure
+from loadgen.plan import Connection, Endpoint, Plan, Service, Transport
+from loadgen.targets import openai
+from loadgen.targets.sending import Job, SequenceStep
+
+KEY = "sk-0123456789abcdef"
+DROP = object()  # In a script: close the connection here.
+
+
+def event(document):
+    return b"data: %b\n\n" % json.dumps(document, ensure_ascii=False).encode()
+
+
+def delta(finish=None, **fields):
+    return event({"choices": [{"index": 0, "delta": fields, "finish_reason": finish}]})
+
+
+def usage(prompt, output):
+    return event({"choices": [], "usage": {"prompt_tokens": prompt, "completion_tokens": output}})
+
+
+ROLE, WORD, STOP, DONE = delta(role="assistant", content=""), delta(content="é😀"), delta("stop"), b"data: [DONE]\n\n"
+GOOD = [ROLE, WORD, WORD, STOP, usage(7, 3), DONE]
+
+
+class Handler(BaseHTTPRequestHandler):
+    """`server.script(body)` gives a status if it is not 200, then chunks to write, seconds to sleep, or DROP."""
+
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        self.server.seen.append({"at": time.monotonic(), "path": self.path, "headers": self.headers, "body": body})
+        head = b"HTTP/1.1 %d X\r\ntransfer-encoding: chunked\r\n\r\n"
+        status, self.close_connection = 200, True
+        with suppress(OSError):
+            for step in self.server.script(body):
+                if step is DROP:
+                    return
+                if isinstance(step, int):
+                    status = step
+                elif isinstance(step, float):
+                    time.sleep(step)
+                else:
+                    self.wfile.write((head and head % status) + (step and b"%x\r\n%b\r\n" % (len(step), step)))
+                    head = b""
+            self.wfile.write(b"0\r\n\r\n")
+            self.close_connection = self.server.closes
+
+
+@pytest.fixture
+def server():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.seen, server.closes, server.script = [], False, lambda body: GOOD
+        server.socket.listen(128)
+        server.flags = "-m", "m", "--service-kind", "openai", "-u", f"127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+class Heard:
+    """A sink that sends the next request from inside the end of the last, as a closed loop does."""
+
+    def __init__(self, sender, steps):
+        self.responses, self.counts, self.outcomes = 0, [], []
+        self.sender, self.steps, self.ended = sender, list(steps), asyncio.Event()
+
+    def send(self):
+        if self.steps:
+            self.sender.send(0, 0, self.steps.pop(0))
+        else:
+            self.ended.set()
+
+    def response(self, slot, at_ns, reply):
+        self.responses += 1
+
+    def tokens(self, slot, prompt, output):
+        self.counts.append((prompt, output))
+
+    def done(self, slot, at_ns, outcome):
+        self.outcomes.append(outcome)
+        self.send()
+
+
+def ask(server, *scripts, steps=None, streaming=True, prefix="", **service):
+    """One request for each script, in turn."""
+    remaining = iter(scripts)
+    server.script = lambda body: next(remaining)
+    endpoint = Endpoint("127.0.0.1", server.server_port, prefix=prefix)
+    connection = Connection(endpoints=(endpoint,), headers={"authorization": f"Bearer {KEY}"})
+    transport = Transport(streaming=streaming)
+    plan = Plan("m", connection=connection, transport=transport, service=Service("openai", **service))
+    signature, workload = openai.describe(plan)
+
+    async def run():
+        sender = openai.OpenAiSender(Job(plan, endpoint, workload.requests, (), signature.decoupled))
+        heard = Heard(sender, steps or [None] * len(scripts))
+        assert await sender.open(1, 1, heard) is None
+        heard.send()
+        sender.flush()
+        await asyncio.wait_for(heard.ended.wait(), 60)
+        await sender.close()
+        return heard
+
+    return uvloop.run(run())
+
+
+def level(loadgen, server, *flags):
+    outcome = loadgen(*server.flags, *flags, "-o", "run.json")
+    assert outcome.code == 0, outcome.err
+    return json.loads((loadgen.folder / "run.json").read_text())["levels"][0]
+
+
+@pytest.mark.parametrize(
+    ("script", "responses", "counts"),
+    [
+        (GOOD, 2, (7, 3)),
+        ([ROLE, WORD, delta(content=" "), delta(content=None, tool_calls=[]), DONE], 2, (None, 2)),
+        ([delta(reasoning="a"), delta(reasoning_content="b"), delta(tool_calls=[{"index": 0}]), STOP], 3, (None, 3)),
+        ([event({"choices": [{"text": text}]}) for text in ("a", "", "b")] + [DONE], 2, (None, 2)),
+        ([WORD, usage(7, 1), b": alive\n\nevent: ping\ndata: x\n\n", WORD, STOP, usage(7, 2)[:-2]], 2, (7, 2)),
+        ([WORD, STOP, usage(0, 0), DONE], 1, (None, 1)),
+        ([ROLE, STOP, usage(7, 1), DONE], 0, (7, 1)),
+    ],
+    ids=["usage", "no usage", "reasoning and tools", "completions", "running usage", "zeros", "nothing to say"],
+)
+def test_only_what_the_model_wrote_is_a_response(server, script, responses, counts):
+    heard = ask(server, script)
+    assert (heard.outcomes, heard.responses, heard.counts) == ([None], responses, [counts])
+
+
+@given(st.lists(st.text(), min_size=1, max_size=5), st.lists(st.integers(0, 600)))
+def test_a_stream_says_the_same_wherever_it_is_cut(words, cuts):
+    stream = b"".join([ROLE, *(delta(content=word) for word in words), STOP, usage(7, 9), DONE])
+    answer = openai._Answer(remembers=True)
+    chunks = [each for start, end in pairwise(sorted([0, *cuts, 10**6])) for each in answer.chunks(stream[start:end])]
+    answer.end_stream()
+    assert (len(chunks), "".join(answer.text), answer.tokens()) == (sum(map(bool, words)), "".join(words), (7, 9))
+
+
+@pytest.mark.parametrize(
+    ("script", "cause", "words"),
+    [
+        ([WORD, event({"error": {"message": "out of memory"}}), DONE], "refused", "an error: out of memory"),
+        ([WORD, event({"object": "error", "message": "too long"}), 5.0], "refused", "an error: too long"),
+        ([WORD, b"event: error\ndata: bad %b\n\n" % KEY.encode()], "refused", "an error: bad (hidden)"),
+        ([WORD, delta("abort"), DONE], "refused", "finish_reason 'abort'"),
+        ([ROLE, WORD, WORD], "bad_reply", "stopped after 2 chunks"),
+        ([WORD, WORD[:20]], "bad_reply", "cannot be read"),
+        ([WORD, usage(1, -1), DONE], "bad_reply", "completion_tokens"),
+        ([DONE], "bad_reply", "not a stream of completions"),
+        ([b'{"error": "asleep"}'], "bad_reply", "asleep"),
+        ([WORD, DROP], "connection", "was lost"),
+        ([b"", DROP], "connection", "was lost"),
+        ([429, b'{"error": {"message": "Slow down."}}'], "http_429", "/v1/chat/completions: Slow down."),
+        ([404, b'{"detail": "Not Found"}'], "http_404", "Not Found. Check -u, --endpoint and -m."),
+        ([400, b'{"error": "unknown: ignore_eos"}'], "http_400", "--output-tokens adds"),
+        ([502, b"<html><title>Bad Gateway</title></html>"], "http_502", ": Bad Gateway"),
+        (repeat(WORD * 100), "bad_reply", "a stream of more than"),
+        (repeat(b": alive\n\n" * 10_000), "bad_reply", "a stream of more than"),
+    ],
+)
+def test_a_fault_fails_one_request_in_the_words_of_the_server(server, monkeypatch, script, cause, words):
+    monkeypatch.setattr(openai, "MAX_STREAM_CHUNKS", 1000)
+    monkeypatch.setattr(openai, "MAX_STREAM_BYTES", 500_000)
+    heard = ask(server, GOOD, script, GOOD, output_tokens=3)
+    before, failure, after = heard.outcomes
+    assert (before, failure.cause, after, heard.counts) == (None, cause, None, [(7, 3)] * 2)
+    assert words in failure.message
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "expected"),
+    [
+        ("chat/completions", b'{"choices":[{"message":{}}],"usage":{"prompt_tokens":4,"completion_tokens":2}}', (4, 2)),
+        ("completions", b'{"choices":[{"text":"a b"}]}', (None, 0)),
+        ("embeddings", b'{"data":[{"embedding":[0.5]}],"usage":{"prompt_tokens":4}}', (4, 0)),
+        ("embeddings", b'{"data":[]}', "holds no embedding"),
+        ("completions", b'{"choices":[{}]}', "holds no completion"),
+        ("completions", b'{"error":"asleep"}', "an error: asleep"),
+        ("completions", b"<p>Sign in</p>", "<p>Sign in</p>"),
+        ("completions", b'{"choices":[{"text":"\xff"}]}', "cannot be read"),
+        pytest.param("completions", b'{"error":' + b"[" * 100_000, "cannot be read", id="deep"),
+    ],
+)
+def test_a_whole_reply_is_counted_or_refused(server, path, body, expected):
+    heard = ask(server, [body], streaming=False, path=f"v1/{path}", prefix="/proxy/v1")
+    assert server.seen[0]["path"] == f"/proxy/v1/{path}"
+    if isinstance(expected, str):
+        assert expected in heard.outcomes[0].message
+    else:
+        assert (heard.outcomes, heard.counts, heard.responses) == ([None], [expected], 0)
+
+
+def test_a_server_that_closes_after_each_reply_gets_each_request_once(server):
+    server.closes = True
+    assert ask(server, *[GOOD] * 20).outcomes == [None] * 20
+    assert len(server.seen) == 20
+
+
+def test_a_request_is_sent_again_only_once_and_only_from_a_used_connection(server):
+    outcomes = ask(server, [DROP], GOOD, [DROP], [DROP], GOOD, steps=[None] * 4).outcomes
+    assert [isinstance(outcome, Failure) for outcome in outcomes] == [True, False, True, False]
+
+
+def test_a_history_holds_the_answered_turns_of_its_own_chat(server):
+    steps = [SequenceStep(1, start, False) for start in (True, False, False, True)]
+    said = [delta(reasoning="hm"), delta(content='"é'), delta(content="\n"), DONE]
+    ask(server, said, [WORD, DROP], GOOD, GOOD, steps=steps, sessions=True)
+    first, _, third, fresh = (seen["body"]["messages"] for seen in server.seen)
+    assert third[:-1] == [*first, {"role": "assistant", "content": '"é\n'}]
+    assert len(fresh) == 1
+
+
+def test_the_figures_follow_their_formulas(server, loadgen):
+    times = []
+
+    def script(body):  # Five chunks hold nine tokens.
+        times.append([time.monotonic()])
+        yield ROLE
+        for pause_s in (0.2, 0.1, 0.1, 0.1, 0.1):
+            yield pause_s
+            times[-1].append(time.monotonic())
+            yield WORD
+        yield from (STOP, usage(7, 9), DONE)
+
+    server.script = script
+    found = level(loadgen, server, "--streaming", "--request-count", 4)
+    tokens = found["tokens"]
+    first_us = 1e6 * sum(each[1] - each[0] for each in times) / 4
+    rest_us = 1e6 * sum(each[-1] - each[1] for each in times) / 4
+    assert (tokens["source"], tokens["prompt"], tokens["output"]) == ("usage", 28, 36)
+    assert first_us <= found["first_response_us"]["mean"]["value"] < first_us + 80_000
+    assert found["response_gap_us"]["mean"]["value"] == pytest.approx(rest_us / 4, rel=0.08)
+    assert tokens["time_per_token_us"]["mean"]["value"] == pytest.approx(rest_us / 8, rel=0.08)
+    assert tokens["output_per_s_per_user"] == pytest.approx(8e6 / rest_us, rel=0.08)
+    assert tokens["output_per_s"] == pytest.approx(36 / (times[-1][-1] - times[0][0]), rel=0.08)
+
+
+def test_a_sweep_is_gated_on_tokens_and_no_prompt_comes_twice(server, loadgen):
+    server.script = lambda body: [ROLE, 0.005, WORD, 0.005, WORD, STOP, usage(7, 3), DONE]
+    gates = "ttft.mean<9s", "tpot.mean<1us", "itl.mean<9s", "tokens>=1"
+    flags = "--streaming", "--request-rate-range", "20:30:10", "--duration", 1.5, "--workers", 2, "-o", "run.json"
+    assert loadgen(*server.flags, *flags, *(f"--require={gate}" for gate in gates)).code == 1
+    run = json.loads((loadgen.folder / "run.json").read_text())
+    for index, found in enumerate(run["levels"]):
+        times = found["first_response_us"], found["tokens"]["time_per_token_us"], found["response_gap_us"]
+        shown = [show("latency", each["mean"]["value"]) for each in times]
+        *messages, of_tokens = (check["message"] for check in run["checks"][index::2])
+        assert all(f" is {value}" in message for value, message in zip(shown, messages, strict=True))
+        assert float(of_tokens.split()[4]) == pytest.approx(3 * found["throughput"]["value"], rel=0.1)
+    prompts = [seen["body"]["messages"][0]["content"].split() for seen in server.seen]
+    assert {len(words) for words in prompts} == {128}
+    assert len({tuple(words[:6]) for words in prompts}) == len(prompts) > 20
+
+
+def test_generated_chats_have_four_turns(server, loadgen):
+    assert level(loadgen, server, "--streaming", "--session-concurrency", 2, "--request-count", 16)["sequences"] >= 4
+    assert max(len(seen["body"]["messages"]) for seen in server.seen) == 7
+
+
+def test_a_chat_from_a_file_rests_between_its_turns(server, loadgen):
+    (loadgen.folder / "in.jsonl").write_text('{"text":"a","session_id":1,"delay":300}\n{"text":"b","session_id":1}')
+    server.script = lambda body: [b'{"choices":[{"message":{"content":"so"}}]}']
+    found = level(loadgen, server, "--input-data", "in.jsonl", "--session-concurrency", 1, "--request-count", 2)
+    first, second = server.seen
+    assert [message["content"] for message in second["body"]["messages"]] == ["a", "so", "b"]
+    assert second["at"] - first["at"] > 0.29 > found["latency_us"]["mean"]["value"] / 1e6
+    assert found["tokens"] is None
+
+
+def test_a_schedule_is_kept_with_faults_counted_and_the_key_hidden(server, loadgen):
+    scripts = {
+        "echo": [delta(content=KEY), DONE],
+        "limit": [429, json.dumps({"error": {"message": f"{KEY} is over its limit"}}).encode()],
+        "hang": [WORD, 5.0],
+    }
+    steps = [{"payload": [{"prompt": name, "stream": True}], "timestamp": [400 * n]} for n, name in enumerate(scripts)]
+    (loadgen.folder / "in.json").write_text(json.dumps({"data": steps}))
+    server.script = lambda body: scripts[body["prompt"]]
+    flags = "--endpoint", "v1/completions", "--input-data", "in.json", "--fixed-schedule", "--timeout", 1
+    files = *(f"-oout.{kind}" for kind in ("json", "csv", "md", "xml")), "--profile-export-file", "out.export"
+    outcome = loadgen(*server.flags, *flags, *files, "--api-key-env", "KEY", env={"KEY": KEY})
+    found = json.loads((loadgen.folder / "out.json").read_text())["levels"][0]
+    assert (outcome.code, found["requests"], found["errors"]) == (99, 1, {"http_429": 1, "timeout": 1})
+    assert found["tokens"]["source"] == "chunks"
+    assert [seen["headers"]["authorization"] for seen in server.seen] == [f"Bearer {KEY}"] * 3
+    assert server.seen[2]["at"] - server.seen[0]["at"] == pytest.approx(0.8, abs=0.3)
+    written = [path.read_text() for path in loadgen.folder.glob("out.*")]
+    assert len(written) == 5
+    assert KEY not in "".join([outcome.out, outcome.err, *written])
+    assert "(hidden) is over its limit" in outcome.out
+
+
+def test_nothing_listening_is_said_plainly(loadgen):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        url = f"127.0.0.1:{unused.getsockname()[1]}"
+        outcome = loadgen("-m", "m", "--service-kind", "openai", "-u", url)
+    assert outcome.code == 99
+    assert outcome.err.startswith(f"error: cannot connect to {url}: connection refused")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("TPOT.p99 < 50ms", ("time_per_token", "p99", 50_000)),
+        ("itl.mean<1s", ("response_gap", "mean", 10**6)),
+        ("tokens>=2000 tokens/s", ("tokens", None, 2000)),
+    ],
+)
+def test_thresholds_take_token_figures(text, expected):
+    threshold = parse_threshold(text)
+    assert (threshold.figure, threshold.statistic, threshold.limit) == expected
