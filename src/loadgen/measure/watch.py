@@ -1,5 +1,6 @@
 """Signs that a level should end whatever the stabilizer says: nothing succeeds, or the queue only grows."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from itertools import pairwise
@@ -11,6 +12,8 @@ from loadgen.measure.span import Span, join
 _REFUSED_S, _LEAST_REFUSALS = 2.0, 3
 _BLOCKS, _BLOCK_S, _BLOCK_REQUESTS = 3, 1.0, 3
 _DELIVERED = 0.98
+_LOOKS = (3, 6, 12)  # In blocks.
+_EVIDENCE, _EARLY_EVIDENCE = (150, 2.5), (1000, 5.0)  # So many requests, or a shortfall of so many standard deviations.
 
 
 class FailureWatch:
@@ -49,7 +52,7 @@ def failure_reason(errors: dict[str, int], messages: dict[str, str]) -> str:
 class OverloadWatch:
     def __init__(self, rate: float) -> None:
         self._rate = rate
-        self._blocks: deque[Span] = deque(maxlen=_BLOCKS)
+        self._blocks: deque[Span] = deque(maxlen=max(_LOOKS))
         self._open: Span | None = None
 
     def add(self, span: Span) -> tuple[Span, ...] | None:
@@ -59,16 +62,24 @@ class OverloadWatch:
             return None
         self._blocks.append(block)
         self._open = None
-        return tuple(self._blocks) if overloaded(list(self._blocks), self._rate) else None
+        if _ended_per_s(block) >= _DELIVERED * self._rate:
+            return None
+        looks = (tuple(self._blocks)[-length:] for length in _LOOKS if length <= len(self._blocks))
+        return next((blocks for blocks in looks if overloaded(blocks, self._rate, early=True)), None)
 
 
-def overloaded(spans: Sequence[Span], rate: float) -> bool:
+def overloaded(spans: Sequence[Span], rate: float, early: bool = False) -> bool:
     """Fewer requests end than are due, and even the quickest wait longer and longer, so the queue never empties."""
     if len(spans) < _BLOCKS:
         return False
     edges = [len(spans) * part // _BLOCKS for part in range(_BLOCKS + 1)]
     blocks = [join(tuple(spans[start:end])) for start, end in pairwise(edges)]
-    if not all(block.requests and block.total.completions < _DELIVERED * rate * _length_s(block) for block in blocks):
+    if not all(block.requests and 0 < _ended_per_s(block) < _DELIVERED * rate for block in blocks):
+        return False
+    # Among few requests, a run of slow ones looks the same. Early looks are many, so each asks for more.
+    whole, (many, deviations) = join(blocks), _EARLY_EVIDENCE if early else _EVIDENCE
+    ended = whole.total.completions
+    if ended < many and rate / _ended_per_s(whole) < 1 + deviations / math.sqrt(ended):
         return False
     # Each worker has a queue of its own endpoint, and one that is falling behind is enough.
     return any(
@@ -80,5 +91,5 @@ def overloaded(spans: Sequence[Span], rate: float) -> bool:
     )
 
 
-def _length_s(block: Span) -> float:
-    return block.total.duration_ns / len(block.workers) / 1e9
+def _ended_per_s(block: Span) -> float:
+    return sum(worker.completions * 1e9 / worker.duration_ns for worker in block.workers if worker.duration_ns)

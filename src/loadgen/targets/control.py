@@ -10,6 +10,7 @@ from loadgen.inputs.signature import Document
 from loadgen.memory.regions import Handle
 from loadgen.plan import Connection, Endpoint
 from loadgen.targets.sdk_clients import async_client, call_headers, failure_of
+from loadgen.targets.tls import address
 
 
 class ControlError(LoadgenError):
@@ -23,6 +24,7 @@ class Control:
 
     def __init__(self, connection: Connection, endpoint: Endpoint) -> None:
         self.connection, self.endpoint = connection, endpoint
+        address(connection, endpoint)  # Names a bad certificate file, which gRPC would not.
         self._client = async_client(connection, endpoint)
 
     async def close(self) -> None:

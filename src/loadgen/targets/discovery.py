@@ -31,7 +31,6 @@ class Composition:
 
 async def greet(control: Control) -> Document:
     """The server's metadata."""
-    address(control.connection, control.endpoint)  # Names a bad certificate file better than gRPC would.
     try:
         return await control.server()
     except ControlError as error:

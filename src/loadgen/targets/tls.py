@@ -60,5 +60,8 @@ def _as_pem(file: str, kind: str, label: str, folder: str) -> Path:
     if kind == "pem":
         return Path(file)
     path = Path(folder, label)
-    path.write_text(ssl.DER_cert_to_PEM_cert(Path(file).read_bytes()).replace(" CERTIFICATE-", f" {label}-"))
+    der = Path(file).read_bytes()
+    if label == "PRIVATE KEY":  # What follows the version tells PKCS #1 and SEC 1 from PKCS #8.
+        label = "RSA " * (b"\2\1\0\2" in der[:8]) + "EC " * (b"\2\1\1\4" in der[:8]) + label
+    path.write_text(ssl.DER_cert_to_PEM_cert(der).replace(" CERTIFICATE-", f" {label}-"))
     return path

@@ -41,7 +41,8 @@ class Address:
 def describe(error: BaseException) -> str:
     """A network error in a few words, without the decoration that each library adds."""
     if isinstance(error, ssl.SSLCertVerificationError):
-        return f"its certificate was refused: {error.verify_message}"
+        original = getattr(error, "certificate_error", error)  # aiohttp's subclass only wraps it.
+        return f"its certificate was refused: {original.verify_message}"
     if isinstance(error, TimeoutError):
         return "timed out"
     if isinstance(error, OSError) and error.errno and not isinstance(error, ssl.SSLError | socket.gaierror):
