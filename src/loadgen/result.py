@@ -106,7 +106,7 @@ class Tokens:
     source: Literal["usage", "chunks"]  # Chunks stand in for tokens when the server counts none.
     output: int
     prompt: int | None
-    output_per_s: float
+    output_per_s: Estimate
     output_per_s_per_user: float | None  # One over the mean time per token.
     time_per_token_us: Times  # For each request, (last - first) / (tokens - 1).
 

@@ -28,6 +28,7 @@ from loadgen.measure.target import Target
 from loadgen.measure.watch import failure_reason
 from loadgen.plan import Measurement, Plan
 from loadgen.result import Estimate, Level, Run, Window
+from loadgen.targets.shared_memory import too_small
 
 _GLANCE = Measurement("time_windows", window_ms=250, max_windows=3)  # For a search's first guess.
 
@@ -226,6 +227,8 @@ class Runner:
 
     def _record(self, level: Level, rows: Rows) -> None:
         assert self._run is not None
+        if not level.requests and (mistake := too_small(level.error_samples.values())):
+            raise LoadgenError(mistake)
         self._observer.level_ended(self._update(levels=(*self._run.levels, level)), rows)
         if level.status == "failed":
             self._update(error=f"{level.label} failed: {level.reason}")

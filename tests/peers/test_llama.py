@@ -96,7 +96,7 @@ def test_streamed_counts_and_times_agree_with_the_server(llama, loadgen):
     prompt_us, generation_us = (1e6 * rise[f"{part}_seconds_total"] / 4 for part in ("prompt", "tokens_predicted"))
     assert prompt_us <= level["first_response_us"]["mean"]["value"] <= 1.2 * prompt_us + 50_000
     assert tokens["time_per_token_us"]["mean"]["value"] == pytest.approx(generation_us / 31, rel=0.1)
-    assert tokens["output_per_s"] == pytest.approx(32e6 / (prompt_us + generation_us), rel=0.2)
+    assert tokens["output_per_s"]["value"] == pytest.approx(32e6 / (prompt_us + generation_us), rel=0.2)
 
 
 @pytest.mark.parametrize("streaming", [(), ("--streaming",)])

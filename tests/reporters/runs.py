@@ -223,7 +223,7 @@ def chat(source="usage"):
     """61 replies of 20 tokens."""
     one = level(
         server=None,
-        tokens=Tokens(source, 1220, 7808, 1688.6, 50.0, times(mean=20_000, p50=19_000, p99=31_000)),
+        tokens=Tokens(source, 1220, 7808, Estimate(1688.6), 50.0, times(mean=20_000, p50=19_000, p99=31_000)),
         first_response_us=times(mean=140_000, p50=130_000, p99=250_000),
         response_gap_us=times(mean=21_000, p50=18_000, p99=90_000),
     )

@@ -253,7 +253,7 @@ def test_the_figures_follow_their_formulas(server, loadgen):
     assert found["response_gap_us"]["mean"]["value"] == pytest.approx(rest_us / 4, rel=0.08)
     assert tokens["time_per_token_us"]["mean"]["value"] == pytest.approx(rest_us / 8, rel=0.08)
     assert tokens["output_per_s_per_user"] == pytest.approx(8e6 / rest_us, rel=0.08)
-    assert tokens["output_per_s"] == pytest.approx(36 / (times[-1][-1] - times[0][0]), rel=0.08)
+    assert tokens["output_per_s"]["value"] == pytest.approx(36 / (times[-1][-1] - times[0][0]), rel=0.08)
 
 
 def test_a_sweep_is_gated_on_tokens_and_no_prompt_comes_twice(server, loadgen):

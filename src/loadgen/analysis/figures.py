@@ -15,23 +15,8 @@ def estimate(level: Level, figure: str, statistic: str | None) -> Estimate | Non
     if figure == "throughput":
         return level.throughput
     if figure == "tokens":
-        return _token_rate(level)
-    times = {
-        "first_response": level.first_response_us,
-        "response_gap": level.response_gap_us,
-        "time_per_token": level.tokens.time_per_token_us if level.tokens else None,
-    }.get(figure, level.latency_us)
-    return (times or {}).get(statistic or "")
-
-
-def _token_rate(level: Level) -> Estimate | None:
-    """With the throughput's interval, in proportion."""
-    if level.tokens is None:
-        return None
-    rate, requests = level.tokens.output_per_s, level.throughput
-    if not requests.value or requests.low is None or requests.high is None:
-        return Estimate(rate)
-    return Estimate(rate, rate * requests.low / requests.value, rate * requests.high / requests.value)
+        return level.tokens.output_per_s if level.tokens else None
+    return level.times(figure).get(statistic or "")
 
 
 def samples_for(statistic: str | None) -> int:

@@ -103,7 +103,7 @@ def _parse_json(path: Path) -> Any:
     if len(text) > limits.JSON_VALUES and sum(map(text.count, b",[{")) > limits.JSON_VALUES:
         raise LoadgenError(f'{path} is over the limit of {limits.JSON_VALUES:,} values. Use "b64" or .npy files.')
     try:
-        return json.loads(text, parse_constant=Spelt, object_pairs_hook=_without_repeats)
+        return json.loads(text, parse_constant=Spelt, object_pairs_hook=without_repeats)
     except RecursionError:
         raise LoadgenError(f"{path} nests deeper than the limit of {limits.DIMENSIONS} lists in a tensor.") from None
     except ValueError as error:
@@ -112,7 +112,7 @@ def _parse_json(path: Path) -> Any:
         ) from None
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(members := dict(pairs)) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"one object has the key {reprlib.repr(key)} twice")

@@ -14,7 +14,7 @@ import numpy as np
 
 from loadgen.errors import LoadgenError
 from loadgen.inputs import limits
-from loadgen.inputs.files import _without_repeats, read_bytes
+from loadgen.inputs.files import read_bytes, without_repeats
 from loadgen.inputs.workload import Request, Tensor, Workload
 from loadgen.plan import Plan, Service
 
@@ -156,7 +156,7 @@ def _json_values(path: Path) -> Iterator[tuple[int, Any]]:
         raise LoadgenError(f"{path} is not UTF-8 text. Save it with that encoding.") from None
     if len(text) > limits.JSON_VALUES and sum(map(text.count, ",[{")) > limits.JSON_VALUES:
         raise LoadgenError(f"{path} is over the limit of {limits.JSON_VALUES:,} values. Give fewer requests.")
-    decode, line, start, end = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode, 1, 0, 0
+    decode, line, start, end = json.JSONDecoder(object_pairs_hook=without_repeats).raw_decode, 1, 0, 0
     while found := _VALUE.search(text, end):
         line, start = line + text.count("\n", start, found.start()), found.start()
         try:

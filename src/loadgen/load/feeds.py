@@ -58,7 +58,7 @@ class SequenceSource:
 
     def begin(self, taken: set[int]) -> _Live:
         stream, length = self._random.choice(self._streams), self._settings.length
-        if length is None and self._from_files:
+        if length is None and (self._from_files or len(stream) > 1):
             length = len(stream)
         else:
             spread = self._settings.variation_percent / 100

@@ -122,7 +122,7 @@ def _room(load: Load, level: Level) -> float | None:
 def _starved(load: Load, level: Level) -> bool:
     """Whether the level missed only a least throughput, which less load would not cure."""
     reached = {"throughput": level.throughput.low or level.throughput.value}
-    reached |= {"tokens": level.tokens.output_per_s} if level.tokens else {}
+    reached |= {"tokens": level.tokens.output_per_s.low or level.tokens.output_per_s.value} if level.tokens else {}
     short = any(one.operator[0] == ">" and reached.get(one.figure, math.inf) <= one.limit for one in load.slo)
     return short and level.status in ("stable", "counted") and (_room(load, level) or 1) >= 1
 

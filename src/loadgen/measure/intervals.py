@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loadgen.histogram import EMPTY, Histogram
+from loadgen.load.samples import Samples
 from loadgen.measure.span import Span
 from loadgen.plan import percentile_key
 from loadgen.result import Estimate, Times
@@ -32,12 +33,14 @@ def samples_needed(percent: float) -> int:
     return math.ceil(round(_BEYOND / max(tail, 1e-15), 3))
 
 
-def throughput(spans: Sequence[Span], batch_size: int) -> Estimate:
-    """Successful inferences a second: the sum of the workers' rates, each over its own time."""
+def throughput(
+    spans: Sequence[Span], batch_size: int, count: Callable[[Samples], int] = lambda worker: worker.latency.count
+) -> Estimate:
+    """Successful inferences, or another count, a second: the sum of the workers' rates, each over its own time."""
     spans = [span for span in spans if span.total.duration_ns or span.requests]
     if not spans:
         return Estimate(0.0)
-    counts = np.array([[worker.latency.count for worker in span.workers] for span in spans], float)
+    counts = np.array([[count(worker) for worker in span.workers] for span in spans], float)
     seconds = np.array([[worker.duration_ns / 1e9 for worker in span.workers] for span in spans])
     timed = seconds.sum(axis=0) > 0
     counts, seconds = counts[:, timed], seconds[:, timed]

@@ -27,6 +27,7 @@ from loadgen.result import Level, Status, Window
 
 _TICK_S, _LEAD_IN_TICK_S = 0.25, 0.05
 _INTERRUPTED_DRAIN_S, _FAILED_DRAIN_S, _OVERLOADED_DRAIN_S = 5.0, 1.0, 15.0
+_COUNTERS_LAG_S = 0.05  # Triton counts batches, and an ensemble's steps, a moment after it has answered.
 _MOST_SPANS = 128
 _SATURATED_TICKS = 4  # After these, a level that will be measured again with more workers is cut short.
 
@@ -145,6 +146,7 @@ class ConcurrencyManager:
         if not whole.requests:
             raise _FailedError(failure_reason(dict(whole.total.errors), whole.total.messages))
         self._target.checked = True
+        await asyncio.sleep(_COUNTERS_LAG_S)
         after = await self._marks.at_rest(whole.before, whole.requests)
         return _Ending("counted", [*self._spans[:-1], replace(self._spans[-1], after=after)])
 

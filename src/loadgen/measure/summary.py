@@ -1,6 +1,6 @@
 """Turns the spans that count into a level's figures."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from loadgen.histogram import Histogram
@@ -28,14 +28,19 @@ def with_figures(level: Level, plan: Plan, model: Model, pooled: Sequence[Span],
     """`duration_s` is for a level that has no steady state to cut at completions: one that was counted or cut short."""
     whole = join(tuple(pooled))
     total, batch, requests = whole.total, plan.data.batch_size, whole.requests
-    throughput = intervals.throughput(pooled, batch)
-    if duration_s is None:
-        duration_s = whole.duration_s
-    else:
-        value = requests * batch / duration_s if duration_s else 0.0
-        known = level.status == "counted" and throughput.low is not None and throughput.high is not None
-        bounds = sorted((throughput.low or 0, value, throughput.high or 0))[::2] if known else ()
-        throughput = Estimate(value, *bounds)
+    steady = duration_s is None
+    duration_s = whole.duration_s if duration_s is None else duration_s
+
+    def rate(scale: int, count: Callable[[Samples], int]) -> Estimate:
+        found = intervals.throughput(pooled, scale, count)
+        if steady:
+            return found
+        value = count(total) * scale / duration_s if duration_s else 0.0
+        if level.status != "counted" or found.low is None or found.high is None:
+            return Estimate(value)
+        return Estimate(value, min(value, found.low), max(value, found.high))
+
+    throughput = rate(batch, lambda samples: samples.latency.count)
     level = replace(
         level,
         duration_s=duration_s,
@@ -43,7 +48,7 @@ def with_figures(level: Level, plan: Plan, model: Model, pooled: Sequence[Span],
         throughput=throughput,
         latency_us=intervals.times(pooled, lambda span: span.latency, plan.percentiles),
         sequences=total.sequences if model.sequences else None,
-        tokens=_tokens(plan, pooled, total, duration_s),
+        tokens=_tokens(plan, pooled, total, rate(1, lambda samples: samples.tallies["output_tokens"])),
         client=_client(plan, whole),
     )
     if model.decoupled:
@@ -129,15 +134,15 @@ def _client(plan: Plan, whole: Span) -> ClientFigures:
     )
 
 
-def _tokens(plan: Plan, pooled: Sequence[Span], total: Samples, duration_s: float) -> Tokens | None:
+def _tokens(plan: Plan, pooled: Sequence[Span], total: Samples, rate: Estimate) -> Tokens | None:
     output, counted = total.tallies["output_tokens"], not total.tallies["uncounted"]
-    if not duration_s or not (output or total.tallies["prompt_tokens"]):
+    if not (output or total.tallies["prompt_tokens"]):
         return None
     return Tokens(
         source="usage" if counted else "chunks",
         output=output,
         prompt=total.tallies["prompt_tokens"] if counted else None,
-        output_per_s=output / duration_s,
+        output_per_s=rate,
         output_per_s_per_user=1e9 / total.per_token.mean if total.per_token.total else None,
         time_per_token_us=intervals.times(pooled, lambda span: span.total.per_token, plan.percentiles),
     )

@@ -85,7 +85,7 @@ def _row(run: Run, level: Level) -> dict[str, object]:
             "token_source": tokens and tokens.source,
             "prompt_tokens": tokens and tokens.prompt,
             "output_tokens": tokens and tokens.output,
-            "output_tokens_per_s": tokens and tokens.output_per_s,
+            "output_tokens_per_s": tokens and tokens.output_per_s.value,
             "user_output_tokens_per_s": tokens and tokens.output_per_s_per_user,
             **{f"time_per_token_{key}_us": tokens and wording.value_of(tokens.time_per_token_us, key) for key in keys},
         }

@@ -92,7 +92,7 @@ def _tokens(level: Level) -> Iterator[dict[str, str]]:
     if tokens := level.tokens:
         amounts = {"prompt": tokens.prompt, "output": tokens.output or None}
         yield {
-            "tokens/s": number(tokens.output_per_s or None),
+            "tokens/s": number(tokens.output_per_s.value or None),
             "for each user": number(tokens.output_per_s_per_user),
             **{f"mean {kind}": number(n and n / max(1, level.requests)) for kind, n in amounts.items()},
         }

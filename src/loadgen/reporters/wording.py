@@ -223,7 +223,7 @@ def detail_lines(level: Level) -> Iterator[str]:
     if tokens := level.tokens:
         counts = {"prompt": tokens.prompt, "output": tokens.output or None}
         parts = [f"{amount:,} {kind}" for kind, amount in counts.items() if amount is not None]
-        parts += [f"{number(tokens.output_per_s)} a second in total"] if tokens.output else []
+        parts += [f"{number(tokens.output_per_s.value)} a second in total"] if tokens.output else []
         parts += [f"{number(tokens.output_per_s_per_user)} for each user"] if tokens.output_per_s_per_user else []
         yield f"Tokens: {', '.join(parts)}" + (f". {CHUNKS}" if tokens.source == "chunks" else "")
         times = {

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -21,7 +21,8 @@ from loadgen.targets.varying import Varying
 
 _LEAST_OUTPUT_BYTES = 102_400  # perf_analyzer's default.
 _MOST_SLICE_BYTES = 4 << 30
-_RELEASE_TRIES, _RELEASE_PAUSE_S, _RELEASE_TIMEOUT_S = 10, 0.2, 2.0
+_RELEASE_TRIES, _RELEASE_PAUSE_S, _RELEASE_TIMEOUT_S = 5, 0.2, 2.0
+_IN_USE_TRIES = 25  # Triton keeps a region until the requests that timed out have ended.
 
 
 def output_sizes(plan: Plan, signature: Signature, seen: Sequence[Tensor] | None = None) -> dict[str, int] | None:
@@ -41,6 +42,12 @@ def output_sizes(plan: Plan, signature: Signature, seen: Sequence[Tensor] | None
             steady = item and not plan.data.files and not plan.data.vary
             sizes[spec.name] = max(size if steady else 2 * size, _LEAST_OUTPUT_BYTES)
     return sizes
+
+
+def too_small(messages: Iterable[str]) -> str | None:
+    """Triton's refusal of an output slice, with the flag that mends it."""
+    advice = "Give at least that with --output-shared-memory-size, which counts bytes for each item of a batch."
+    return next((f"{message}\n{advice}" for message in messages if "shared memory size specified" in message), None)
 
 
 class SharedMemory:
@@ -162,16 +169,19 @@ class SharedMemory:
         await asyncio.gather(*(self._unregister(control, name) for name in held))
 
     async def _unregister(self, control: Control, name: str) -> None:
-        reason = "the server does not answer"
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_RELEASE_TIMEOUT_S):
-                for _ in range(_RELEASE_TRIES):
-                    try:
-                        await control.unregister(self._kind, name)
-                        return
-                    except ControlError as error:
-                        reason = error.failure.message
-                    await asyncio.sleep(_RELEASE_PAUSE_S)
+        for attempt in range(1, _IN_USE_TRIES + 1):
+            try:
+                async with asyncio.timeout(_RELEASE_TIMEOUT_S):
+                    await control.unregister(self._kind, name)
+                return
+            except TimeoutError:
+                reason = "the server does not answer"
+                break
+            except ControlError as error:
+                reason = error.failure.message
+            if attempt >= _RELEASE_TRIES and "in use" not in reason:
+                break
+            await asyncio.sleep(_RELEASE_PAUSE_S)
         self._warn(
             f"region '{name}' may still be registered with {control.endpoint} ({reason}). The next run removes it."
         )
