@@ -90,7 +90,7 @@ def _fastest(run: Run, means: dict[str, Estimate]) -> str | None:
     if server is None or server.request_us is None or server.doubt or run.model.decoupled:
         return f"{words}."
     share = min(1.0, min(busy_us(server), server.request_us) / mean_us)
-    limit = "the model is the limit" if share >= 0.5 else "the rest is the way there and back, so send larger batches"
+    limit = "the model is the limit" if share >= 0.75 else "the rest is the way there and back, so send larger batches"
     return f"{words}. The server's queue and compute are {share:.0%} of that: {limit}."
 
 
@@ -116,7 +116,8 @@ def burst_conclusions(run: Run) -> tuple[str, ...]:
         f"{_requests(levels[0])} ran as {'a batch' if len(usual) == 1 else 'batches'} of {_listed(usual)} "
         f"in {times} of {len(servers)} burst{'s' * (len(servers) > 1)}."
     )
-    return formed, _why(run, usual)
+    queue_us = min(server.queue_us or 0 for server in servers if _batches(server) == usual)
+    return formed, _why(run, usual, queue_us)
 
 
 def _requests(level: Level) -> str:
@@ -134,7 +135,7 @@ def _listed(batches: tuple[int, ...]) -> str:
     )
 
 
-def _why(run: Run, batches: tuple[int, ...]) -> str:
+def _why(run: Run, batches: tuple[int, ...], queue_us: float) -> str:
     model, rows, requests = run.model, run.plan.data.batch_size, int(run.plan.load.start)
     most, delay_us = model.max_batch_size or 0, model.max_queue_delay_us or 0
     if not most:
@@ -145,12 +146,13 @@ def _why(run: Run, batches: tuple[int, ...]) -> str:
         return "There is no dynamic_batching in config.pbtxt, so each request runs alone. Add it."
     delay = f"max_queue_delay_microseconds is {delay_us}"
     if len(batches) == 1:
-        if delay_us and batches[0] + rows <= most and batches[0] not in model.preferred_batch_sizes:
+        if 0 < delay_us < 2 * queue_us and batches[0] + rows <= most and batches[0] not in model.preferred_batch_sizes:
             return f"{delay}, so the batcher gathered them all, then waited out the {_time(delay_us)} for more."
-        return "They all fitted into one batch, and none was left behind."
+        return f"They all arrived before the batch left, and max_batch_size is {most}, so none was left behind."
     if len(batches) <= -(-requests // (most // rows)) and max(batches, default=0) + rows > most:
         return f"max_batch_size is {most}, so {requests * rows} rows need {len(batches)} batches. Raise it for fewer."
-    if delay_us and (preferred := set(batches) & set(model.preferred_batch_sizes)):
+    # Where the config has no preferred size, Triton reports max_batch_size as one.
+    if delay_us and (preferred := set(batches) & set(model.preferred_batch_sizes) - {most}):
         return (
             f"preferred_batch_size has {_listed(tuple(sorted(preferred)))}, and a batch of such a size leaves at once. "
             f"The rest wait for more, and {delay}. Remove the preferred sizes for larger batches."

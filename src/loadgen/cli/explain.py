@@ -1,6 +1,5 @@
 """`loadgen explain`: one workload by every route. This must stay quick to import."""
 
-import os
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -51,7 +50,6 @@ def explain(ctx: click.Context, /, **_: object) -> int:
     Runs one workload by every route that is available. With --triton-server-directory and --model-repository, that
     includes Triton's C API.
     """
-    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Or gRPC remarks on each Python model that the C API starts.
     from loadgen.cli.experiments import conduct
     from loadgen.cli.given import Given
     from loadgen.explain import Explainer

@@ -1,6 +1,7 @@
 """The entry point. Whatever is slow to import waits until a command runs, so that --help is quick."""
 
 import io
+import os
 import signal
 import sys
 
@@ -44,6 +45,7 @@ def _run(arguments: list[str]) -> int:
 
 
 def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its C core would log what we explain.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")

@@ -25,8 +25,14 @@ from loadgen.targets.c_api_library import Layout, Library, TritonError
 
 _EXIT_TIMEOUT_S = 3
 _SWITCH_S = 0.0002  # How long a callback may wait for the interpreter before it reads the clock. Python's own is 5 ms.
-# Waits for its input to close, however this process ends. Then removes folder $1 and the shared memory named after it.
-_JANITOR = 'read -r _; rm -rf -- "$1" "/dev/shm/${1##*/}"*'
+# Waits for its input to close, however this process ends. Then it kills the Python models whose shared memory is named
+# after folder $1, since they can outlive their server, and removes both.
+_JANITOR = """read -r _
+for file in $(grep -las "backend_stub.*${1##*/}" /proc/[0-9]*/cmdline); do
+    pid=${file#/proc/}
+    [ "${pid%/*}" = $$ ] || kill -s KILL "${pid%/*}"
+done
+rm -rf -- "$1" "/dev/shm/${1##*/}"*"""
 
 _libc = ctypes.CDLL(None)
 _libc.malloc.restype, _libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
@@ -100,7 +106,7 @@ class Server:
             raise LoadgenError("\n".join([f"model '{model}' did not load: {error}".strip(), *causes[-3:]])) from None
 
     def stop(self) -> None:
-        # After the exit timeout Triton leaves the server as it is, and a model that is stuck ends with this process.
+        # After the exit timeout Triton leaves the server as it is, and the janitor ends a Python model that is stuck.
         with self._stack, suppress(TritonError):
             if self.handle:
                 self.api.ServerDelete(self.handle)
