@@ -5,16 +5,20 @@ CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*
 GPU_EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda,cuda13))
 COMMA := ,
 
-.PHONY: demo test test-peers lint bench
+.PHONY: demo test test-peers lint bench docs
 
 demo: .venv/installed
 	$(BIN)/loadgen demo
 
+# Most tests wait on a model that sleeps, so three run at once. Each starts loadgen, which is quicker compiled.
 test: lint
-	$(BIN)/pytest
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 # Against perf_analyzer, Model Analyzer and other servers, which it installs into the cache. It needs micromamba.
 test-peers: .venv/installed-dev
+	$(BIN)/python -m pip install --quiet --editable '.[ray]'
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest tests/peers
 
 lint: .venv/installed-dev
@@ -24,7 +28,13 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 bench: .venv/installed-dev
+	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.client
+	$(BIN)/python -m benchmarks.decisions
+
+docs: .venv/installed
+	$(BIN)/python docs/flags.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "loadgen needs Python 3.11 or newer: make PYTHON=python3.12")'

@@ -20,6 +20,7 @@ class Call(GrpcStream):
     def __init__(self, channel: "Channel") -> None:
         super().__init__()
         self.wire = channel.wire
+        self.peer = channel.wire.address.authority
         self.link: Link[Http2] | None = None  # Set while the call is open. A subclass clears it in on_status.
         self._channel = channel
         self._parts: Sequence[Buffer] = ()

@@ -40,6 +40,7 @@ class GrpcStream(Stream):
 
     def __init__(self) -> None:
         super().__init__()
+        self.peer = "the server"  # For messages.
         self.keep = False  # Whether messages are collected, or only counted.
         self.first_ns = 0  # When the first byte of the latest message was read.
         self._usual_head: Headers | None = None  # The decoder gives the same object for a repeated block.
@@ -134,7 +135,7 @@ class GrpcStream(Stream):
             return Failure(cause, unquote(trailers.get(b"grpc-message", b"")) or cause)
         code = head.get(b":status", b"")
         if code != b"200" and code.isdigit() and len(code) == 3:
-            return Failure(f"http_{int(code)}", f"HTTP status {int(code)} in place of a gRPC reply")
+            return Failure(f"http_{int(code)}", f"HTTP status {int(code)} in place of a gRPC reply from {self.peer}")
         if not self._is_grpc:
             return Failure(BAD_REPLY, "the server answered with something other than gRPC")
         if status is None:
