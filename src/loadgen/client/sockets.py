@@ -1,0 +1,225 @@
+"""Carries the requests of blocking callers. Each slot has a connection, which its caller's own thread drives."""
+
+import select
+import socket
+import ssl
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from time import monotonic
+
+from loadgen.client.route import Route
+from loadgen.client.slots import CLOSED, GIVEN_UP, LATE_S, Outcome, Slot
+from loadgen.errors import BAD_REPLY, CONNECTION, Failure
+from loadgen.wire.framing import ProtocolError
+from loadgen.wire.grpc import GrpcStream
+from loadgen.wire.http1 import Head, Http1
+from loadgen.wire.http2 import Http2
+from loadgen.wire.link import DialError, describe
+
+_BUFFER_BYTES = 256 << 10
+_TRIES = 3  # Of a call that the peer says it did not process.
+_NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+
+class _Line(GrpcStream):
+    """One connection. It hears its framing as a gRPC stream, or as an HTTP listener."""
+
+    def __init__(self, route: Route, deadline: float) -> None:
+        """Raises DialError and TimeoutError."""
+        super().__init__()
+        self.keep, self._route = True, route
+        self._framing = Http2(route.grpc_headers()) if route.grpc else Http1(self)
+        self._buffer = memoryview(bytearray(_BUFFER_BYTES))
+        self._unsent = memoryview(b"")
+        self._reply: bytes | None = None
+        self._outcome: Outcome | None = None
+        self._lost: Failure | None = None
+        self.unprocessed = False
+        self._poll = select.poll()
+        self.socket = _connect(route, deadline)
+        self._poll.register(self.socket, select.POLLIN)
+        try:
+            while not self._framing.ready and self._lost is None:
+                self._turn(deadline)
+            if not self.usable():
+                reason = self._lost.message if self._lost else "it takes no calls"
+                raise DialError(f"cannot connect to {route.address.authority}: {reason}")
+        except BaseException:
+            self.socket.close()
+            raise
+
+    def usable(self) -> bool:
+        """Nobody reads an idle connection, so this is when its end is noticed."""
+        while not self._framing.spent and self._poll.poll(0):
+            self._read()
+        return not self._framing.spent and (not isinstance(self._framing, Http2) or self._framing.room > 0)
+
+    def request(self, parts: Sequence[bytes]) -> None:
+        self._reply, self.unprocessed = None, False
+        if isinstance(self._framing, Http2):
+            self.reset()
+            self._framing.open(self)
+            self._framing.send(self, parts, sum(map(len, parts)), True)
+        else:
+            self._framing.request(parts, sum(map(len, parts)), True)
+
+    def wait(self, deadline: float) -> Outcome:
+        """Raises TimeoutError, after which it may be called again."""
+        while self._outcome is None and self._lost is None:
+            self._turn(deadline)
+        outcome, self._outcome = self._outcome or self._lost, None
+        assert outcome is not None
+        if self._unsent and isinstance(self._framing, Http1):  # A refusal came before all was written.
+            self._framing.abandon()
+        return outcome
+
+    def _turn(self, deadline: float) -> None:
+        if full := self._write():
+            self._poll.modify(self.socket, select.POLLIN | select.POLLOUT)
+        try:
+            ready = self._poll.poll(max(0, deadline - monotonic()) * 1000)
+        finally:
+            if full:
+                self._poll.modify(self.socket, select.POLLIN)
+        if not ready:
+            raise TimeoutError
+        self._read()
+        if self._outcome is None and monotonic() > deadline:  # The peer talks, but does not answer.
+            raise TimeoutError
+
+    def _write(self) -> bool:
+        """Says whether the socket is too full to take it all."""
+        more = True
+        while self._unsent or more:
+            if not self._unsent:
+                buffers, _, _, more = self._framing.take(_BUFFER_BYTES)
+                self._unsent = memoryview(b"".join(buffers))
+                continue
+            try:
+                self._unsent = self._unsent[self.socket.send(self._unsent) :]
+            except _NOT_NOW:
+                return True
+            except OSError:  # Reading finds the loss too, and first any refusal that came before it.
+                break
+        return False
+
+    def _read(self) -> None:
+        try:
+            if count := self.socket.recv_into(self._buffer):
+                self._framing.feed(self._buffer[:count], 0)
+                return
+            self._framing.eof(0)
+            reason = "closed by the server"
+        except _NOT_NOW:
+            return
+        except OSError as error:
+            reason = describe(error)
+        except ProtocolError as error:
+            self._lost, reason = Failure(BAD_REPLY, f"the server sent {error}"), ""
+        where = self._route.address.authority
+        self._lost = self._lost or Failure(CONNECTION, f"the connection to {where} was lost ({reason})")
+        self._framing.lost(self._lost, 0)
+
+    def on_message(self, message: bytes, at_ns: int) -> None:
+        self._reply = message
+
+    def on_status(self, failure: Failure | None, at_ns: int) -> None:
+        self._outcome, self._reply = self._route.grpc_outcome(failure, self._reply), None
+
+    def on_abort(self, failure: Failure, unprocessed: bool, at_ns: int) -> None:
+        self._outcome, self.unprocessed = failure, unprocessed and self._head is None
+
+    def on_reply(self, head: Head, body: bytes, first_ns: int, at_ns: int) -> None:
+        self._outcome = self._route.http_outcome(head, body)
+
+    def on_failure(self, failure: Failure, at_ns: int) -> None:
+        self._outcome = failure
+
+
+def _connect(route: Route, deadline: float) -> socket.socket:
+    address = route.address
+    try:
+        connected = socket.create_connection((address.host, address.port), max(1e-3, deadline - monotonic()))
+        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if address.tls is not None:
+            connected = address.tls.wrap_socket(connected, server_hostname=address.server_name or address.host)
+    except TimeoutError:
+        raise
+    except (OSError, ValueError) as error:
+        raise DialError(f"cannot connect to {address.authority}: {describe(error)}") from None
+    connected.setblocking(False)
+    return connected
+
+
+class Sockets:
+    def __init__(self, route: Route) -> None:
+        self._route = route
+        self._idle: dict[Slot, _Line] = {}
+        self._carrying: set[_Line] = set()
+        self._closed = False
+
+    def exchange(self, slot: Slot, parts: Sequence[bytes], deadline: float) -> Outcome:
+        """Raises TimeoutError."""
+        for _ in range(_TRIES):
+            try:
+                line = self._line(slot, deadline)
+            except BaseException as error:
+                slot.busy = False  # Nothing was sent.
+                if isinstance(error, DialError):
+                    return error.failure
+                raise
+            try:
+                self._carrying.add(line)
+                line.request(parts)
+                outcome = line.wait(deadline)
+            except BaseException:
+                self._abandon(slot, line)
+                raise
+            self._carrying.discard(line)
+            self._idle[slot] = line
+            if not line.unprocessed:
+                break
+        if self._closed:
+            self.close()
+            outcome = CLOSED if isinstance(outcome, Failure) else outcome
+        slot.end(outcome)
+        return outcome
+
+    def _line(self, slot: Slot, deadline: float) -> _Line:
+        if (line := self._idle.pop(slot, None)) is not None:
+            if line.usable():
+                return line
+            line.socket.close()
+        return _Line(self._route, deadline)
+
+    def _abandon(self, slot: Slot, line: _Line) -> None:
+        """The connection is not used again, since an interrupt may have come in the middle of a frame."""
+        late: Future[None] = Future()
+
+        def finish() -> None:
+            outcome: Outcome = GIVEN_UP
+            if slot.slice is not None:
+                with suppress(Exception):
+                    outcome = line.wait(monotonic() + LATE_S)
+            self._carrying.discard(line)
+            line.socket.close()
+            slot.end(outcome)
+            late.set_result(None)
+
+        if slot.slice is None:
+            finish()
+        else:
+            slot.pending = late
+            threading.Thread(target=finish, name="loadgen.Client late reply", daemon=True).start()
+
+    def close(self) -> None:
+        """From any thread. A connection that is in use is only shut, which wakes its user."""
+        self._closed = True
+        with suppress(KeyError):
+            while True:
+                self._idle.popitem()[1].socket.close()
+        for line in list(self._carrying):
+            with suppress(OSError):
+                socket.socket.shutdown(line.socket, socket.SHUT_RDWR)  # Beneath any TLS, which is its user's.
