@@ -47,6 +47,7 @@ def test_nothing_is_concluded_from_doubted_figures():
     doubted = queued(server_fields={"doubt": "it counted more", "cache": Cache(90, 10, 1, 1)})
     measured = with_model(run(doubted), max_batch_size=64, first_request_us=5e6, first_request_queue_us=0)
     assert codes(measured) == ["foreign-traffic"]
+    assert codes(with_model(run(queued(1)), statistics=True, first_request_us=5e6)) == []
 
 
 @pytest.mark.parametrize(
@@ -103,6 +104,18 @@ def test_the_transports_lever_fits_the_flags_in_use(transport, client, lever):
     (finding,) = findings(run(far, transport=transport))
     assert "30 ms of 40 ms (75%)" in finding.message
     assert lever in finding.message
+
+
+@pytest.mark.parametrize(
+    ("client", "expected"),
+    [
+        ({"bound": True}, ["client-bound"]),
+        ({"loop_lag_us": 30_000}, ["client-bound"]),
+        ({"loop_lag_us": 3000}, ["queue-bound"]),
+    ],
+)
+def test_a_busy_or_starved_client_is_blamed_before_the_server(client, expected):
+    assert codes(run(queued(client=ClientFigures(**client)))) == expected
 
 
 def test_bursts_and_routes_are_not_blamed_for_what_they_set_out_to_show():

@@ -18,6 +18,7 @@ Rule = Callable[[Run, Level], Found]
 
 _COLD_US = 400_000  # Well above the 50 to 100 ms that any Python model adds to its first request.
 _LEAST_US = 2000  # Less than this in a queue or on the way is no lever, whatever its share.
+_LATE_US = 20_000
 _LARGE_BYTES = 100_000
 _LEAST_REQUESTS = 10
 
@@ -53,23 +54,26 @@ def _rules(run: Run, level: Level) -> Iterator[tuple[str, Rule]]:
         return  # A search overloads on purpose.
     if level.status != "interrupted":
         yield "few-samples", _few_samples
-    if not level.client.bound:
+    if not _client_bound(run, level):
         yield from (("queue-delay", _queue_delay), ("small-batches", _small_batches), ("queue-bound", _queue_bound))
         yield "transport-bound", _transport_bound
 
 
 def _client_bound(run: Run, level: Level) -> Found:
-    if not level.client.bound:
-        return None
     client = level.client
+    # A worker that other programs keep from its core uses little CPU, but its clock readings are just as late.
+    late = (client.loop_lag_us or 0) >= max(_LATE_US, 0.1 * _mean_us(level))
+    if not client.bound and not late:
+        return None
     lever = "Give loadgen more cores, or spread it over machines with --ray-address."
     if run.plan.load.workers is not None or run.plan.measurement.rule == "count":
         lever = f"Raise --workers above {client.workers}, if there are cores to spare."
     if run.plan.transport.client == "tritonclient":
         lever = "Leave out --client tritonclient to measure the server, or add --workers."
+    timers = f", and timers ran {_time(client.loop_lag_us or 0)} late" if late else ""
     return 5, (
         f"loadgen was the limit at {level.label}: its busiest worker, of {client.workers}, used "
-        f"{client.busiest_worker or 0:.0%} of a core. The server may be faster than this shows. {lever}"
+        f"{client.busiest_worker or 0:.0%} of a core{timers}. The server may be faster than this shows. {lever}"
     )
 
 
@@ -120,7 +124,7 @@ def _queue_delay(run: Run, level: Level) -> Found:
         return None  # A backlog fills the batches.
     lever = f"or set preferred_batch_size to {at_hand:.0f}" if level.concurrency and at_hand > rows else "or add load"
     return wait_us / _mean_us(level), (
-        f"The batcher waits for batches that {level.label} cannot fill: it holds requests up to {_time(delay_us)} "
+        f"The batcher waits for batches that cannot fill at {level.label}: it holds requests up to {_time(delay_us)} "
         f"for {wanted} rows, but gets {number(round(at_hand, 1))}. They queue for {_time(server.queue_us)} of their "
         f"{_time(_mean_us(level))}. Lower max_queue_delay_microseconds in config.pbtxt, {lever}."
     )
@@ -198,6 +202,8 @@ def _transport_bound(run: Run, level: Level) -> Found:
 def _cold_start(run: Run, level: Level) -> Found:
     if run.model.first_request_us is None or _cache_hits(run, level):
         return None
+    if run.model.statistics and run.model.first_request_queue_us is None:
+        return None  # The counters also covered another client's requests, so ours may only have queued.
     first_us = run.model.first_request_us - (run.model.first_request_queue_us or 0)
     lag_us = level.pacing.lag_us["mean"].value if level.pacing else 0
     later_us = _mean_us(level) - lag_us - ((level.server.queue_us or 0) if level.server else 0)

@@ -1,0 +1,128 @@
+"""Each finding, from a real model that is built to cause it."""
+
+import json
+import threading
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from tests.support import Model, echo, start_triton
+
+CAUSES = {
+    "steady": echo(sleep_ms=40),
+    "chilly": echo(sleep_ms=40, first_ms=1200),
+    "occupied": echo(sleep_ms=40, first_ms=4000),
+    "patient": Model(
+        max_batch_size=16,
+        config="dynamic_batching { max_queue_delay_microseconds: 100000 }",
+        parameters={"sleep_ms": 10},
+    ),
+    "hasty": Model(max_batch_size=64, config="dynamic_batching {}", parameters={"sleep_ms": 40}),
+    "unbatched": Model(max_batch_size=64, parameters={"sleep_ms": 20}),
+    "remembering": Model(config="response_cache { enable: true }", parameters={"sleep_ms": 40}),
+    "wordy": Model(inputs=("IN FP32 [30000]",), parameters={"keep": 4}),
+    "heavy": Model(inputs=("IN FP32 [200000]",), parameters={"keep": 4}),
+}
+REQUEST = {"inputs": [{"name": "IN", "datatype": "FP32", "shape": [4], "data": [1, 2, 3, 4]}]}
+
+
+@pytest.fixture(scope="module")
+def causes(installation):
+    with start_triton(installation, CAUSES) as running:
+        yield running
+
+
+@pytest.fixture
+def found(causes, loadgen):
+    """The messages of a run's findings, by code and in order. Each must also have been printed."""
+
+    def found(model, *flags, server=causes):
+        done = loadgen("-m", model, "-u", server.http, *flags, "-o", "run.json")
+        assert done.code in (0, 2), done.err
+        findings = json.loads((loadgen.folder / "run.json").read_text())["findings"]
+        assert all(each["message"][-25:] in done.out for each in findings)
+        return {each["code"]: each["message"] for each in findings}
+
+    return found
+
+
+@contextmanager
+def another_client(server, model, again=True):
+    stop = threading.Event()
+
+    def send():
+        server.call(f"models/{model}/infer", REQUEST)
+        while again and not stop.is_set():
+            server.call(f"models/{model}/infer", REQUEST)
+
+    thread = threading.Thread(target=send)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+def test_a_healthy_run_has_none(found, own_triton):
+    assert found("paced", "--max-duration", 4, server=own_triton(["paced"])) == {}
+
+
+def test_a_long_queue_comes_once_and_before_the_lack_of_samples(found):
+    said = found("steady", "--concurrency-range", "4:8:4", "--duration", 1, "--percentile", 99)
+    assert list(said) == ["queue-bound", "few-samples"]
+    assert "concurrency 8" in said["queue-bound"]
+    assert "needs 1,000. Raise --duration" in said["few-samples"]
+
+
+def test_a_rate_above_the_models_is_an_overload(found):
+    said = found("steady", "--request-rate-range", 40, "--duration", 2)
+    assert next(iter(said)) == "overloaded"
+
+
+def test_a_batcher_that_waits_in_vain_is_told_from_a_queue(found):
+    said = found("patient", "--concurrency-range", 2, "--request-count", 12)
+    assert list(said) == ["queue-delay"]
+    assert "up to 100 ms for 16 rows, but gets 2" in said["queue-delay"]
+
+
+def test_small_batches_name_the_setting_that_is_missing(found):
+    flags = "--concurrency-range", 8, "--request-count", 64
+    assert "never waits. Set max_queue_delay_microseconds" in found("hasty", *flags)["small-batches"]
+    said = found("unbatched", *flags)
+    assert list(said) == ["small-batches", "queue-bound"]
+    assert "1.0 on average, of a possible 64" in said["small-batches"]
+    assert "Add dynamic_batching" in said["small-batches"]
+
+
+def test_a_slow_first_request_is_a_cold_start(found):
+    assert list(found("chilly", "--duration", 1)) == ["cold-start"]
+
+
+def test_a_first_request_that_only_queued_is_no_cold_start(found, causes):
+    with another_client(causes, "occupied", again=False):
+        time.sleep(0.2)
+        assert "cold-start" not in found("occupied", "--duration", 1)
+
+
+def test_cache_hits_are_found_and_the_lever_ends_them(found):
+    assert "95.0%" in found("remembering", "--request-count", 20)["cache-hits"]
+    assert found("remembering", "--request-count", 20, "--vary-inputs") == {}
+
+
+def test_large_json_is_bound_by_its_transport(found):
+    said = found("heavy", "--request-count", 10, "--input-tensor-format", "json")
+    assert "binary tensors in place of JSON" in said["transport-bound"]
+
+
+def test_a_client_that_is_busy_encoding_is_the_limit(found):
+    flags = "--client", "tritonclient", "--input-tensor-format", "json", "--workers", 1
+    said = found("wordy", *flags, "--concurrency-range", 4, "--duration", 2)
+    assert next(iter(said)) == "client-bound"
+    assert "transport-bound" not in said
+
+
+def test_another_clients_requests_are_found_and_no_cause_is_drawn(found, causes):
+    with another_client(causes, "steady"), another_client(causes, "steady"), another_client(causes, "steady"):
+        assert list(found("steady", "--request-count", 10)) == ["foreign-traffic"]
