@@ -198,9 +198,16 @@ def explained():
         )
     ]
     routes = (
-        Route("http-json", "JSON built beforehand", None, "http-binary", "JSON in place of binary", 962_000),
-        Route("http-binary", "first byte to last"),
-        Route("system-shm", "no copies", None, "http-binary", "shared memory in place of the wire", -8_000),
+        Route("http-json", "First byte to last.", None, "http-binary", "JSON in place of binary", 962_000),
+        Route("http-binary", "First byte to last."),
+        Route(
+            "system-shm",
+            "First byte to last. No copies.",
+            None,
+            "http-binary",
+            "shared memory in place of the wire",
+            -8_000,
+        ),
         Route("cuda-shm", "no copies", "there is no GPU"),
         Route("shm-register", "registering too", None, "system-shm", "registering each time", 11_000),
     )

@@ -30,10 +30,11 @@ def test_it_shows_finished_levels_and_the_current_one_then_clears_itself():
         frame = last_frame(console)
         assert threading.active_count() <= threads
     assert "10,000" in frame
-    assert [line.split() for line in frame.splitlines()[-3:]] == [
-        ["concurrency", "110", "0.5", "s", "3", "errors", "within", "4%"],
+    assert [line.split() for line in frame.splitlines()[-4:]] == [
+        ["concurrency", "110", "0.5", "s", "3", "errors"],
         ["throughput", "6,448", "infer/s", "█"],
-        ["latency", "6.20", "ms", "█"],
+        ["mean", "latency", "6.20", "ms", "█"],
+        ["within", "4%"],
     ]
     assert not last_frame(console).strip()
 
@@ -46,7 +47,7 @@ def test_a_long_sweep_leaves_room_for_the_current_level():
         lines = last_frame(console).splitlines()
     assert len(lines) < 24
     assert any(line.split()[:1] == ["100"] for line in lines)
-    assert lines[-1].startswith("latency")
+    assert lines[-2].startswith("mean latency")
     assert "\x1b[2J" not in console.file.getvalue()
 
 

@@ -92,10 +92,13 @@ def test_routes_show_every_column_at_80_then_those_skipped_then_the_conclusion()
     wanted = [
         "http-json 0.971 1.03 s 21.0 ms 90.0 MB +962 ms http-binary",
         "system-shm 16.7 60.0 ms 210 us 450 B -8.00 ms http-binary",
+        "http-json: JSON in place of binary",
         "cuda-shm there is no GPU",
         "JSON costs the most.",
         "shm-register 1.50 ms 700 us 8.80 ms",
-        "http-json Step: JSON in place of binary. Timer: JSON built beforehand",
+        "most routes First byte to last.",
+        "system-shm The same. No copies.",
+        "shm-register registering too",
     ]
     assert [line for line in lines if line in wanted] == wanted
 

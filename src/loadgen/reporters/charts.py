@@ -160,11 +160,12 @@ def _percentiles(figure: Any, run: Run, levels: list[Level]) -> str | None:
     marks = {0: "min", np.log10(2): "p50", 1: "p90", 2: "p99", 3: "p99.9", 4: "p99.99", 5: "p99.999"}
     shown = [at for at in marks if at <= axes.get_xlim()[1]]
     axes.set_xticks(shown, [marks[at] for at in shown])
-    axes.set(ylabel="latency, ms", yscale="log")
-    low, high = axes.get_ylim()
-    axes.yaxis.set_major_locator(mpl.ticker.LogLocator(subs=(1, 2, 5) if high / low < 1e3 else (1,)))
-    axes.yaxis.set_major_formatter("{x:,g}")
-    axes.yaxis.set_minor_locator(mpl.ticker.NullLocator())
+    if axes.dataLim.ymax > 20 * axes.dataLim.ymin > 0:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:,g}")
+    else:
+        axes.set_ylim(0, None)
+    axes.set_ylabel("latency, ms")
     figure.legend(loc="outside right upper")
     return "A curve ends where its samples do, so its last stretch rests on a few requests."
 

@@ -87,7 +87,8 @@ def routes(run: Run) -> Grid:
         Column("step", costs, "adds"),
         Column("against", [(cost and route.against) or "" for route, cost in zip(ran, costs, strict=True)], words=True),
     ]
-    return Grid("", [*keys(run, rows), *filter(filled, columns)])
+    footnotes = [f"{route.name}: {route.step}" for route in ran if route.step and route.step_us is not None]
+    return Grid("", [*keys(run, rows), *filter(filled, columns)], footnotes)
 
 
 def bursts(run: Run) -> Grid:

@@ -20,7 +20,7 @@ from loadgen.result import Run
 
 _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.-:=+*#"
 _HISTORY = 120
-_FIGURE_WIDTH = 30
+_FIGURE_WIDTH = 31
 _OTHER_LINES = 14  # The title, the table's head and the current level, with room to wrap.
 
 
@@ -55,18 +55,16 @@ class LiveView:
         self._throughputs.append(throughput)
         self._latencies_us.append(latency_us)
         now = Text.assemble((self._label, "bold"), f"  {elapsed_s:.1f} s  ")
-        if errors:
-            now.append(f"{count(errors, 'error')}  ", "bold red")
-        now.append(one_line(progress, 200), "dim")
+        now.append(count(errors, "error"), "bold red" if errors else "dim")
         bars = _ASCII_BARS if self._console.options.ascii_only else _BARS
         room = max(1, self._console.width - _FIGURE_WIDTH - 1)
         for figure, history, style in (
-            (f"throughput {number(throughput):>8} infer/s", self._throughputs, "cyan"),
-            ("latency    {:>8} {}".format(*duration(latency_us).partition(" ")[::2]), self._latencies_us, "magenta"),
+            (f"throughput   {number(throughput):>8} infer/s", self._throughputs, "cyan"),
+            ("mean latency {:>8} {}".format(*duration(latency_us).partition(" ")[::2]), self._latencies_us, "magenta"),
         ):
             now.append(f"\n{figure:{_FIGURE_WIDTH}}")
             now.append(sparkline(list(history)[-room:], bars), style)
-        self._draw(now)
+        self._draw(now.append(f"\n{one_line(progress, 200)}", "dim"))
 
     def _draw(self, now: Text) -> None:
         now.no_wrap, now.overflow = True, "crop"

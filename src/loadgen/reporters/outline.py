@@ -1,5 +1,6 @@
 """What a report for people says, and in which order. The terminal, Markdown and the page each draw it."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -47,11 +48,7 @@ def details(run: Run) -> list[Block]:
 
 def timers(run: Run) -> list[Block]:
     if run.routes:
-        ran = [route for route in run.routes if not route.skipped]
-        items = [
-            (route.name, (f"Step: {route.step}. " if route.step else "") + f"Timer: {route.timer}") for route in ran
-        ]
-        return _said([Listing("What each route changes, and what its timer covers", items)])
+        return _said([Listing("Timers", list(_route_timers(run)))])
     each = {name: wording.timer(target_of(run, variant)) for variant, name in grids.names(run).items()}
     return [Listing("Timer", list(each.items()) if len(set(each.values())) > 1 else [("", wording.timer(run))])]
 
@@ -63,6 +60,16 @@ def problems(run: Run) -> list[Block]:
 
 def _said(blocks: list[Block]) -> list[Block]:
     return [block for block in blocks if isinstance(block, Grid) or block.items]
+
+
+def _route_timers(run: Run) -> Iterator[tuple[str, str]]:
+    """The commonest in full, then only how each other route differs from it."""
+    timers = {route.name: route.timer for route in run.routes if not route.skipped}
+    for usual, _ in Counter(timers.values()).most_common(1):
+        yield "most routes", usual
+        for name, timer in sorted(timers.items(), key=lambda item: not item[1].startswith(usual)):
+            if timer != usual:
+                yield name, f"The same.{timer.removeprefix(usual)}" if timer.startswith(usual) else timer
 
 
 def _notes(run: Run) -> Iterator[str]:
