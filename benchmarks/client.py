@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import count
 from typing import Any, Literal
 
@@ -55,10 +56,16 @@ CASES = [
 ]
 
 
+@cache
+def source(model: str) -> np.ndarray:
+    """All callers copy from one array, as the load generator's slots do, so that both sides fill as much cache."""
+    _, dtype, shape = TENSORS[model]
+    return np.random.default_rng(0).random(shape).astype(dtype)
+
+
 def fresh_arrays(case: Case, seconds: float) -> Iterator[np.ndarray]:
-    """One caller's array, changed for each request until the time is up."""
-    _, dtype, shape = TENSORS[case.model]
-    array = np.random.default_rng(0).random(shape).astype(dtype)
+    """The array, changed for each request until the time is up."""
+    array = source(case.model)
     words, end = array.reshape(-1).view(np.uint32), time.monotonic() + seconds
     for number in count():
         if time.monotonic() >= end:

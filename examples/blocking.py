@@ -12,4 +12,4 @@ import loadgen
 with loadgen.Client("paced", url=sys.argv[1]) as client:
     for number in range(3):
         outputs = client.infer({"IN": np.full(4, number, np.float32)})
-        print(outputs["OUT"])  # noqa: T201
+        print(outputs["OUT"])

@@ -12,4 +12,4 @@ import loadgen
 with loadgen.Client("yolo", url=sys.argv[1], shared_memory="cuda") as client:
     images = cupy.ones((2, 3, 384, 640), cupy.float16)  # A PyTorch tensor on the same GPU would do too.
     detections = client.infer({"images": images})["output0"]
-    print(detections.device.id, detections.shape)  # noqa: T201
+    print(detections.device.id, detections.shape)

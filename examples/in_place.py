@@ -15,4 +15,4 @@ with loadgen.Client("yolo", url=sys.argv[1], shared_memory="system") as client, 
     for frame in frames:
         np.divide(frame.transpose(2, 0, 1), 255, out=loan.inputs["images"][0])
         scores = loan.infer()["output0"][0, 4:]  # A view, which the next request overwrites.
-        print(scores.shape, scores.max())  # noqa: T201
+        print(scores.shape, scores.max())

@@ -4,7 +4,7 @@ import asyncio
 import os
 import threading
 from concurrent.futures import Future
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +12,11 @@ import uvloop
 
 from loadgen.cli import exits
 from loadgen.cli.given import Given
-from loadgen.cli.planning import make_plans
 from loadgen.cli.profiles import read_flags
+from loadgen.cli.recording import Recorder
 from loadgen.errors import LoadgenError
-from loadgen.reporters.files import Outputs
-from loadgen.reporters.profile_export import ProfileExport
-from loadgen.reporters.result_file import load_run
-from loadgen.result import Level, Run, Window
-from loadgen.runner import Rows, Runner
+from loadgen.result import Run
+from loadgen.runner import Runner
 
 
 def run(model: str | None = None, **flags: object) -> Run:
@@ -33,26 +30,14 @@ def run(model: str | None = None, **flags: object) -> Run:
     """
     given = _given({"model": model, **flags})
     given.idle("in loadgen.run, which prints nothing", "format", "verbose")
-    plans, together = make_plans(given)
-    if "csv" not in given:
-        given.idle("without -f", "verbose_csv")
-    csv_path = Path(given["csv"]) if "csv" in given else None
-    outputs = Outputs(csv_path, "verbose_csv" in given, [Path(path) for path in given.get("output", ())])
-    read = [*given.get("input_data", ()), given.get("baseline"), given.get("request_intervals")]
-    outputs.check(keep=[Path(path) for path in read if path])
-    baseline = (given["baseline"], load_run(Path(given["baseline"]))) if "baseline" in given else None
-    export_path = Path(given["profile_export_file"]) if "profile_export_file" in given else None
     with ExitStack() as stack:
-        export = stack.enter_context(closing(ProfileExport(export_path))) if export_path else None
-        folder = export_path.parent if export_path else None
-        runner = Runner(plans, _Writer(outputs, export), baseline, folder, together, given.arguments())
-        for warning in given.warnings:
-            runner.warn(warning, warning)
+        recorder = Recorder(given, stack)
+        runner = recorder.runner
         try:
             _measure(runner)
         finally:
             if runner.run is not None and runner.run.levels:
-                outputs.write(runner.run, final=True)
+                recorder.outputs.write(runner.run, final=True)
     assert runner.run is not None
     code, message = exits.judge(runner.run)
     if code in (exits.NOTHING_COMPLETED, exits.ERROR):
@@ -106,27 +91,3 @@ def _measure(runner: Runner) -> None:
         ended.exception()
         raise
     ended.result()
-
-
-class _Writer:
-    """Watches a run only to write its files as levels end."""
-
-    def __init__(self, outputs: Outputs, export: ProfileExport | None) -> None:
-        self._outputs, self._export = outputs, export
-
-    def level_ended(self, run: Run, rows: Rows) -> None:
-        try:
-            if self._export is not None:
-                self._export.add(run, rows)
-        finally:
-            self._outputs.write(run)
-
-    def began(self, run: Run) -> None: ...
-
-    def level_began(self, run: Run, level: Level, reported: bool) -> None: ...
-
-    def ticked(self, latest: Window, errors: int, state: str) -> None: ...
-
-    def window_ended(self, run: Run, number: int, window: Window) -> None: ...
-
-    def warned(self, message: str) -> None: ...

@@ -15,6 +15,8 @@ from loadgen.wire.channel import Call, Channel
 from loadgen.wire.http1 import Head, Http1
 from loadgen.wire.link import DialError, Link, Wire
 
+_SLOW_TO_COPY_BYTES = 256 << 10  # Such a request leaves at once, so that the server works while the next is copied.
+
 
 class _GrpcLine(Call):
     def __init__(self, channel: Channel, route: Route, done: Callable[[Outcome], None]) -> None:
@@ -92,7 +94,7 @@ class _Exchange:
         home.in_flight += 1
         try:
             self._line.request(parts, sum(map(len, parts)))
-            home.flush()
+            home.flush(self._slot.slice is not None and self._slot.slice.size > _SLOW_TO_COPY_BYTES)
             if deadline < home.alarm_at:
                 home.set_alarm(deadline)
             await woken
@@ -167,9 +169,9 @@ class _Home:
         now = monotonic()
         self.set_alarm(min((exchange.check_time(now) for exchange in self.exchanges.values()), default=math.inf))
 
-    def flush(self) -> None:
+    def flush(self, now: bool) -> None:
         """Among several requests, those that start in one turn of the loop are written together."""
-        if self.in_flight == 1:
+        if now or self.in_flight == 1:
             self.wire.flush()
         elif self.wire.unflushed and not self._flushing:
             self._flushing = True

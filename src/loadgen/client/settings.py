@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from loadgen.errors import LoadgenError
 from loadgen.memory.regions import Kind
 from loadgen.plan import Connection, Endpoint, Protocol, Tls
+from loadgen.targets.addresses import parse_headers, parse_url
 
 _MOST_TIMEOUT_S = 1e6
 # Messages that are shared with the command line name its flags.
@@ -62,8 +63,6 @@ class Settings:
 
 
 def connection(url: str, protocol: Protocol | None, headers: Mapping[str, str], tls: Tls, timeout: float) -> Connection:
-    from loadgen.cli.values import parse_headers, parse_url
-
     address = parse_url("url", url)
     protocol = protocol or address.protocol or "http"
     if protocol not in ("http", "grpc"):
