@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Protocol
 
 from loadgen.analysis.compare import check_comparable, compare, compare_variants
 from loadgen.analysis.conclusions import conclusions
@@ -42,7 +41,9 @@ class Rows:
     started_ns: int  # On the monotonic clock, where the windows' times start.
 
 
-class Observer(Protocol):
+class Observer:
+    """Hears of a run as it goes. This one does nothing about it."""
+
     def began(self, run: Run) -> None: ...
 
     def level_began(self, run: Run, level: Level, reported: bool) -> None: ...
@@ -204,6 +205,7 @@ class Runner:
         target = self._targets[blank.variant]
         plan = replace(target.plan, measurement=glance or target.plan.measurement)
         self._streamed = glance is None and company is None  # Whether its text may be shown as it goes.
+        self._latest = blank
         self._observer.level_began(self._update(), blank, self._streamed)
         judged = plan.load.slo or (plan.gates.requirements and plan.load.repeats == 1)
         while True:
@@ -263,8 +265,9 @@ class Runner:
 
     # What the manager tells of its progress.
 
-    def tick(self, latest: Window, errors: int, state: str) -> None:
-        self._observer.ticked(latest, errors, state)
+    def tick(self, level: Level, latest: Window, errors: int, state: str) -> None:
+        if level is self._latest:  # Of several at once, the one that the observer heard of last.
+            self._observer.ticked(latest, errors, state)
 
     def window(self, number: int, window: Window) -> None:
         if self._streamed:

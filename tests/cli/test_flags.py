@@ -18,6 +18,7 @@ from loadgen.cli.given import Given
 from loadgen.cli.planning import make_plan
 from loadgen.errors import LoadgenError
 from loadgen.plan import Endpoint
+from loadgen.targets import addresses
 
 REFUSALS = (LoadgenError, click.UsageError)  # Each is exit 99.
 
@@ -244,7 +245,7 @@ def test_a_parameter_reads_back_with_its_type(value):
 @given(st.ip_addresses(), st.integers(1, 65535), st.sampled_from(["", "http://", "https://", "grpc://", "grpcs://"]))
 def test_an_address_reads_back(address, port, scheme):
     endpoint = Endpoint(str(address), port, scheme.endswith("s://"))
-    assert values.parse_url("-u", f"{scheme}{endpoint}").endpoint("http", False) == endpoint
+    assert addresses.parse_url("-u", f"{scheme}{endpoint}").endpoint("http", False) == endpoint
 
 
 PIECES = st.sampled_from(
@@ -263,7 +264,7 @@ def test_any_text_is_refused_or_read_as_something_sound(text):
     with suppress(LoadgenError):
         assert len(values.parse_parameters([text])) == 1
     with suppress(LoadgenError):
-        assert "".join(*values.parse_headers([text], "http").items()).isprintable()
+        assert "".join(*addresses.parse_headers([text], "http").items()).isprintable()
     with suppress(LoadgenError):
-        shown = str(values.parse_url("-u", text).endpoint("http", False))
+        shown = str(addresses.parse_url("-u", text).endpoint("http", False))
         assert shown.isascii() and shown.isprintable() and " " not in shown

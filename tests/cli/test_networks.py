@@ -7,8 +7,8 @@ import socket
 import grpc
 import pytest
 
-from loadgen.cli.values import parse_urls
 from loadgen.errors import LoadgenError
+from loadgen.targets.addresses import parse_urls
 from tests.proxy import (
     TRANSPORTS,
     Reply,

@@ -13,10 +13,11 @@ import tritonclient.http
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tritonclient.grpc._utils import _get_inference_request
-from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
+from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse, ModelStreamInferResponse
 
 from loadgen.inputs.workload import Request, Tensor
 from loadgen.targets import grpc_messages, http_messages
+from loadgen.targets.grpc_messages import without_cut_field
 from loadgen.targets.sending import SequenceStep
 from tests.support import DATATYPES
 from tests.targets.driving import HALVES, NUMPY, job_for, strings
@@ -216,3 +217,17 @@ def test_sizes_that_point_outside_the_body_are_refused(size, split):
     head = json.dumps({"outputs": [output]}).encode()
     with pytest.raises(ValueError, match="not a KServe inference response"):
         http_messages.decode(head + b"    ", split or b"%d" % len(head))
+
+
+@pytest.mark.parametrize("sizes", [[200_000], [10, 70_000, 5], [65_400, 65_400], [65_490, 1000]])
+def test_the_start_of_a_streamed_reply_gives_its_id_flag_and_outputs(sizes):
+    whole = ModelStreamInferResponse()
+    whole.infer_response.id = "17"
+    whole.infer_response.parameters["triton_final_response"].bool_param = True
+    for index, size in enumerate(sizes):
+        whole.infer_response.outputs.add(name=f"out{index}")
+        whole.infer_response.raw_output_contents.append(b"\xff" * size)
+    for cut in range(65_500, 65_600):
+        found = ModelStreamInferResponse.FromString(without_cut_field(whole.SerializeToString()[:cut])).infer_response
+        assert (found.id, found.parameters["triton_final_response"].bool_param) == ("17", True)
+        assert found.outputs == whole.infer_response.outputs

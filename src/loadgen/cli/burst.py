@@ -25,7 +25,7 @@ _MOST_REQUESTS = 10_000
 @click.pass_context
 def burst(ctx: click.Context, /, **_: object) -> int:
     """Release requests at once, and show the batches that form."""
-    from loadgen.cli.experiments import conduct
+    from loadgen.cli.experiments import run_experiment
     from loadgen.cli.given import Given
     from loadgen.cli.planning import make_plan
     from loadgen.explain import Bursts
@@ -37,4 +37,4 @@ def burst(ctx: click.Context, /, **_: object) -> int:
     given.update(concurrency_range=str(count), request_count=count, workers="1")  # Several would not start together.
     plan = make_plan(given)
     plan = replace(plan, load=replace(plan.load, burst=True))
-    return conduct(given, lambda observer: Bursts({None: plan}, observer, command=command))
+    return run_experiment(given, lambda observer: Bursts({None: plan}, observer, command=command))

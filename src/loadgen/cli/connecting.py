@@ -4,9 +4,9 @@ import re
 from dataclasses import replace
 
 from loadgen.cli.given import Given
-from loadgen.cli.values import parse_headers, parse_url, parse_urls
 from loadgen.errors import LoadgenError
 from loadgen.plan import Connection, Endpoint, Plan, Protocol, Tls, Transport
+from loadgen.targets.addresses import parse_headers, parse_url, parse_urls
 
 _GRPC_TLS = {
     "ca_file": "ssl_grpc_root_certifications_file",

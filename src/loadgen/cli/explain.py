@@ -50,7 +50,7 @@ def explain(ctx: click.Context, /, **_: object) -> int:
     Runs one workload by every route that is available. With --triton-server-directory and --model-repository, that
     includes Triton's C API.
     """
-    from loadgen.cli.experiments import conduct
+    from loadgen.cli.experiments import run_experiment
     from loadgen.cli.given import Given
     from loadgen.explain import Explainer
     from loadgen.reporters.wording import timer
@@ -59,7 +59,7 @@ def explain(ctx: click.Context, /, **_: object) -> int:
     plans, command = starts(given), ["explain", *given.arguments()]
     if "grpc_url" in given:  # Given knows only the measuring command's flags, and hides credentials as it spells them.
         command += ["--grpc-url", Given({"url": given["grpc_url"]}).arguments()[1]]
-    return conduct(given, lambda observer: Explainer(plans, observer, timer, command))
+    return run_experiment(given, lambda observer: Explainer(plans, observer, timer, command))
 
 
 def starts(given: "Given") -> "dict[str, Plan | str]":

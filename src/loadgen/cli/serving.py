@@ -6,9 +6,9 @@ from dataclasses import replace
 from loadgen.cli import connecting
 from loadgen.cli.flags import GROUPS, REFUSED_KINDS
 from loadgen.cli.given import Given, spell
-from loadgen.cli.values import parse_headers
 from loadgen.errors import LoadgenError
 from loadgen.plan import Connection, Protocol, Service, Transport
+from loadgen.targets.addresses import parse_headers
 
 _C_API = ("triton_server_directory", "model_repository")
 _OPENAI = ("endpoint", "prompt_tokens", "output_tokens", "session_concurrency")

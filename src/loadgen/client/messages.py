@@ -14,8 +14,8 @@ from loadgen.client.settings import Settings
 from loadgen.errors import LoadgenError
 from loadgen.inputs.workload import Place, Tensor
 from loadgen.plan import Parameter
-from loadgen.targets.grpc_messages import _RAW_INPUT, _set, _varint
-from loadgen.targets.http_messages import _dumps, json_values
+from loadgen.targets.grpc_messages import RAW_INPUT, set_parameters, varint
+from loadgen.targets.http_messages import dumps, json_values
 from loadgen.targets.sending import place_parameters
 from loadgen.wire.grpc import PREFIX
 
@@ -31,10 +31,10 @@ class GrpcMessages:
         message = ModelInferRequest(model_name=self._settings.model, model_version=self._settings.version)
         for part in form.inputs:
             described = message.inputs.add(name=part.name, datatype=part.datatype, shape=part.shape)
-            _set(described.parameters, _place(part, region))
+            set_parameters(described.parameters, _place(part, region))
         for part in form.outputs.values():
-            _set(message.outputs.add(name=part.name).parameters, _place(part, region))
-        tags = [_RAW_INPUT + _varint(part.size) for part in form.inputs if part.offset is None]
+            set_parameters(message.outputs.add(name=part.name).parameters, _place(part, region))
+        tags = [RAW_INPUT + varint(part.size) for part in form.inputs if part.offset is None]
         return message.SerializeToString(), tags
 
     def frame(self, form: Form, region: str, data: Sequence[bytes], parameters: dict[str, Parameter]) -> list[bytes]:
@@ -45,7 +45,7 @@ class GrpcMessages:
             parts += pair
         if parameters:
             message = ModelInferRequest()
-            _set(message.parameters, parameters)
+            set_parameters(message.parameters, parameters)
             parts.append(message.SerializeToString())
         return [PREFIX.pack(0, sum(map(len, parts))), *parts]
 
@@ -75,12 +75,12 @@ class HttpMessages:
             {"name": name, "parameters": _place(part, region) or {"binary_data": self._binary}}
             for name, part in form.outputs.items()
         ]
-        return _dumps({"inputs": inputs} | ({"outputs": outputs} if outputs else {})).encode()[:-1]
+        return dumps({"inputs": inputs} | ({"outputs": outputs} if outputs else {})).encode()[:-1]
 
     def frame(self, form: Form, region: str, data: Sequence[bytes], parameters: dict[str, Parameter]) -> list[bytes]:
         if self._binary and not form.outputs:
             parameters = parameters | {"binary_data_output": True}
-        end = b',"parameters":%b}' % _dumps(parameters).encode() if parameters else b"}"
+        end = b',"parameters":%b}' % dumps(parameters).encode() if parameters else b"}"
         if not self._binary:
             text = self._describe(form, region, *data) + end
             return [self._head, b"content-length: %d\r\n\r\n" % len(text), text]

@@ -13,7 +13,7 @@ from loadgen.client.slots import Reply
 from loadgen.inputs.tensors import DTYPES, item_bytes, to_array
 from loadgen.inputs.workload import Tensor
 from loadgen.targets import grpc_messages, http_messages
-from loadgen.targets.grpc_messages import _varint
+from loadgen.targets.grpc_messages import varint
 
 _RAW_OUTPUT = b"\x32"  # Field 6, length-delimited.
 _SHORT_BYTES = 4096
@@ -68,7 +68,7 @@ class Replies:
 
     def _learn(self, tensors: list[Tensor], body: bytes, json_size: bytes | None) -> _Template | None:
         """None unless the reply is a description with no data, and then the raw data of each tensor."""
-        tags = [_RAW_OUTPUT + _varint(tensor.size) if self._grpc else b"" for tensor in tensors]
+        tags = [_RAW_OUTPUT + varint(tensor.size) if self._grpc else b"" for tensor in tensors]
         position = len(body) - sum(len(tag) + tensor.size for tag, tensor in zip(tags, tensors, strict=True))
         if position <= 0 or not self._describes_only(body[:position], len(tensors), json_size):
             return None

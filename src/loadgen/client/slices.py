@@ -88,12 +88,12 @@ class _CudaSlice(Slice):
         super().__init__(region)
 
     def _map(self, region: Any) -> None:
-        self._pointer = region._pointer
+        self.pointer = region.pointer
         weakref.finalize(self, _free, region, self._device).atexit = False
 
     def view(self, offset: int, datatype: str, shape: Shape) -> Any:
         cuda = self._cupy.cuda
-        memory = cuda.UnownedMemory(self._pointer, self.size, self, self._device.number)
+        memory = cuda.UnownedMemory(self.pointer, self.size, self, self._device.number)
         return self._cupy.ndarray(shape, DTYPES[datatype], cuda.MemoryPointer(memory, offset))
 
     def write(self, parts: Sequence[Part], arrays: Sequence[Any]) -> None:
@@ -131,7 +131,7 @@ class Registry:
 
     async def open(self) -> None:
         regions.free_bytes(self._kind, self._settings.device)
-        await self._shared._remove_orphans()
+        await self._shared.remove_orphans()
 
     async def replace(self, old: Slice | None, size: int) -> Slice:
         """A new slice. One that is outgrown doubles at least, so that growing shapes register only a few times."""
@@ -150,7 +150,7 @@ class Registry:
         except BaseException as error:
             region.close()
             if isinstance(error, ControlError):
-                raise LoadgenError(f"{error}\n{self._shared._advice(error)}".strip()) from None
+                raise LoadgenError(f"{error}\n{self._shared.advice(error)}".strip()) from None
             raise
         region.seal()
         made = Slice(region) if self.device is None else _CudaSlice(region, self.device)

@@ -35,7 +35,7 @@ Judge = Callable[[Level], bool]  # Whether the figures so far decide the thresho
 
 
 class Progress(Protocol):
-    def tick(self, latest: Window, errors: int, state: str) -> None: ...
+    def tick(self, level: Level, latest: Window, errors: int, state: str) -> None: ...
 
     def window(self, number: int, window: Window) -> None: ...
 
@@ -128,7 +128,7 @@ class ConcurrencyManager:
         self._spans.append(span)
         if len(self._spans) == _MOST_SPANS:
             self._spans = [first + second for first, second in zip(self._spans[::2], self._spans[1::2], strict=True)]
-        self._progress.tick(window_of(self._plan, span, False), self._ticker.errors.total(), state)
+        self._progress.tick(self._level, window_of(self._plan, span, False), self._ticker.errors.total(), state)
         for report in self._ticker.reports:
             if report.broken is not None:
                 await self._ticker.drain(_FAILED_DRAIN_S)
@@ -170,7 +170,7 @@ class ConcurrencyManager:
                 ending = _Ending(verdict.status, verdict.pooled, verdict.cut, verdict.reason)
                 if rate is not None and overloaded(verdict.pooled, rate):
                     ending = self._overloaded(verdict.pooled, verdict.cut)
-            elif self._target.can_grow(hold.slots) and len(recent) == recent.maxlen and all(map(saturated, recent)):
+            elif self._target.can_grow(hold.slots) and len(recent) == recent.maxlen and _all_saturated(recent):
                 return _Ending("unstable", tuple(recent), reason="a worker was at its limit")
             elif rate is not None and rule.rule != "duration" and (blocks := overload.add(span)):
                 ending = self._overloaded(blocks, ())
@@ -238,6 +238,10 @@ class ConcurrencyManager:
     def started_s(self) -> float:
         """On the monotonic clock, where the windows' times start."""
         return self._ticker.started_s
+
+
+def _all_saturated(spans: Sequence[Span]) -> bool:
+    return all(map(saturated, [*spans, join(tuple(spans))]))
 
 
 class _FailedError(Exception):

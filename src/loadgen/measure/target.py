@@ -1,5 +1,6 @@
 """Gets a model ready to be measured: describes it, builds its requests, tries one, and briefs the workers."""
 
+import asyncio
 import random
 import time
 from collections.abc import Callable
@@ -160,10 +161,11 @@ class Target:
         marks = Marks(self.counters, lambda *_: None)  # Any trouble with the counters shows again at the first level.
         before = await marks.at_rest()
         answer = await probe(replace(job, first_variation=variation), self.signature, self._sequence_ids[-1])
+        # Triton counts late, and a request of another client that ours waited for could pass for it.
+        await asyncio.sleep(min(0.1, answer.latency_us / 1e7))
         server = await marks.figures(before, await marks.at_rest(before, 1), range(1, 1), 0)
-        self.model = replace(
-            self.model, first_request_us=answer.latency_us, first_request_queue_us=server.queue_us if server else None
-        )
+        queue_us = server.queue_us if server and not server.doubt else None
+        self.model = replace(self.model, first_request_us=answer.latency_us, first_request_queue_us=queue_us)
         self.checked = True
         return answer
 

@@ -115,10 +115,10 @@ class _CudaRegion:
         self._runtime = runtime = _cuda(handle.device)
         try:
             if handle.ipc:
-                self._pointer = runtime.ipcOpenMemHandle(handle.ipc)
+                self.pointer = runtime.ipcOpenMemHandle(handle.ipc)
             else:
-                self._pointer = runtime.malloc(handle.size)
-                ipc = bytes(runtime.ipcGetMemHandle(self._pointer))
+                self.pointer = runtime.malloc(handle.size)
+                ipc = bytes(runtime.ipcGetMemHandle(self.pointer))
                 handle = replace(handle, ipc=ipc)
                 _created[handle.name] = self
         except runtime.CUDARuntimeError as error:
@@ -130,12 +130,12 @@ class _CudaRegion:
 
     def write(self, offset: int, data: bytes) -> None:
         source = np.frombuffer(data, np.uint8).ctypes.data
-        self._runtime.memcpy(self._pointer + offset, source, len(data), self._runtime.memcpyHostToDevice)
+        self._runtime.memcpy(self.pointer + offset, source, len(data), self._runtime.memcpyHostToDevice)
         self._runtime.deviceSynchronize()  # From pageable memory, cudaMemcpy may return before the data has arrived.
 
     def read(self, offset: int, size: int) -> bytes:
         target = np.empty(size, np.uint8)
-        self._runtime.memcpy(target.ctypes.data, self._pointer + offset, size, self._runtime.memcpyDeviceToHost)
+        self._runtime.memcpy(target.ctypes.data, self.pointer + offset, size, self._runtime.memcpyDeviceToHost)
         return target.tobytes()
 
     def seal(self) -> None:
@@ -143,9 +143,9 @@ class _CudaRegion:
 
     def close(self) -> None:
         if _created.pop(self.handle.name, None) is None:
-            self._runtime.ipcCloseMemHandle(self._pointer)
+            self._runtime.ipcCloseMemHandle(self.pointer)
         else:
-            self._runtime.free(self._pointer)
+            self._runtime.free(self.pointer)
 
 
 def _cuda(device: int) -> Any:

@@ -65,6 +65,8 @@ class Outputs:
             return False
 
         for path, reporter in self._reporters():
+            if reporter is page and not final:  # It takes seconds to draw, which would hold up the next level.
+                continue
             if attempt(path, partial(reporter, run)) and path is self._csv_path:
                 for step, text in step_csvs(run).items():
                     attempt(path.with_name(f"{step}.{path.name}"), partial(str, text))

@@ -122,6 +122,8 @@ async def _explain_absence(control: Control, name: str, version: str) -> str | N
         return None
     entries = [entry for entry in index if entry.get("name") == name]
     ready = [str(entry.get("version")) for entry in entries if entry.get("state") == "READY"]
+    if ready and not version:
+        return f"model '{name}' is ready, but not found by its URL.\nFor a name with special characters, use -i grpc."
     if ready:
         return f"model '{name}' has no version {version} ready.\nChoose with -x from: {', '.join(ready)}"
     if entries:

@@ -10,17 +10,18 @@ from google.protobuf.message import DecodeError
 from tritonclient.grpc.service_pb2 import ModelStreamInferResponse
 
 from loadgen.errors import BAD_REPLY, CONNECTION, REFUSED, Failure
-from loadgen.targets.grpc_messages import Messages, decode, decode_streamed, id_field
+from loadgen.targets.grpc_messages import Messages, decode, decode_streamed, id_field, without_cut_field
 from loadgen.targets.sending import Job, SequenceStep, Sink
 from loadgen.targets.wired import WiredSender
 from loadgen.wire.channel import Call, Channel
-from loadgen.wire.framing import Buffer
+from loadgen.wire.framing import MAX_KEPT_BYTES, Buffer
 from loadgen.wire.grpc import request_headers
 from loadgen.wire.link import DialError
 
 C = TypeVar("C", bound=Call)
 
 _CLOSING_S = 1.0
+_HEAD_BYTES = 64 << 10  # Of a streamed reply that nobody reads: its id and flags come before its tensors.
 
 
 class _GrpcSender(WiredSender, Generic[C]):
@@ -109,7 +110,8 @@ class _Stream(Call):
             return
         self.wire.recv_ns += at_ns - self.first_ns
         try:
-            envelope = ModelStreamInferResponse.FromString(message)
+            cut = len(message) == self.keep_bytes
+            envelope = ModelStreamInferResponse.FromString(without_cut_field(message) if cut else message)
         except DecodeError:
             self.cancel()
             self._end(Failure(BAD_REPLY, "the server sent something other than a ModelStreamInferResponse"), at_ns)
@@ -164,6 +166,7 @@ class StreamSender(_GrpcSender[_Stream]):
             call = self.calls[slot] = self.new_call(slot)
         call.request_id = request_id = str(next(self._ids))
         call.reading, call.failure = self.reading, None
+        call.keep_bytes = MAX_KEPT_BYTES if self.reading else _HEAD_BYTES
         parts, size = self.messages.frame(request, call.outputs + id_field(request_id), step)
         if call.link is None:
             call.start(parts, size, False)

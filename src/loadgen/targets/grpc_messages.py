@@ -3,6 +3,7 @@
 import struct
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,8 @@ from loadgen.targets.varying import Varying, without_tail
 from loadgen.wire.framing import SMALL_BYTES, Buffer
 from loadgen.wire.grpc import PREFIX
 
-_ID, _RAW_INPUT = b"\x1a", b"\x3a"  # Fields 3 and 7, length-delimited.
+_ID, RAW_INPUT = b"\x1a", b"\x3a"  # Fields 3 and 7, length-delimited.
+_RESPONSE = b"\x12"  # Field 2 of a ModelStreamInferResponse.
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 _CONTENT_FIELDS = {"BOOL": "bool", "INT64": "int64", "UINT64": "uint64", "FP32": "fp32", "FP64": "fp64"}
 _GZIP_WINDOW, _ZLIB_WINDOW = 31, 15
@@ -38,30 +40,30 @@ class Messages:
     def _body(self, index: int, request: Request) -> list[Buffer]:
         plan = self._job.plan
         message = ModelInferRequest(model_name=plan.model, model_version=plan.version)
-        _set(message.parameters, plan.data.parameters)
+        set_parameters(message.parameters, plan.data.parameters)
         if plan.transport.streaming:
-            _set(message.parameters, {"triton_enable_empty_final_response": True})
+            set_parameters(message.parameters, {"triton_enable_empty_final_response": True})
         raw: list[Buffer] = []
         for tensor in request.inputs:
             described = message.inputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
             if tensor.place is None:
-                raw += [_RAW_INPUT + _varint(tensor.size), *tensor.chunks]
+                raw += [RAW_INPUT + varint(tensor.size), *tensor.chunks]
             else:
-                _set(described.parameters, place_parameters(tensor.place))
+                set_parameters(described.parameters, place_parameters(tensor.place))
         parts = without_tail([message.SerializeToString(), *raw], self._varying.tail_size(index))
         return [b"".join(parts)] if sum(map(len, parts)) <= SMALL_BYTES else parts
 
     def outputs(self, slot: int) -> bytes:
         message = ModelInferRequest()
         for name, place in self._job.output_places(slot).items():
-            _set(message.outputs.add(name=name).parameters, place_parameters(place) if place else {})
+            set_parameters(message.outputs.add(name=name).parameters, place_parameters(place) if place else {})
         return bytes(message.SerializeToString())
 
     def frame(self, request: int, suffix: bytes, step: SequenceStep | None) -> tuple[Sequence[Buffer], int]:
         """The whole message with gRPC's prefix, and its size."""
         if step is not None:
             message = ModelInferRequest()
-            _set(message.parameters, step.parameters)
+            set_parameters(message.parameters, step.parameters)
             suffix += message.SerializeToString()
         if self.varies:
             suffix = self._varying.tail(request) + suffix
@@ -111,6 +113,30 @@ def decode_streamed(message: bytes) -> list[Tensor]:
     return outputs_of(ModelStreamInferResponse.FromString(message).infer_response)
 
 
+def without_cut_field(start: bytes) -> bytes:
+    """A whole ModelStreamInferResponse from the start of one: its response, less the field that was cut."""
+    if not start.startswith(_RESPONSE):
+        raise DecodeError("an error too long to read")
+    first = whole = _read_varint(start, 1)[1]
+    with suppress(IndexError):
+        while True:  # Every field of a ModelInferResponse has a tag of one byte, and a length.
+            length, position = _read_varint(start, whole + 1)
+            if position + length > len(start):
+                break
+            whole = position + length
+    return _RESPONSE + varint(whole - first) + start[first:whole]
+
+
+def _read_varint(data: bytes, position: int) -> tuple[int, int]:
+    """Its value, and where it ends. One too long for 64 bits ends there, and protobuf refuses what follows."""
+    value = 0
+    for place in range(10):
+        value |= (data[position + place] & 0x7F) << 7 * place
+        if data[position + place] < 0x80:
+            break
+    return value, position + place + 1
+
+
 def outputs_of(response: Any) -> list[Tensor]:
     """Outputs that went to shared memory come with no data."""
     raw = response.raw_output_contents
@@ -132,12 +158,12 @@ def _typed(output: Any) -> tuple[bytes, ...]:
         raise ValueError(f"output {output.name!r} holds a value that is no {datatype}") from None
 
 
-def _set(parameters: Any, values: Mapping[str, Parameter]) -> None:
+def set_parameters(parameters: Any, values: Mapping[str, Parameter]) -> None:
     for name, value in values.items():
         setattr(parameters[name], _PARAMETER_FIELDS[type(value)], value)
 
 
-def _varint(value: int) -> bytes:
+def varint(value: int) -> bytes:
     encoded = bytearray()
     while value > 0x7F:
         encoded.append(value & 0x7F | 0x80)

@@ -18,7 +18,7 @@ from loadgen.targets.sending import Job, SequenceStep, place_parameters
 from loadgen.targets.varying import Varying, without_tail
 from loadgen.wire.framing import SMALL_BYTES, Buffer
 
-_dumps = json.JSONEncoder(separators=(",", ":")).encode
+dumps = json.JSONEncoder(separators=(",", ":")).encode
 _MAX_WORDS = 1000
 
 
@@ -63,13 +63,13 @@ class Messages:
             else:
                 described[-1]["parameters"] = {"binary_data_size": tensor.size}
                 binary += tensor.chunks
-        inputs = _dumps(described)
+        inputs = dumps(described)
         if self.varies and self._as_json:
             variation = self._varying.variations[index]
             if variation.datatype == "BYTES":
                 inputs = inputs.removesuffix('"]}]')[: -variation.size]
             else:
-                inputs = inputs.removesuffix(_dumps(described[-1]["data"][-variation.elements :])[1:] + "}]")
+                inputs = inputs.removesuffix(dumps(described[-1]["data"][-variation.elements :])[1:] + "}]")
         else:
             binary = without_tail(binary, self._varying.tail_size(index))
         size = sum(map(len, binary))
@@ -83,11 +83,11 @@ class Messages:
             {"name": name} | ({"parameters": place_parameters(place)} if place else form)
             for name, place in self._job.output_places(slot).items()
         ]
-        return b',"outputs":' + _dumps(described).encode() if described else b""
+        return b',"outputs":' + dumps(described).encode() if described else b""
 
     def _ending(self, more: dict[str, int | bool]) -> bytes:
         parameters = self._parameters | more
-        return f',"parameters":{_dumps(parameters)}}}'.encode() if parameters else b"}"
+        return f',"parameters":{dumps(parameters)}}}'.encode() if parameters else b"}"
 
     def frame(self, request: int, outputs: bytes, step: SequenceStep | None) -> tuple[Sequence[Buffer], int]:
         """The whole request, head included, and its size."""
@@ -108,7 +108,7 @@ class Messages:
         datatype, tail = self._varying.variations[request].datatype, self._varying.tail(request)
         if datatype == "BYTES":
             return tail + b'"]}]'
-        return _dumps(np.frombuffer(tail, DTYPES[datatype]).tolist())[1:].encode() + b"}]"
+        return dumps(np.frombuffer(tail, DTYPES[datatype]).tolist())[1:].encode() + b"}]"
 
 
 def json_values(tensor: Tensor) -> list[Any]:
@@ -149,7 +149,7 @@ def _raw(name: str, datatype: str, data: Any) -> tuple[bytes, ...]:
     with np.errstate(over="ignore"):
         array = np.array(data, DTYPES[datatype]).ravel()
     if datatype == "BYTES":
-        array[:] = [(value if isinstance(value, str) else _dumps(value)).encode() for value in array]
+        array[:] = [(value if isinstance(value, str) else dumps(value)).encode() for value in array]
     return from_array(name, datatype, array).chunks
 
 

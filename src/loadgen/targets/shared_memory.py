@@ -59,7 +59,7 @@ class SharedMemory:
 
     async def place(self, job: Job, outputs: Mapping[str, int], slots: int) -> Job:
         """The job with its tensors in registered regions."""
-        await self._remove_orphans()
+        await self.remove_orphans()
         use = job.plan.transport.memory_use
         if job.first_variation is None and use == "reuse":
             name = names.new_name("inputs")
@@ -116,11 +116,11 @@ class SharedMemory:
                 await control.register(region.handle)
             except ControlError as error:
                 self._registered.pop()
-                raise LoadgenError(f"{error}\n{self._advice(error)}".strip()) from None
+                raise LoadgenError(f"{error}\n{self.advice(error)}".strip()) from None
         region.seal()
         return region
 
-    def _advice(self, error: ControlError) -> str:
+    def advice(self, error: ControlError) -> str:
         if error.failure.cause in (CONNECTION, TIMEOUT):
             return ""
         if any(sign in error.failure.message.lower() for sign in ("allow-client-shm", "disabled")):
@@ -137,7 +137,7 @@ class SharedMemory:
             "In Docker, give both sides --ipc=host."
         )
 
-    async def _remove_orphans(self) -> None:
+    async def remove_orphans(self) -> None:
         for control in self._controls:
             for kind in ("system", "cuda"):
                 with suppress(ControlError):

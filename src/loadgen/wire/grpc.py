@@ -42,6 +42,7 @@ class GrpcStream(Stream):
         super().__init__()
         self.peer = "the server"  # For messages.
         self.keep = False  # Whether messages are collected, or only counted.
+        self.keep_bytes = MAX_KEPT_BYTES  # A longer one is cut to this.
         self.first_ns = 0  # When the first byte of the latest message was read.
         self._usual_head: Headers | None = None  # The decoder gives the same object for a repeated block.
         self.reset()
@@ -110,14 +111,14 @@ class GrpcStream(Stream):
                 self._missing = end - size
                 if self.keep:
                     self._message = self._message or bytearray()
-                    self._message += data[position:]
+                    self._message += data[position : position + self.keep_bytes - len(self._message)]
                 return
             self._missing = 0
             message = b""
             if self._message:
-                message, self._message = b"".join((self._message, data[position:end])), None
+                message, self._message = b"".join((self._message, data[position:end]))[: self.keep_bytes], None
             elif self.keep:
-                message = bytes(data[position:end])
+                message = bytes(data[position:end])[: self.keep_bytes]
             position = end
             self.on_message(message, at_ns)
 
