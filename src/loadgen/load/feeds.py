@@ -51,14 +51,15 @@ class _Live:
 class SequenceSource:
     """One worker's sequences: their ids, streams and lengths. It lasts for the run, so that levels share no ids."""
 
-    def __init__(self, settings: Sequences, streams: Sequence[range], from_files: bool, ids: range, seed: str) -> None:
-        self._settings, self._streams, self._from_files = settings, streams, from_files
+    def __init__(self, settings: Sequences, streams: Sequence[range], whole: bool, ids: range, seed: str) -> None:
+        """With `whole`, a sequence is as long as its stream, unless a length is set."""
+        self._settings, self._streams, self._whole = settings, streams, whole
         self._ids = chain.from_iterable(repeat(ids))
         self._random = random.Random(seed)
 
     def begin(self, taken: set[int]) -> _Live:
         stream, length = self._random.choice(self._streams), self._settings.length
-        if length is None and (self._from_files or len(stream) > 1):
+        if length is None and self._whole:
             length = len(stream)
         else:
             spread = self._settings.variation_percent / 100

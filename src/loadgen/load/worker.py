@@ -68,7 +68,8 @@ class Worker:
         self._inspector = Inspector(job, brief.signature)
         self._spool = brief.spool.open("ab") if brief.spool else None
         ids, seed = brief.sequence_ids[job.worker :: job.workers], f"{job.plan.seed} {job.worker}"
-        self._sequences = SequenceSource(job.plan.sequences, brief.streams, bool(job.plan.data.files), ids, seed)
+        whole = bool(job.plan.data.files) or job.plan.service.sessions
+        self._sequences = SequenceSource(job.plan.sequences, brief.streams, whole, ids, seed)
         self._opened = True
         self._validates = any(request.expected for request in job.requests)
         pausing = any(request.pause_ms for request in job.requests)

@@ -128,6 +128,7 @@ async def _explain_absence(control: Control, name: str, version: str) -> str | N
         return f"model '{name}' has no version {version} ready.\nChoose with -x from: {', '.join(ready)}"
     if entries:
         reason = entries[-1].get("reason") or str(entries[-1].get("state") or "not loaded").lower()
+        reason = str(reason).strip().partition("\n")[0]  # A Python model's goes on with its traceback.
         return f"model '{name}' is not ready: {reason}\nLoad it, or see the server's log for why it did not load."
     names = {str(entry.get("name")).lower(): str(entry.get("name")) for entry in index}
     near = [names[match] for match in difflib.get_close_matches(name.lower(), names)]
