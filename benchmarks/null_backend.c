@@ -1,4 +1,4 @@
-// A Triton backend that ignores its inputs and answers with zeros, so that a benchmark sees only client and transport.
+// A Triton backend that ignores its inputs and computes nothing, so that a benchmark sees only client and transport.
 // A model of it has no batch dimension and one output of fixed shape, which is read from its config.
 // If NULL_ARRIVALS names a file of zeros, the monotonic time at which each request reaches the model goes there.
 #define _GNU_SOURCE
@@ -114,8 +114,8 @@ static Error *add_output(void *response, const Output *output) {
   int64_t device = 0;
   TRY(TRITONBACKEND_ResponseOutput(response, &tensor, output->name, output->datatype, output->shape, output->rank));
   TRY(TRITONBACKEND_OutputBuffer(tensor, &buffer, output->size, &memory, &device));
-  // Stale bytes could be NaNs, which JSON cannot carry. A CUDA region is left as it is.
-  if (memory != MEMORY_GPU) memset(buffer, 0, output->size);
+  // Stale bytes could be NaNs, which JSON cannot carry. But clearing a large output would be work.
+  if (memory != MEMORY_GPU && output->size <= 4096) memset(buffer, 0, output->size);
   return NULL;
 }
 

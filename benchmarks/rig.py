@@ -22,6 +22,8 @@ from loadgen.demo.server import Server
 LOADGEN = [sys.executable, "-m", "loadgen"]
 WINDOWS = ["-p", "1200", "-r", "3", "-s", "1000"]  # 4.3 s of load from either tool.
 CORES = sorted(os.sched_getaffinity(0))
+# On one core, Triton 2.51 crashes under many fast streams when it frees a request's state. This keeps them all.
+_KEEP_STATES = ["--grpc-infer-allocation-pool-size=8192"]
 
 Command = Callable[[Server, Path], Sequence[object]]  # Given the server and a scratch folder.
 
@@ -78,7 +80,7 @@ def trial(command: Command, model: str, cores: int = 1, arrivals: bool = False) 
         folder = Path(name)
         if arrivals:
             (folder / "arrivals").write_bytes(bytes(8 << 20))
-        with null_server(CORES[:cores], arrivals=folder / "arrivals" if arrivals else None) as server:
+        with null_server(CORES[:cores], _KEEP_STATES, arrivals=folder / "arrivals" if arrivals else None) as server:
             pinned = ["taskset", "--cpu-list", ",".join(map(str, CORES[cores : 2 * cores]))]
             arguments = [*pinned, *map(str, command(server, folder))]
             with (folder / "out").open("wb") as out:

@@ -88,10 +88,10 @@ def unframe(parts, size, compression):
 )
 def test_a_grpc_request_is_the_one_that_tritonclient_builds(inputs, outputs, own, step, compression):
     messages = grpc_messages.Messages(job_of("grpc", inputs, outputs, own, compression=compression))
-    frame = messages.frame(0, messages.outputs(0) + grpc_messages.id_field("42"), step)
+    frame = messages.frame(0, messages.outputs(0) + grpc_messages.ID_FIELD % 0x42, step)
     asked = list(map(tritonclient.grpc.InferRequestedOutput, outputs))
     assert unframe(*frame, compression) == _get_inference_request(
-        "a/b c", sdk_inputs(tritonclient.grpc, inputs), "7", "42", asked, *step or (0, False, False), 0, None, own
+        "a/b c", sdk_inputs(tritonclient.grpc, inputs), "7", "000000000042", asked, *step or (0, False, False), 0, None, own
     )
 
 

@@ -27,8 +27,8 @@ class Feed(Protocol):
 
 class Steps:
     def __init__(self, requests: int, first: int, stride: int, limit: int | None) -> None:
-        sends = [((first + turn * stride) % requests, None) for turn in range(requests)]
-        self._sends: Iterator[Send | None] = chain(islice(cycle(sends), limit), repeat(None))
+        self.requests = cycle([(first + turn * stride) % requests for turn in range(requests)])
+        self._sends: Iterator[Send | None] = chain(zip(islice(self.requests, limit), repeat(None)), repeat(None))
 
     def next(self, slot: int) -> Send | None:
         return next(self._sends)

@@ -169,10 +169,31 @@ class Loop:
 class ClosedLoop(Loop):
     """Each slot sends again as soon as it is answered."""
 
+    _requests: Iterator[int] | None = None
+
+    def hurry(self, requests: Iterator[int]) -> "ClosedLoop":
+        """The feed's own endless requests, for a load in which a success needs nothing but its time."""
+        self._requests = requests
+        return self
+
     def _begin(self, at_ns: int) -> None:
         for slot in range(len(self._sent)):
             self._launch(slot)
         self._settle()
+
+    def done(self, slot: int, at_ns: int, outcome: Reply | Failure | None) -> None:
+        if outcome is not None or self._requests is None:
+            super().done(slot, at_ns, outcome)
+            return
+        sent = self._sent
+        self._latency.append(at_ns - sent[slot])
+        self._last_ns = at_ns
+        sent[slot] = monotonic_ns()
+        self._sender.send(slot, next(self._requests), None)
+
+    def stop(self) -> None:
+        self._requests = None
+        super().stop()
 
     def _freed(self, slot: int) -> None:
         if not self._launch(slot):

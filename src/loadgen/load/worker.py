@@ -99,6 +99,13 @@ class Worker:
             loop = PeriodicLoop(*parts).grow(int(plan.load.start), int(plan.load.step), plan.load.request_period)
         elif self._pauses_s:
             loop = PausingLoop(*parts).pause(self._pauses_s)
+        elif (
+            isinstance(feed, Steps)
+            and count is None
+            and plan.transport.gather
+            and not (job.decoupled or self._sender.reading)
+        ):
+            loop = ClosedLoop(*parts).hurry(feed.requests)
         else:
             loop = ClosedLoop(*parts)
         self._loop, self._started, self._exported = loop, False, spool is not None

@@ -10,13 +10,14 @@ from google.protobuf.message import DecodeError
 from tritonclient.grpc.service_pb2 import ModelStreamInferResponse
 
 from loadgen.errors import BAD_REPLY, CONNECTION, REFUSED, Failure
-from loadgen.targets.grpc_messages import Messages, decode, decode_streamed, id_field, without_cut_field
+from loadgen.targets.grpc_messages import ID_FIELD, RESPONSE, Messages, decode, decode_streamed, without_cut_field
 from loadgen.targets.sending import Job, SequenceStep, Sink
 from loadgen.targets.wired import WiredSender
 from loadgen.wire.channel import Call, Channel
-from loadgen.wire.framing import MAX_KEPT_BYTES, Buffer
+from loadgen.wire.framing import MAX_KEPT_BYTES, SMALL_BYTES, Buffer
 from loadgen.wire.grpc import request_headers
-from loadgen.wire.link import DialError
+from loadgen.wire.http2 import Http2
+from loadgen.wire.link import DialError, Link
 
 C = TypeVar("C", bound=Call)
 
@@ -64,7 +65,13 @@ class _Unary(Call):
         self.request = -1  # The one whose frame can be sent again as it is.
         self.parts: Sequence[Buffer] = ()
         self.size = 0
+        self.small = b""  # All of that frame, if it is small.
         self.reply: bytes | None = None
+        self.last_link: Link[Http2] | None = None  # Where the usual reply has just come.
+
+    def on_usual(self, at_ns: int) -> None:
+        self.last_link, self.link = self.link, None
+        self._sender.sink.done(self._slot, at_ns, None)
 
     def on_message(self, message: bytes, at_ns: int) -> None:
         self.reply = message
@@ -86,10 +93,15 @@ class UnarySender(_GrpcSender[_Unary]):
 
     def send(self, slot: int, request: int, step: SequenceStep | None) -> None:
         call = self.calls[slot]
+        link, call.last_link = call.last_link, None
         if call.request != request:
             call.parts, call.size = self.messages.frame(request, call.outputs, step)
+            call.small = b"".join(call.parts) if call.size <= SMALL_BYTES else b""
             call.request = request if step is None and not self.messages.varies else -1
-        call.keep, call.reply = self.reading, None
+        elif link is not None and call.small and not self.reading:
+            call.repeat(link, call.small)
+            return
+        call.keep, call.takes_usual, call.reply = self.reading, not self.reading, None
         call.start(call.parts, call.size, True)
 
 
@@ -102,13 +114,20 @@ class _Stream(Call):
         self.outputs = sender.messages.outputs(slot)
         self.keep = True
         self.reading = False
-        self.request_id = ""  # Empty while idle.
+        self.plain = False  # Any response with the request's id ends it, and need not be read.
+        self.request_id = b""  # As a field of a message. Empty while idle.
+        self.request = -1  # The one whose frame lacks only an id.
+        self.before_id = b""
         self.failure: Failure | None = None
 
     def on_message(self, message: bytes, at_ns: int) -> None:
         if not self.request_id:
             return
         self.wire.recv_ns += at_ns - self.first_ns
+        if self.plain and message[:1] == RESPONSE and self.request_id in message:  # An error would come first.
+            self.request_id = b""
+            self._sender.sink.done(self._slot, at_ns, None)
+            return
         try:
             cut = len(message) == self.keep_bytes
             envelope = ModelStreamInferResponse.FromString(without_cut_field(message) if cut else message)
@@ -117,7 +136,7 @@ class _Stream(Call):
             self._end(Failure(BAD_REPLY, "the server sent something other than a ModelStreamInferResponse"), at_ns)
             return
         response = envelope.infer_response
-        if response.id != self.request_id and response.id:
+        if response.id and response.id.encode() != self.request_id[2:]:
             return
         flag = response.parameters.get("triton_final_response")
         reply = partial(decode_streamed, message) if self.reading else None
@@ -127,7 +146,7 @@ class _Stream(Call):
             if flag is None or flag.bool_param or not sender.decoupled:
                 self._end(self.failure, at_ns)
         elif not sender.decoupled:
-            self.request_id = ""
+            self.request_id = b""
             sender.sink.done(self._slot, at_ns, reply)
         else:
             final = flag is None or flag.bool_param
@@ -142,7 +161,7 @@ class _Stream(Call):
             self._end(failure or Failure(CONNECTION, "the server ended the stream before it answered"), at_ns)
 
     def _end(self, failure: Failure | None, at_ns: int) -> None:
-        self.request_id, self.failure = "", None
+        self.request_id, self.failure = b"", None
         self._sender.sink.done(self._slot, at_ns, failure)
 
 
@@ -154,6 +173,7 @@ class StreamSender(_GrpcSender[_Stream]):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.decoupled = job.decoupled
+        self._compressed = job.plan.transport.compression != "none"
         self._ids = count(job.worker + 1, job.workers)
 
     def new_call(self, slot: int) -> _Stream:
@@ -164,14 +184,24 @@ class StreamSender(_GrpcSender[_Stream]):
         if call.link is not None and call.link.framing.draining:
             call.finish()
             call = self.calls[slot] = self.new_call(slot)
-        call.request_id = request_id = str(next(self._ids))
-        call.reading, call.failure = self.reading, None
+        call.request_id = request_id = ID_FIELD % next(self._ids)
+        if call.request == request and call.link is not None and call.reading == self.reading:
+            message = call.before_id + request_id
+            call.send(call.link, (message,), len(message))
+            return
+        call.reading, call.plain = self.reading, not (self.reading or self.decoupled)
         call.keep_bytes = MAX_KEPT_BYTES if self.reading else _HEAD_BYTES
-        parts, size = self.messages.frame(request, call.outputs + id_field(request_id), step)
+        parts, size = self.messages.frame(request, call.outputs + request_id, step)
+        same = step is None and size <= SMALL_BYTES and not self.messages.varies and not self._compressed
+        call.request, call.before_id = (request, b"".join(parts)[: -len(request_id)]) if same else (-1, b"")
         if call.link is None:
             call.start(parts, size, False)
         else:
             call.send(call.link, parts, size)
+
+    def cancel(self, slot: int) -> None:
+        self.calls[slot].cancel()
+        self.calls[slot].request_id, self.calls[slot].failure = b"", None
 
     async def close(self) -> None:
         """Ends the streams properly, which Triton takes better than a dropped connection."""

@@ -18,8 +18,9 @@ from loadgen.targets.varying import Varying, without_tail
 from loadgen.wire.framing import SMALL_BYTES, Buffer
 from loadgen.wire.grpc import PREFIX
 
-_ID, RAW_INPUT = b"\x1a", b"\x3a"  # Fields 3 and 7, length-delimited.
-_RESPONSE = b"\x12"  # Field 2 of a ModelStreamInferResponse.
+RAW_INPUT = b"\x3a"  # Field 7 of a ModelInferRequest.
+ID_FIELD = b"\x1a\x0c%012x"  # Field 3, of a response too. Its width is fixed, so that a frame's length is.
+RESPONSE = b"\x12"  # Field 2 of a ModelStreamInferResponse.
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 _CONTENT_FIELDS = {"BOOL": "bool", "INT64": "int64", "UINT64": "uint64", "FP32": "fp32", "FP64": "fp64"}
 _GZIP_WINDOW, _ZLIB_WINDOW = 31, 15
@@ -73,10 +74,6 @@ class Messages:
         return (PREFIX.pack(0, size), *self._bodies[request], suffix), PREFIX.size + size
 
 
-def id_field(request_id: str) -> bytes:
-    return b"%b%c%b" % (_ID, len(request_id), request_id.encode())
-
-
 class _Packed:
     """A body compressed once. Each suffix follows it in stored blocks (RFC 1951 section 3.2.4)."""
 
@@ -115,7 +112,7 @@ def decode_streamed(message: bytes) -> list[Tensor]:
 
 def without_cut_field(start: bytes) -> bytes:
     """A whole ModelStreamInferResponse from the start of one: its response, less the field that was cut."""
-    if not start.startswith(_RESPONSE):
+    if not start.startswith(RESPONSE):
         raise DecodeError("an error too long to read")
     first = whole = _read_varint(start, 1)[1]
     with suppress(IndexError):
@@ -124,7 +121,7 @@ def without_cut_field(start: bytes) -> bytes:
             if position + length > len(start):
                 break
             whole = position + length
-    return _RESPONSE + varint(whole - first) + start[first:whole]
+    return RESPONSE + varint(whole - first) + start[first:whole]
 
 
 def _read_varint(data: bytes, position: int) -> tuple[int, int]:

@@ -36,6 +36,14 @@ class Call(GrpcStream):
         self._refusals = 0
         self._channel.place(self)
 
+    def repeat(self, link: Link[Http2], message: bytes) -> None:
+        """Starts the last call again, a small one that `on_usual` ended on this link and so left nothing to reset."""
+        if link.framing.request(self, message):
+            self.link, self._refusals = link, 0
+            self.wire.unflushed.add(link)
+        else:
+            self.start(self._parts, self._size, True)
+
     def open_on(self, link: Link[Http2]) -> None:
         self.reset()
         self.link, self._repeatable = link, True

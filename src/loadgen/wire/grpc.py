@@ -35,6 +35,10 @@ def request_headers(
     return [(name.encode(), value.encode()) for name, value in headers]
 
 
+def _is_grpc(head: Headers) -> bool:
+    return head.get(b":status") == b"200" and head.get(b"content-type", b"").startswith(b"application/grpc")
+
+
 class GrpcStream(Stream):
     """Turns a stream's frames into `on_message` for each message, then one `on_status`."""
 
@@ -63,6 +67,11 @@ class GrpcStream(Stream):
     def on_status(self, failure: Failure | None, at_ns: int) -> None:
         raise NotImplementedError
 
+    def is_good(self, head: Headers, data: bytes, trailers: Headers) -> bool:
+        """One whole, uncompressed message, and success."""
+        whole = data[: PREFIX.size] == PREFIX.pack(0, max(0, len(data) - PREFIX.size))
+        return whole and _is_grpc(head) and b"grpc-status" not in head and trailers.get(b"grpc-status") == b"0"
+
     def on_headers(self, headers: Headers, at_ns: int) -> None:
         if self._head is not None:
             if self._trailers is not None:
@@ -70,9 +79,9 @@ class GrpcStream(Stream):
             self._trailers = headers
         elif headers is self._usual_head:
             self._head, self._is_grpc = headers, True
-        elif (code := headers.get(b":status", b""))[:1] != b"1":  # Interim replies are skipped.
+        elif headers.get(b":status", b"")[:1] != b"1":  # Interim replies are skipped.
             self._head = headers
-            self._is_grpc = code == b"200" and headers.get(b"content-type", b"").startswith(b"application/grpc")
+            self._is_grpc = _is_grpc(headers)
             if b"grpc-status" in headers:
                 self._trailers = headers
             elif self._is_grpc:
@@ -86,6 +95,15 @@ class GrpcStream(Stream):
         if self._trailers is not None and data:
             raise ProtocolError("data after trailers")
         position, size = 0, len(data)
+        if (
+            size >= PREFIX.size
+            and not self._missing
+            and not self._prefix
+            and _read_prefix(data) == (0, size - PREFIX.size)
+        ):
+            self.first_ns = at_ns
+            self.on_message(bytes(data[PREFIX.size : PREFIX.size + self.keep_bytes]) if self.keep else b"", at_ns)
+            return
         while position < size and self._is_grpc:
             if not self._missing:
                 if self._prefix or size - position < PREFIX.size:

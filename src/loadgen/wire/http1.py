@@ -29,6 +29,7 @@ class Head:
     length: int | None  # None when the body is chunked, or runs until the connection closes.
     chunked: bool
     keep_alive: bool
+    plain_size: int | None  # With its body, for a success of known length that leaves the connection open.
 
 
 class Listener(Protocol):
@@ -70,7 +71,8 @@ def _parse_head(raw: bytes) -> Head:
         if len(headers[b"content-length"]) > _MAX_LENGTH_DIGITS:  # The parser lets any number of leading zeros by.
             raise ProtocolError(f"a content length of more than {_MAX_LENGTH_DIGITS} digits")
         length = int(headers[b"content-length"])
-    return Head(raw, status, headers, length, chunked, parsed.keep_alive)
+    plain_size = len(raw) + length if status == 200 and parsed.keep_alive and length is not None else None
+    return Head(raw, status, headers, length, chunked, parsed.keep_alive, plain_size)
 
 
 class _ChunkParser:
@@ -158,6 +160,10 @@ class Http1:
                 self._first_ns = at_ns
                 head = self._last_head
             if head is not None and bytes(data[: len(head.raw)]) == head.raw:
+                if len(data) == head.plain_size and not self._keep and not self._backlog.size:
+                    self._open, self._interim_replies = False, 0
+                    self._listener.on_reply(head, b"", at_ns, at_ns)
+                    return
                 data = data[len(head.raw) :]
             else:
                 head, data = self._read_head(data)

@@ -7,6 +7,7 @@ Rules:
 - Our windows are as large as they can be: a load generator must never be what slows the replies.
 """
 
+import struct
 from collections.abc import Sequence
 
 from loadgen.errors import CONNECTION, Failure
@@ -14,14 +15,18 @@ from loadgen.wire import frames
 from loadgen.wire.frames import DATA, END_HEADERS, END_STREAM, HAS_PRIORITY, HEADERS, MAX_31_BITS, PADDED, frame
 from loadgen.wire.framing import MAX_HEAD_BYTES, SMALL_BYTES, Backlog, Buffer, ProtocolError
 from loadgen.wire.header_blocks import BlockDecoder, BlockEncoder, Headers
+from loadgen.wire.usual import Usual, learn
 
 _OUR_FRAME_BYTES = 128 << 10
 _REFILL_BYTES = 1 << 30
 _MAX_QUEUED_REPLIES = 10_000  # To pings and settings, from a peer that does not read them.
 _MAX_BLOCK_FRAMES = 1024
 _MAX_FAREWELL_BYTES = 200
+_LEARN_EVERY = 199  # Learning costs as much as twenty replies, and some models never repeat a length.
 
 _pack, _unpack = frames.HEADER.pack, frames.HEADER.unpack_from
+_unpack_word = struct.Struct(">I").unpack_from
+_WINDOW_WORD = 4 << 8 | frames.WINDOW_UPDATE
 
 
 class Stream:
@@ -33,6 +38,14 @@ class Stream:
         self.unacknowledged = 0
         self.backlog = Backlog()
         self.ending = False  # No more will be sent after the backlog.
+        self.takes_usual = False  # Set it for a request that may get `on_usual` in place of all the other calls.
+
+    def is_good(self, head: Headers, data: bytes, trailers: Headers) -> bool:
+        """Whether `on_usual` can stand for this reply, and for all that differ from it only late in the data."""
+        return False
+
+    def on_usual(self, at_ns: int) -> None:
+        raise NotImplementedError
 
     def on_headers(self, headers: Headers, at_ns: int) -> None:
         raise NotImplementedError
@@ -68,6 +81,8 @@ class Http2:
         self._partial = bytearray()  # The start of a frame whose end has not arrived.
         self._block: tuple[int, int, bytes] | None = None  # Headers that await CONTINUATION: stream, flags, bytes.
         self._block_frames = 0
+        self._usual: Usual | None = None
+        self._unusual = 0  # Replies read frame by frame that could have been usual.
         self._waiting: dict[int, Stream] = {}  # Those with a backlog, oldest first.
         self._begun = self._ended = self._queued_replies = 0
         ours = {frames.ENABLE_PUSH: 0, frames.INITIAL_WINDOW_SIZE: MAX_31_BITS, frames.MAX_FRAME_SIZE: _OUR_FRAME_BYTES}
@@ -113,6 +128,24 @@ class Http2:
             self._begun += stream.id not in self._waiting
             stream.backlog.add(parts, size)
             self._waiting[stream.id] = stream
+
+    def request(self, stream: Stream, message: bytes) -> bool:
+        """`open` and a last `send` in one step, for a small message. Does nothing, and says so, if it must wait."""
+        size, block, stream_id = len(message), self._encoder.steady, self._next_id
+        if self.room <= 0 or not 0 < len(block) <= SMALL_BYTES or stream_id >= self._last_id - 2 or self._waiting:
+            return False
+        if size > self._window or size > self._initial_window:
+            return False
+        stream.id, stream.window, stream.unacknowledged, stream.ending = stream_id, self._initial_window - size, 0, True
+        self.streams[stream_id] = stream
+        self._next_id = stream_id + 2
+        self.room -= 1
+        self._window -= size
+        self._begun += 1
+        self._ended += 1
+        head = _pack(len(block) << 8 | HEADERS, END_HEADERS, stream_id)
+        self._out += (head, block, _pack(size << 8, END_STREAM, stream_id), message)
+        return True
 
     def finish(self, stream: Stream) -> None:
         """Says that nothing more will be sent on the stream."""
@@ -177,7 +210,29 @@ class Http2:
         """Handles every whole frame, and returns how many bytes they took."""
         position, size, streams = 0, len(data), self.streams
         while position + 9 <= size:
+            if (usual := self._usual) is not None and (found := usual.match(data, position)):
+                stream = streams.get(int.from_bytes(found[1]))
+                if stream is not None and stream.takes_usual and not self._waiting and self._block is None:
+                    position += usual.size
+                    self._unacknowledged += usual.data_size
+                    if self._unacknowledged >= _REFILL_BYTES:
+                        self._refill()
+                    self._forget(stream)
+                    stream.on_usual(at_ns)
+                    continue
             word, flags, stream_id = _unpack(data, position)
+            if word == _WINDOW_WORD and position + 13 <= size and self.ready and self._block is None:
+                # Triton sends two of these for each message on a stream.
+                increment = _unpack_word(data, position + 9)[0]
+                if not stream_id and 0 < increment <= MAX_31_BITS - self._window:
+                    self._window += increment
+                elif (stream := streams.get(stream_id)) is not None and 0 < increment <= MAX_31_BITS - stream.window:
+                    stream.window += increment
+                else:
+                    payload = data[position + 9 : position + 13]
+                    self._read_control(frames.WINDOW_UPDATE, flags, stream_id & MAX_31_BITS, payload, at_ns)
+                position += 13
+                continue
             length, kind = word >> 8, word & 0xFF
             if not self.ready and (kind != frames.SETTINGS or flags & frames.ACK):
                 raise ProtocolError("something other than HTTP/2")
@@ -199,6 +254,11 @@ class Http2:
             if stream is None and (stream_id >= self._next_id or not stream_id & 1):
                 raise ProtocolError(f"a frame for stream {stream_id}, which was never opened")
             if kind == HEADERS:
+                if stream is not None and stream.takes_usual:
+                    stream.takes_usual = False
+                    self._unusual += 1
+                    if self._unusual % _LEARN_EVERY == 0:
+                        self._usual = learn(data, end - length - 9, self._decoder.known, stream.is_good) or self._usual
                 if flags & END_HEADERS:
                     self._read_headers(stream, flags, bytes(payload), at_ns)
                 else:
@@ -217,7 +277,7 @@ class Http2:
     def _read_headers(self, stream: Stream | None, flags: int, block: bytes, at_ns: int) -> None:
         headers = self._decoder.known.get(block)
         if headers is None:
-            headers = self._decoder.decode(block)
+            headers, self._usual = self._decoder.decode(block), None
         if stream is not None:
             stream.on_headers(headers, at_ns)
             if flags & END_STREAM:
@@ -345,7 +405,8 @@ class Http2:
 
     def _forget(self, stream: Stream) -> None:
         del self.streams[stream.id]
-        if self._waiting.pop(stream.id, None) is not None:
+        if stream.id in self._waiting:
+            del self._waiting[stream.id]
             stream.backlog.clear()
             self._ended += 1
         if self.draining:

@@ -147,8 +147,10 @@ class Link(asyncio.BufferedProtocol, Generic[F]):
         except ProtocolError as error:
             self._fail(Failure(BAD_REPLY, f"the server sent {error}"))
             return
-        wire.unflushed.add(self)
-        wire.flush()
+        wire.unflushed.discard(self)
+        self.flush()
+        if wire.unflushed:
+            wire.flush()
         if self._greeting:
             self._note_greeting()
 
@@ -170,8 +172,12 @@ class Link(asyncio.BufferedProtocol, Generic[F]):
         before_ns = monotonic_ns()
         transport.writelines(buffers)
         after_ns = monotonic_ns()
-        self._wire.sent_bytes += sum(map(len, buffers))
-        self._wire.send_ns += self._writing * (after_ns - self._charged_ns) + begun * (after_ns - before_ns)
+        wire = self._wire
+        wire.sent_bytes += len(buffers[0]) if len(buffers) == 1 else sum(map(len, buffers))
+        wire.send_ns += begun * (after_ns - before_ns)
+        if not self._writing and begun == ended and not self._paused and not more:  # Each request went whole.
+            return
+        wire.send_ns += self._writing * (after_ns - self._charged_ns)
         self._charged_ns = after_ns
         if self._paused:
             self._writing += begun
