@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from loadgen.analysis.compare import check_comparable, compare, compare_variants
+from loadgen.analysis.compare import compare, compare_variants
+from loadgen.analysis.workloads import check_comparable
 from loadgen.errors import LoadgenError
-from loadgen.plan import Connection, Data, Endpoint, Load, Transport
+from loadgen.plan import Connection, Data, Endpoint, Load, Service, Transport
 from tests.analysis.builders import level, run
 
 STEADY = (1, 1.002, 0.998, 1.001)
@@ -166,3 +167,36 @@ def test_another_model_url_or_spelling_is_fine_and_another_machine_is_a_note():
     (note,) = compare(base, new, 0.05, ["p50"], ("old", "new")).notes
     assert "different machines" in note
     assert not compare(base, replace(new, environment=base.environment), 0.05, ["p50"], ("old", "new")).notes
+
+
+@pytest.mark.parametrize(
+    ("base", "new", "words"),
+    [
+        ({"transport": Transport(memory_use="copy")}, {}, "shared-memory-use"),
+        ({"service": Service("triton_c_api")}, {}, "service kind"),
+        ({"service": Service("openai")}, {"service": Service("openai", prompt_tokens=9)}, "prompt tokens"),
+        ({"service": Service("openai")}, {"service": Service("openai", output_tokens=9)}, "output tokens"),
+    ],
+)
+def test_other_work_for_each_request_is_refused(base, new, words):
+    with pytest.raises(LoadgenError, match=words):
+        check_comparable(run(**base), run(**new))
+
+
+def several(*runs):
+    named = [replace(one, variant=each.plan.model) for each in runs for one in each.levels]
+    return replace(runs[0], levels=tuple(named), others=tuple((each.plan, each.model) for each in runs[1:]))
+
+
+def test_each_of_several_models_is_held_against_its_own_counterpart():
+    quick, slow = run(*repeats(STEADY), model="a"), run(*repeats(2 * one for one in STEADY), model="b")
+    slower = run(*repeats(3 * one for one in STEADY), model="b2")
+    found = compare(several(quick, slow), several(slower, quick), 0.05, ["p50"], ("old", "new"))
+    assert [(change.level, change.verdict) for change in found.changes] == [
+        ("a, concurrency 1", "same"),
+        ("b2, concurrency 1", "regressed"),
+    ]
+    with pytest.raises(LoadgenError, match="batch size of b: 1 in the baseline, 8"):
+        check_comparable(several(quick, slow), several(quick, run(model="b", data=Data(batch_size=8))))
+    with pytest.raises(LoadgenError, match="number of targets: 1 in the baseline, 2"):
+        check_comparable(quick, several(quick, slow))

@@ -1,7 +1,7 @@
 import pytest
 
 from loadgen.analysis.conclusions import conclusions
-from loadgen.analysis.thresholds import parse_threshold
+from loadgen.analysis.parsing import parse_threshold
 from loadgen.plan import Load
 from loadgen.result import Estimate
 from tests.analysis.builders import level, run

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from loadgen.analysis.thresholds import parse_metric, parse_share, parse_threshold
+from loadgen.analysis.parsing import parse_metric, parse_share, parse_threshold
 from loadgen.errors import LoadgenError
 
 

@@ -4,7 +4,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from loadgen.analysis.thresholds import check, check_run, parse_threshold
+from loadgen.analysis.parsing import parse_threshold
+from loadgen.analysis.thresholds import check, check_run
 from loadgen.plan import Gates, Load
 from loadgen.result import Estimate
 from tests.analysis.builders import around, level, run
@@ -133,3 +134,10 @@ def test_an_slo_that_only_lacked_samples_is_undecided():
     (found,) = check_run(run(short, load=Load(slo=(P99,))))
     assert found.outcome == "undecided"
     assert "97 samples are too few" in found.message
+
+
+def test_the_latency_limit_hides_neither_a_slow_repeat_nor_a_slow_model_from_a_gate():
+    slow = level(latency_us=40_000, within_limit=False)
+    assert outcomes(run(level(within_limit=True), slow, gates=GATES)) == [("concurrency 1", "undecided")]
+    models = run(level(variant="a", within_limit=True), replace(slow, variant="b"), gates=GATES)
+    assert outcomes(models) == [("a, concurrency 1", "passed"), ("b", "undecided")]

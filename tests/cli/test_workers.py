@@ -39,3 +39,11 @@ def test_a_number_of_workers_is_kept(run, triton):
     (level,) = run(concurrency_range=4, duration=0.5, workers=2).levels
     triton.records("recorder")
     assert level.client.workers == 2
+
+
+def test_models_that_are_loaded_at_once_are_all_measured_again(run, triton, tmp_path):
+    profile = tmp_path / "both.toml"
+    profile.write_text('[[models]]\nmodel = "paced"\n[[models]]\nmodel = "left"\nconcurrency-range = 3')
+    result = loadgen.run(profile=profile, url=triton.http, duration=0.6)
+    assert [(level.variant, level.client.workers) for level in result.levels] == [("paced", 1), ("left", 3)]
+    assert abs(triton.stats("paced")["last_inference"] - triton.stats("left")["last_inference"]) < 900

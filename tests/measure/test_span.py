@@ -29,3 +29,7 @@ def test_the_rate_is_the_sum_of_each_workers_over_its_own_time():
 def test_one_worker_near_its_limit_saturates_a_span(cpu, lag_ms, expected):
     worker = Samples(wall_ns=SECOND, cpu_ns=int(cpu * SECOND), loop_lag=Histogram.of([lag_ms * 10**6] * 10))
     assert saturated(Span(0, (Samples(wall_ns=SECOND), worker))) is expected
+
+
+def test_a_worker_with_no_share_of_the_load_is_not_at_its_limit():
+    assert not saturated(Span(0, (Samples(wall_ns=300_000, cpu_ns=300_000),)))

@@ -116,3 +116,11 @@ def test_silence_fails_the_level_once_it_has_lasted_for_the_timeout():
 
 def test_a_server_that_restarts_after_a_quiet_spell_gets_its_two_seconds():
     assert failed([*[tick()] * 30, tick(connection=8), *[tick()] * 3, tick(5)]) is None
+
+
+def test_a_few_failures_in_a_row_at_a_low_rate_are_chance_until_the_timeout():
+    def second(**outcome):
+        return [tick(**outcome), *[tick()] * 3]
+
+    assert failed((second(successes=1) + second(http_500=1) * 4) * 10) is None
+    assert failed(second(successes=1) + (second(http_500=1) + second()) * 20)[0] == 11

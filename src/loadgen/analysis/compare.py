@@ -12,19 +12,19 @@ from statistics import fmean, variance
 from typing import Literal
 
 from loadgen.analysis import figures
-from loadgen.analysis.workloads import cautions, check_comparable
+from loadgen.analysis.workloads import cautions, check_comparable, counterparts
+from loadgen.measure.intervals import RESOLUTION
 from loadgen.result import Change, Comparison, Estimate, Level, Run
 
-__all__ = ["check_comparable", "compare", "compare_variants"]
-
 _RISK = 0.05
-_RESOLUTION = 0.0005  # The histogram's: repeats that land in one bucket do not agree any better than this.
 _MOST_REPEATS = 200
 
 
 def compare(base: Run, new: Run, tolerance: float, metrics: Sequence[str], names: tuple[str, str]) -> Comparison:
     check_comparable(base, new)
-    comparison = _compare(base.levels, new.levels, tolerance, metrics, names, paired=False)
+    renamed = counterparts(base, new)
+    before = [replace(level, variant=renamed.get(level.variant, level.variant)) for level in base.levels]
+    comparison = _compare(before, new.levels, tolerance, metrics, names, paired=False)
     return replace(comparison, notes=(*comparison.notes, *cautions(base, new)))
 
 
@@ -89,7 +89,8 @@ class _Rule:
         # Student's test bears unequal variances when the counts are equal. Otherwise it takes Welch's correction.
         if len({count for _, count in known}) > 1 and any(parts):
             freedom = sum(parts) ** 2 / sum(part**2 / (count - 1) for part, count in zip(parts, counts, strict=True))
-        return max(figures.t_quantile(freedom, self.tail) * math.sqrt(sum(parts)), _RESOLUTION)
+        # Repeats that land in one bucket of the histogram do not agree any better than its resolution.
+        return max(figures.t_quantile(freedom, self.tail) * math.sqrt(sum(parts)), RESOLUTION)
 
 
 def _change(

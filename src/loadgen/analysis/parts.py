@@ -5,12 +5,18 @@ from dataclasses import replace
 from loadgen.result import Level, Run, ServerFigures
 
 
-def named_targets(run: Run) -> dict[str, Run]:
-    """The run as each of its models saw it, by the variant that the model's levels have. Empty for one model."""
+def each_target(run: Run) -> dict[str, Run]:
+    """The run as each of its models saw it, by the model's name and version."""
     targets: dict[str, Run] = {}
     for number, (plan, model) in enumerate([(run.plan, run.model), *run.others], 1):
         name = plan.model + (f":{plan.version}" if plan.version else "")
         targets[f"{name} ({number})" if name in targets else name] = replace(run, plan=plan, model=model)
+    return targets
+
+
+def named_targets(run: Run) -> dict[str, Run]:
+    """Those, where the levels have these names as their variants. Empty for one model."""
+    targets = each_target(run)
     return targets if run.others and all(level.variant in targets for level in run.levels) else {}
 
 

@@ -8,33 +8,29 @@ from typing import Literal
 
 from loadgen.analysis import figures
 from loadgen.analysis.figures import SETTLED, name, show
-from loadgen.analysis.parsing import parse_metric, parse_share, parse_threshold
 from loadgen.measure.capacity import short_of_samples
 from loadgen.plan import Threshold
 from loadgen.result import Check, Estimate, Level, Run
 
-__all__ = ["check", "check_run", "parse_metric", "parse_share", "parse_threshold"]
-
 Judgement = tuple[Literal["passed", "failed", "undecided"], str]
 
 # Two repeats would give an interval of 13 standard errors either way, which decides next to nothing.
-FEWEST_REPEATS = 3
+_FEWEST_REPEATS = 3
 _TAIL = 0.025
 _OPERATORS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-
-
-def check(threshold: Threshold, level: Level) -> Check:
-    return _check(threshold, [level])
 
 
 def check_run(run: Run) -> tuple[Check, ...]:
     """One check for each requirement and load: every load of a sweep, or the answer of a search."""
     checks = []
     if figures.is_search(run):
-        levels, absent = figures.at_capacity(run), "the search found no answer to judge"
+        loads, absent = figures.repeats_of(figures.at_capacity(run)), "the search found no answer to judge"
     else:
-        levels = [level for level in run.levels if level.within_limit is not False]
+        # A load is judged with all of its repeats, since leaving out the slow ones would flatter it.
+        loads = [each for each in figures.repeats_of(run.levels) if any(one.within_limit is not False for one in each)]
         absent = "every level was over the latency limit" if run.levels else "no level was measured"
+    variants = dict.fromkeys(level.variant for level in run.levels) or {None: None}
+    unjudged = [variant for variant in variants if all(repeats[0].variant != variant for repeats in loads)]
     if run.plan.load.slo and not run.capacity:
         slo = " and ".join(threshold.text for threshold in run.plan.load.slo)
         if short := [level for level in run.levels if short_of_samples(run.plan.load, level)]:
@@ -47,12 +43,13 @@ def check_run(run: Run) -> tuple[Check, ...]:
         else:
             checks.append(Check(slo, "search", "undecided", "the search ended before it had an answer"))
     for threshold in run.plan.gates.requirements:
-        judged = [_check(threshold, repeats) for repeats in figures.repeats_of(levels)]
-        checks += judged or [Check(threshold.text, "no level", "undecided", absent)]
+        checks += [check(threshold, *repeats) for repeats in loads]
+        checks += [Check(threshold.text, variant or "no level", "undecided", absent) for variant in unjudged]
     return tuple(checks)
 
 
-def _check(threshold: Threshold, repeats: Sequence[Level]) -> Check:
+def check(threshold: Threshold, *repeats: Level) -> Check:
+    """Against one level, or the repeats of one."""
     if threshold.figure == "errors":
         outcome, message = _errors(threshold, repeats)
     elif len(repeats) == 1:
@@ -93,16 +90,17 @@ def _repeated(threshold: Threshold, repeats: Sequence[Level]) -> Judgement:
     count = len(repeats)
     found = [figures.estimate(level, threshold.figure, threshold.statistic) for level in repeats]
     known = [(one.value, one.high - one.low) for one in found if one and one.low is not None and one.high is not None]
-    if count < FEWEST_REPEATS or len(known) < count or any(level.status not in SETTLED for level in repeats):
+    if count < _FEWEST_REPEATS or len(known) < count or any(level.status not in SETTLED for level in repeats):
         each = [_alone(threshold, level) for level in repeats]
         outcome, message = min(each, key=lambda one: ("failed", "undecided", "passed").index(one[0]))
         if outcome == "failed" and any(other == "passed" for other, _ in each):
             outcome, message = "undecided", message + ", but another run met it"
-        why = f"an interval between runs needs {FEWEST_REPEATS} that are stable and have one of their own"
+        why = f"an interval between runs needs {_FEWEST_REPEATS} that are stable and have one of their own"
         return outcome, f"{message} (the worst of {count} runs, each judged alone: {why})"
     values, widths = zip(*known, strict=True)
     # Runs that happen to agree cannot make the mean surer than their own samples do.
-    reach = max(figures.t_quantile(count - 1, _TAIL) * stdev(values), fmean(widths) / 2) / math.sqrt(count)
+    spread = stdev(values)  # It is 0 in the middle of a level, where importing scipy would disturb the load.
+    reach = max(spread and figures.t_quantile(count - 1, _TAIL) * spread, fmean(widths) / 2) / math.sqrt(count)
     mean = Estimate(fmean(values), max(0.0, fmean(values) - reach), fmean(values) + reach)
     outcome, message = _judge(threshold, mean, f"95% interval between {count} runs")
     if outcome == "undecided":

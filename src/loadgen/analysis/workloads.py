@@ -4,6 +4,7 @@ from decimal import Decimal
 from pathlib import PurePath
 
 from loadgen.analysis.figures import is_search
+from loadgen.analysis.parts import each_target
 from loadgen.errors import LoadgenError
 from loadgen.plan import Load
 from loadgen.result import Run
@@ -16,17 +17,35 @@ def check_comparable(base: Run, new: Run) -> None:
             "a search (--slo or --binary-search) chooses its own loads, so its levels cannot be compared with another "
             "run's. Compare runs over one fixed range, or gate the search with --require 'throughput>=N'."
         )
-    before, after = _workload(base), _workload(new)
-    differences = [
-        f"\n  {name}: {before[name]!r} in the baseline, {after[name]!r} in the new run"
-        for name in before
-        if name in after and before[name] != after[name]
-    ]
+    old, now = each_target(base), each_target(new)
+    differences = []
+    if len(old) != len(now):
+        differences.append(f"\n  number of targets: {len(old)} in the baseline, {len(now)} in the new run")
+    for was, name in _paired(list(old), list(now)):
+        before, after = _workload(old[was]), _workload(now[name])
+        whose = f" of {name}" if new.others else ""
+        differences += [
+            f"\n  {fact}{whose}: {before[fact]!r} in the baseline, {after[fact]!r} in the new run"
+            for fact in before
+            if fact in after and before[fact] != after[fact]
+        ]
     if differences:
         raise LoadgenError(
             f"the runs have different workloads, so they cannot be compared:{''.join(differences)}\n"
             "Use the baseline's flags and data, or record a new baseline."
         )
+
+
+def counterparts(base: Run, new: Run) -> dict[str | None, str]:
+    """For each of several models in the baseline, the one in the new run that is held against it."""
+    return dict(_paired(list(each_target(base)), list(each_target(new)))) if base.others else {}
+
+
+def _paired(old: list[str], now: list[str]) -> list[tuple[str, str]]:
+    """By name, and those that have none in common by their order."""
+    others = iter(name for name in now if name not in old)
+    pairs = ((name, name if name in now else next(others, None)) for name in old)
+    return [(was, name) for was, name in pairs if name is not None]
 
 
 def cautions(base: Run, new: Run) -> list[str]:
@@ -46,11 +65,13 @@ def cautions(base: Run, new: Run) -> list[str]:
 def _workload(run: Run) -> dict[str, object]:
     """Leaves out what is not yet known, and what has no effect in this run."""
     plan, inputs = run.plan, run.model.inputs
-    data, load, transport = plan.data, plan.load, plan.transport
+    data, load, transport, service = plan.data, plan.load, plan.transport, plan.service
+    openai = service.kind == "openai"
     http, ranged = plan.connection.protocol == "http", load.mode in ("concurrency", "rate", "periodic")
     strings = not data.files and any(kind.startswith("BYTES") for kind in inputs.values())
     generated_sequences = run.model.sequences and not data.files
     facts: dict[str, object] = {
+        "service kind": service.kind,
         # Another model may call its inputs by other names.
         "input datatypes and shapes": ", ".join(sorted(inputs.values())) or None,
         "batch size": data.batch_size,
@@ -58,10 +79,15 @@ def _workload(run: Run) -> dict[str, object]:
         "strings": (data.string_data or f"{data.string_length} random characters") if strings else None,
         "--vary-inputs": data.vary,
         "request parameters": data.parameters,
+        "endpoint": service.path if openai else None,
+        "prompt tokens": service.prompt_tokens if openai and not data.files else None,
+        "output tokens": (service.output_tokens or "no limit") if openai else None,
+        "chat sessions": service.sessions,
         "sequences": run.model.sequences if inputs else None,
         "sequence length": (plan.sequences.length or 20) if generated_sequences else None,
         "live sequences": plan.sequences.count if run.model.sequences and load.mode != "concurrency" else None,
         "load mode": load.mode,
+        "bursts": load.burst,
         "load levels": _levels(load) if ranged else None,
         "request distribution": load.distribution if load.mode == "rate" else None,
         "request period": load.request_period if load.mode == "periodic" else None,
@@ -75,6 +101,7 @@ def _workload(run: Run) -> dict[str, object]:
         "connections": None if http else transport.connections,
         "gathered writes": transport.gather,
         "shared memory": transport.shared_memory,
+        "--shared-memory-use": transport.memory_use,
     }
     return {name: fact for name, fact in facts.items() if fact is not None}
 

@@ -35,7 +35,7 @@ def holds(target: Target, plan: Plan, level: Level) -> tuple[Hold | None, Hold]:
         early_ns, times_ns = _scheduled_ns(target)
         warmup = replace(warmup, schedule=Fixed(early_ns))
         hold = replace(hold, schedule=Fixed(times_ns), count=len(times_ns), first_request=warmups)
-    return (warmup, replace(hold, checks_first=False)) if warmups else (None, hold)
+    return warmup if warmups else None, hold
 
 
 def _schedule(target: Target, plan: Plan, level: Level) -> Schedule | None:

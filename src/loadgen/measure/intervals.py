@@ -21,7 +21,7 @@ _BATCHES = (5, 12)  # Few long ones absorb correlation, and many short ones are 
 _MOST_CORRELATION = 0.8
 _BEYOND = 10
 _CLUMPED = 0.7  # The margin in log odds that about ten independent samples beyond a percentile give.
-_RESOLUTION = 0.0005  # The histogram's, as a share of the value. No interval is narrower on either side.
+RESOLUTION = 0.0005  # The histogram's, as a share of the value. No interval is narrower on either side.
 _Z = 1.96
 # Student's t at 97.5%, by degrees of freedom. Importing scipy would cost 0.4 s of CPU in the middle of a level.
 STUDENT_T = (math.inf, 12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228, 2.201)
@@ -91,7 +91,7 @@ def _percentile(parts: list[Histogram], pooled: Histogram, percent: float) -> Es
         # The tail came in a few clumps, so the truth may lie past the largest sample. Extend the slope from the median.
         slope = (value - pooled.percentile(50)) / math.log(odds)
         high = max(high, value + 2 * slope * log_odds_margin)
-    step = max(value * _RESOLUTION, 1)
+    step = max(value * RESOLUTION, 1)
     return Estimate(value / 1000, max(0, min(low, value - step)) / 1000, max(high, value + step) / 1000)
 
 
@@ -112,7 +112,7 @@ def _margin(errors: Floats, sizes: Floats) -> float:
 
 def _around(value: float, share: float) -> Estimate:
     """On a scale of logarithms, which leans the way that times are skewed and keeps a bound above zero."""
-    factor = _factor(max(share, _RESOLUTION))
+    factor = _factor(max(share, RESOLUTION))
     return Estimate(value, value / factor, value * factor)
 
 

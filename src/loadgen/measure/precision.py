@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from loadgen.measure import drift, intervals
-from loadgen.measure.span import Span, Verdict
+from loadgen.measure.span import MOST_SPANS, Span, Verdict, in_pairs
 from loadgen.plan import Measurement
 from loadgen.result import Estimate
 
@@ -15,7 +15,6 @@ _LEAST_POOLED_S = 2.9  # Twelve ticks, less their jitter.
 _LEAST_POOLED_BLOCKS = 8
 _LOOK_GROWTH = 1.5  # Each look is a chance to stop on an interval that is narrow by luck, so they are few.
 _LEAST_BLOCKS = 4  # The time limit stretches to hold these.
-_MOST_BLOCKS = 128
 
 
 class _Blocks:
@@ -40,7 +39,7 @@ class _Blocks:
         over = self._elapsed_s + slack_s >= self._limit_s
         block = self._open = span if self._open is None else self._open + span
         # A stall is counted by the completion that ends it, so there is no verdict in the middle of one.
-        if not span.total.completions or block.total.completions < self._least:
+        if span.stalled or not span.total.completions or block.total.completions < self._least:
             return None
         if block.wall_s + slack_s < self._block_s and not over:
             return None
@@ -57,8 +56,8 @@ class _Blocks:
         if block.wall_s < self._block_s / 2 and len(self.windows) >= _LEAST_BLOCKS:
             block = self.windows.pop() + block
         self.windows.append(block)
-        if len(self.windows) == _MOST_BLOCKS:
-            self.windows = [first + second for first, second in zip(self.windows[::2], self.windows[1::2], strict=True)]
+        if len(self.windows) == MOST_SPANS:
+            self.windows = in_pairs(self.windows)
             self._block_s = float(np.median([each.wall_s for each in self.windows]))
 
     def _judge(self, final: bool) -> Verdict:

@@ -4,6 +4,7 @@ from loadgen.measure.span import Span
 
 _FULL, _BUSY = 0.85, 0.5  # Shares of one core.
 _LATE_NS = 5_000_000
+_LEAST_NS = 10_000_000  # A worker with no share of the load reports at once, and is busy for that moment.
 
 
 def saturated(span: Span) -> bool:
@@ -16,5 +17,5 @@ def saturated(span: Span) -> bool:
             and worker.loop_lag.percentile(50) > _LATE_NS
         )
         for worker in span.workers
-        if worker.wall_ns
+        if worker.wall_ns >= _LEAST_NS
     )

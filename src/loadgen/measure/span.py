@@ -1,5 +1,6 @@
 """A stretch of a level, as all the workers and the server saw it. Stabilizers take spans and give a verdict."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from operator import add
@@ -7,6 +8,8 @@ from typing import Any, Literal, Protocol
 
 from loadgen.histogram import Histogram
 from loadgen.load.samples import Samples
+
+MOST_SPANS = 128  # A level that has this many merges them in pairs, so its memory is bounded.
 
 
 @dataclass(frozen=True)
@@ -16,10 +19,12 @@ class Span:
     parent_cpu_ns: int = 0
     before: Any = field(default=None, repr=False)  # The server's counters at either end, where they could be read.
     after: Any = field(default=None, repr=False)
+    stalled: bool = False  # It ends in a worker's stall, which only the completion that ends the stall will count.
 
     def __add__(self, later: "Span") -> "Span":
         workers = tuple(map(add, self.workers, later.workers))
-        return Span(self.start_s, workers, self.parent_cpu_ns + later.parent_cpu_ns, self.before, later.after)
+        cpu_ns = self.parent_cpu_ns + later.parent_cpu_ns
+        return Span(self.start_s, workers, cpu_ns, self.before, later.after, later.stalled)
 
     @cached_property
     def total(self) -> Samples:
@@ -50,8 +55,12 @@ class Span:
         return self.requests / self.duration_s if self.duration_s else 0.0
 
 
-def join(spans: "list[Span] | tuple[Span, ...]") -> Span:
+def join(spans: Iterable[Span]) -> Span:
     return reduce(add, spans)
+
+
+def in_pairs(spans: Sequence[Span]) -> list[Span]:
+    return [first + second for first, second in zip(spans[::2], spans[1::2], strict=True)]
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ def window_of(plan: Plan, span: Span, pooled: bool) -> Window:
 
 def with_figures(level: Level, plan: Plan, model: Model, pooled: Sequence[Span], duration_s: float | None) -> Level:
     """`duration_s` is for a level that has no steady state to cut at completions: one that was counted or cut short."""
-    whole = join(tuple(pooled))
+    whole = join(pooled)
     total, batch, requests = whole.total, plan.data.batch_size, whole.requests
     steady = duration_s is None
     duration_s = whole.duration_s if duration_s is None else duration_s
@@ -70,7 +70,7 @@ def with_figures(level: Level, plan: Plan, model: Model, pooled: Sequence[Span],
 
 def with_details(level: Level, plan: Plan, cut: Sequence[Span], pooled: Sequence[Span]) -> Level:
     """What is kept in the result, but decides nothing."""
-    whole = join(tuple(pooled))
+    whole = join(pooled)
     total = whole.total
     histograms: dict[str, Histogram] = {
         "latency": total.latency,

@@ -11,6 +11,7 @@ from loadgen.measure.marks import Mark, Marks
 from loadgen.measure.span import Span
 
 _START_DELAY_NS = 2_000_000  # Time for every worker to hear of a schedule's zero before it comes.
+_STALL_S = 0.5
 
 
 class Ticker:
@@ -20,6 +21,7 @@ class Ticker:
         self._collecting: asyncio.Task[list[Report]] | None = None
         self.mark: Mark | None = None  # At the end of the latest span.
         self.started_s = time.monotonic()
+        self._longest_s = 0.0  # That a worker has waited before a completion.
         # Over every hold, lead-in and drain included.
         self.attempts = 0
         self.errors: Counter[str] = Counter()
@@ -42,14 +44,23 @@ class Ticker:
         # A signal must not lose what the workers are about to hand over, so the drain's first tick takes it.
         left_s = max(0.0, self._ticked_s + wait_s - time.monotonic())
         self._collecting = self._collecting or asyncio.create_task(call_all(self._pool, "collect", left_s))
+        earlier = self.reports
         self.reports, self._collecting = await asyncio.shield(self._collecting), None
         before, start_s, cpu_ns = self.mark, self._ticked_s - self.started_s, self._cpu_ns
         self._ticked_s, self._cpu_ns = time.monotonic(), time.process_time_ns()
         if marked:
             self.mark = self._marks.mark(self.in_flight)
-        span = Span(start_s, tuple(each.samples for each in self.reports), self._cpu_ns - cpu_ns, before, self.mark)
+        samples = tuple(each.samples for each in self.reports)
+        span = Span(start_s, samples, self._cpu_ns - cpu_ns, before, self.mark, self._stalled(earlier))
         self._count(span.total.completions, span.total.errors, span.total.messages)
         return span
+
+    def _stalled(self, earlier: list[Report]) -> bool:
+        """Whether a worker has waited far longer than any did before. So stalls that recur hold no level open."""
+        waits_s = [was.oldest_s for was, now in zip(earlier, self.reports, strict=False) if now.samples.completions]
+        self._longest_s = max([self._longest_s, *waits_s])
+        limit_s = _STALL_S + 2 * self._longest_s
+        return any(not report.samples.completions and report.oldest_s > limit_s for report in self.reports)
 
     def _count(self, attempts: int, errors: Counter[str], messages: dict[str, str]) -> None:
         self.attempts += attempts

@@ -10,6 +10,7 @@ from loadgen.load.samples import Samples
 from loadgen.measure.span import Span, join
 
 _REFUSED_S, _LEAST_REFUSALS = 2.0, 3
+_LEAST_LATER_REFUSALS = 10  # After a success. At a low rate, a few in a row come by chance.
 _BLOCKS, _BLOCK_S, _BLOCK_REQUESTS = 3, 1.0, 3
 _DELIVERED = 0.98
 _LOOKS = (3, 6, 12)  # In blocks.
@@ -21,6 +22,7 @@ class FailureWatch:
         self._timeout_s = timeout_s
         self._streak = Samples()  # Since the last success.
         self._failing_s = 0.0  # Since the first failure in it.
+        self._succeeded = False
 
     @property
     def failing(self) -> bool:
@@ -29,15 +31,17 @@ class FailureWatch:
     def add(self, span: Span, oldest_s: float) -> str | None:
         """Why the level has failed, if it has. `oldest_s` is the age of the oldest request in flight."""
         if span.requests:
-            self._streak, self._failing_s = Samples(), 0.0
+            self._streak, self._failing_s, self._succeeded = Samples(), 0.0, True
             return None
         self._streak += span.total
         self._failing_s += span.wall_s if self.failing else 0
         errors = self._streak.errors
         if errors[TIMEOUT] and self._streak.wall_ns / len(span.workers) / 1e9 + span.wall_s >= self._timeout_s:
             return f"no request succeeded for {self._timeout_s:g} s (--timeout)"
+        lenient = self._succeeded and CONNECTION not in errors and self._failing_s < self._timeout_s
+        least = _LEAST_LATER_REFUSALS if lenient else _LEAST_REFUSALS
         # A request older than the failures may still succeed: a slow model's full queue refuses at once.
-        if self._failing_s >= _REFUSED_S and errors.total() >= _LEAST_REFUSALS and oldest_s < self._failing_s:
+        if self._failing_s >= _REFUSED_S and errors.total() >= least and oldest_s < self._failing_s:
             return failure_reason(dict(errors), self._streak.messages)
         return None
 
@@ -73,7 +77,7 @@ def overloaded(spans: Sequence[Span], rate: float, early: bool = False) -> bool:
     if len(spans) < _BLOCKS:
         return False
     edges = [len(spans) * part // _BLOCKS for part in range(_BLOCKS + 1)]
-    blocks = [join(tuple(spans[start:end])) for start, end in pairwise(edges)]
+    blocks = [join(spans[start:end]) for start, end in pairwise(edges)]
     if not all(block.requests and 0 < _ended_per_s(block) < _DELIVERED * rate for block in blocks):
         return False
     # Among few requests, a run of slow ones looks the same. Early looks are many, so each asks for more.

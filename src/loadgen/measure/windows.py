@@ -21,7 +21,8 @@ class WindowStabilizer:
 
     def add(self, span: Span) -> Verdict | None:
         window = self._open = span if self._open is None else self._open + span
-        if not self._due(window, span.wall_s) or window.total.completions < self._least or not window.requests:
+        due = self._due(window, span.wall_s)
+        if not due or span.stalled or window.total.completions < self._least or not window.requests:
             return None
         self.windows.append(window)
         self._open, self._seconds = None, 0

@@ -1,0 +1,102 @@
+"""The Run as it grows, without secrets, and the observer that hears of each change."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from loadgen.analysis.compare import compare, compare_variants
+from loadgen.analysis.conclusions import conclusions
+from loadgen.analysis.findings import findings
+from loadgen.analysis.thresholds import check_run
+from loadgen.inputs.workload import Request
+from loadgen.load.spool import Row
+from loadgen.plan import Plan
+from loadgen.result import Level, Run, Window
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A level's raw rows, which can be read once."""
+
+    rows: Iterator[Row]
+    requests: Sequence[Request]
+    started_ns: int  # On the monotonic clock, where the windows' times start.
+
+
+class Observer:
+    """Hears of a run as it goes. This one does nothing about it."""
+
+    def began(self, run: Run) -> None: ...
+
+    def level_began(self, run: Run, level: Level, reported: bool) -> None: ...
+
+    def ticked(self, latest: Window, errors: int, state: str) -> None: ...
+
+    def window_ended(self, run: Run, number: int, window: Window) -> None: ...
+
+    def level_ended(self, run: Run, rows: Rows) -> None:
+        """The level is the run's last."""
+
+    def warned(self, message: str) -> None: ...
+
+
+class Record:
+    def __init__(self, plans: Iterable[Plan], observer: Observer) -> None:
+        self._connections, self._observer = [plan.connection for plan in plans], observer
+        self._warnings: dict[str, str] = {}
+        self._run: Run | None = None
+        self._latest: Level | None = None  # The blank level that the observer heard of last.
+        self._streamed = False  # Whether its text may be shown as it goes.
+
+    @property
+    def run(self) -> Run | None:
+        return self._run and replace(self._run, warnings=tuple(self._warnings.values()))
+
+    def update(self, **changes: Any) -> Run:
+        assert self.run is not None
+        self._run = replace(self.run, **changes)
+        return self._run
+
+    def hide(self, text: str) -> str:
+        for connection in self._connections:
+            text = connection.hide(text)
+        return text
+
+    def begin(self, run: Run) -> None:
+        self._run = run
+        self._observer.began(self.update())
+
+    def announce(self, blank: Level, streamed: bool) -> None:
+        self._latest, self._streamed = blank, streamed
+        self._observer.level_began(self.update(), blank, streamed)
+
+    def add(self, level: Level, rows: Rows) -> None:
+        run = self.update()
+        if not self._streamed:
+            self._observer.level_began(run, level, True)
+        self._observer.level_ended(self.update(levels=(*run.levels, level)), rows)
+
+    def conclude(self, baseline: tuple[str, Run] | None, versus: bool) -> None:
+        if (run := self.run) is None or not run.levels:
+            return
+        comparison = compare_variants(run) if versus else None
+        if baseline is not None:
+            (name, base), gates = baseline, run.plan.gates
+            comparison = compare(base, run, gates.tolerance, gates.metrics, (name, "this run"))
+        self.update(conclusions=conclusions(run), findings=findings(run), checks=check_run(run), comparison=comparison)
+
+    # What a manager tells of its progress.
+
+    def tick(self, level: Level, latest: Window, errors: int, state: str) -> None:
+        if level is self._latest:
+            self._observer.ticked(latest, errors, state)
+
+    def window(self, number: int, window: Window) -> None:
+        if self._streamed:
+            self._observer.window_ended(self.update(), number, window)
+
+    def warn(self, topic: str, message: str) -> None:
+        """Once for each topic."""
+        if topic not in self._warnings:
+            self._warnings[topic] = self.hide(message)
+            self._observer.warned(self._warnings[topic])
