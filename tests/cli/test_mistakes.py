@@ -43,6 +43,7 @@ MISTAKES = [
     ("http", "-m versioned -x 3", ["no version 3", "-x from: 1, 2"]),
     ("grpc", "-m detector", ["--shape images:3,", "--shape mask:"]),
     ("grpc", "-m batcher --shape IN:[1,61]", ["without brackets", "--shape IN:1,61"]),
+    ("grpc", "-m batcher --shape IN:1, 61", ["spaces", "--shape IN:3,H,W"]),
     ("http", "-m quick -b 9", ["max_batch_size is 8", "-b 8 or less"]),
     ("grpc", "-m paced -b 2", ["-b 2", "-b 1"]),
     ("grpc", "-m tally -b 2", ["-b 2", "-b 1"]),
@@ -66,6 +67,20 @@ def test_a_reply_that_does_not_match_the_signature_ends_the_run(triton, loadgen,
     message = refused(loadgen, *arguments(triton, f"-m liar {flags}", transport))
     assert all(words in message for words in ("'liar'", "'OUT'", "[4]", "--skip-reply-check"))
     assert inferences(triton) - before < (2 if transport == "grpc" else 5000)
+
+
+def test_a_misspelt_command_gets_the_near_one(loadgen):
+    assert "`loadgen explain`" in refused(loadgen, "explian", "-m", "yolo")
+
+
+def test_the_export_is_not_also_another_output(loadgen):
+    assert "its own name" in refused(loadgen, "-m", "m", "--profile-export-file", "./a.csv")
+
+
+def test_the_profile_is_not_written_over(tmp_path):
+    (tmp_path / "p.toml").write_text('model = "m"')
+    outcome = run_here(tmp_path, "--profile", "p.toml", "-f", "p.toml")
+    assert (outcome.code, "would be lost" in outcome.err) == (99, True)
 
 
 def test_a_bad_value_ends_the_real_process_with_two_lines(loadgen):

@@ -38,6 +38,15 @@ def test_paths_are_relative_to_the_profile(plans, tmp_path):
     assert plans('m = "m"\ninput-data = "zero"')[None].data.generated == "zero"
 
 
+def test_a_switch_that_is_off_overrides_one_that_is_on(plans):
+    first, second = plans(CLEAN + "[[models]]\n[[models]]\nstreaming = false\nfixed-schedule = false").values()
+    assert (first.transport.streaming, second.transport.streaming, second.load.start) == (True, False, 4)
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_name(plans, tmp_path):
+    assert plans('m = "m"\ninput-data = "~d.json"')[None].data.files == (str(tmp_path / "folder/~d.json"),)
+
+
 def test_each_listed_model_has_its_own_flags_over_the_shared_ones(plans):
     first, second = plans(
         'b = 2\n[[models]]\nmodel = "a"\n[[models]]\nmodel = "a"\nb = 8\nrequest-rate-range = 5'
@@ -58,6 +67,7 @@ def test_each_listed_model_has_its_own_flags_over_the_shared_ones(plans):
         (CLEAN.encode("utf-16"), "not UTF-8"),
         ('model = "m"\nb = 0', "key 'b'"),
         ('model = "m"\nm = "n"', "twice"),
+        ('model = "m"\ninput-data = ""', "key 'input-data': the path is empty"),
         ('model = ["a", "b"]', "key 'model'"),
         ('models = ["a", "b"]', r"\[\[models\]\]"),
         ('[[models]]\nmodel = "a"\nduration = 5', "holds for all models"),
@@ -79,3 +89,4 @@ def test_the_saved_command_holds_no_secret():
     assert given.arguments() == [
         *("-m", "m", "-u", "http://(hidden)@h:1,http://(hidden)@c", "-H", "Authorization: (hidden)")
     ]
+    assert Given({"metrics_url": "me:s3cret@h:1"}).arguments() == ["--metrics-url", "(hidden)@h:1"]

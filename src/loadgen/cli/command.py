@@ -1,5 +1,6 @@
 """The measuring command's parser: grouped help, perf_analyzer's abbreviations, and profiles."""
 
+import difflib
 from typing import Any
 
 import click
@@ -40,6 +41,8 @@ class MeasureCommand(click.Command):
         self._subcommands = subcommands
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if args and args[0].isalpha() and (near := difflib.get_close_matches(args[0], self._subcommands, 1)):
+            raise LoadgenError(f"there is no command {args[0]!r}. Did you mean `loadgen {near[0]}`?")
         return super().parse_args(ctx, _spell_out(args))
 
     def format_help(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -3,14 +3,16 @@
 import shlex
 import signal
 import sys
+import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import click
 
 from loadgen.errors import LoadgenError
 
 _SWEEP = "-m yolo -i grpc --shared-memory system --concurrency-range 40:100:10 --max-duration 5"
+_LOG_EVERY_S = 5.0
 
 
 def make_demo(measure: Callable[[list[str]], int]) -> click.Command:
@@ -24,11 +26,15 @@ def make_demo(measure: Callable[[list[str]], int]) -> click.Command:
         from loadgen.demo import server
         from loadgen.demo.fetch import fetch
 
-        installation = fetch(_progress)
-        _progress("Starting Triton")
-        models, ports = (["yolo", "paced"], server.usual_ports()) if serve else (["yolo"], ())
-        with server.serve(installation, server.MODELS, models, ports=ports) as triton:
-            _progress("")
+        progress = _Progress()
+        with ExitStack() as stack:
+            try:
+                installation = fetch(progress)
+                progress("Starting Triton")
+                models, ports = (["yolo", "paced"], server.usual_ports()) if serve else (["yolo"], ())
+                triton = stack.enter_context(server.serve(installation, server.MODELS, models, ports=ports))
+            finally:
+                progress("")
             if serve:
                 return _wait(triton.http, triton.grpc, triton.process.wait)
             arguments = [*_SWEEP.split(), "-u", triton.grpc]
@@ -38,22 +44,31 @@ def make_demo(measure: Callable[[list[str]], int]) -> click.Command:
     return demo
 
 
-def _progress(line: str) -> None:
-    if sys.stderr.isatty():
-        click.echo(f"\r\x1b[K{line}", nl=False, err=True)
-    elif line:
-        click.echo(line, err=True)
+class _Progress:
+    """On a terminal each line replaces the last. A log gets each stage, and its count every few seconds."""
+
+    def __init__(self) -> None:
+        self._stage, self._logged_s = "", 0.0
+
+    def __call__(self, line: str) -> None:
+        stage, now_s = line.partition(":")[0], time.monotonic()
+        if sys.stderr is not None and sys.stderr.isatty():
+            click.echo(f"\r\x1b[K{line}", nl=False, err=True)
+        elif line and (stage != self._stage or now_s - self._logged_s >= _LOG_EVERY_S):
+            self._stage, self._logged_s = stage, now_s
+            click.echo(line, err=True)
 
 
 def _wait(http: str, grpc: str, wait: Callable[[], int]) -> int:
     url = "" if http.endswith(":8000") else f" -u {http}"
-    click.echo(
-        f"Triton serves yolo and paced: HTTP at {http}, gRPC at {grpc}. Ctrl-C stops it.\n"
-        "In another terminal, try:\n"
-        f"  loadgen -m yolo{url} --shared-memory system --concurrency-range 40:100:10\n"
-        f"  loadgen -m paced{url} --slo 'p99<30ms'"
-    )
+    taken = "Ports 8000 to 8002 are not all free, so every command needs -u.\n" if url else ""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
+        click.echo(
+            f"Triton serves yolo and paced: HTTP at {http}, gRPC at {grpc}. Ctrl-C stops it.\n"
+            f"{taken}In another terminal, try:\n"
+            f"  loadgen -m yolo{url} --shared-memory system --concurrency-range 40:100:10\n"
+            f"  loadgen -m paced{url} --slo 'p99<30ms'"
+        )
         raise LoadgenError(f"Triton stopped by itself, with status {wait()}.")
     return 0

@@ -38,7 +38,7 @@ class Given(dict[str, Any]):
         saved = read_profile(Path(typed["profile"])) if "profile" in typed else {}
         self._models: list[dict[str, Any]] = saved.pop("models", [])
         self._typed, self._saved = typed, saved
-        super().__init__(_overridden(saved, typed))
+        super().__init__(_switched_on(_overridden(saved, typed)))
         for flag in FLAGS:  # Such as an unset shell variable.
             if flag.path and (self.get(str(flag.name)) == "" or (flag.multiple and "" in self.get(str(flag.name), ()))):
                 raise LoadgenError(f"{flag.opts[0]} is given an empty path.")
@@ -66,12 +66,12 @@ class Given(dict[str, Any]):
     def arguments(self) -> list[str]:
         """What was typed, in a form that can be saved: without header values, or the credentials in addresses."""
         words = []
-        for flag in (flag for flag in FLAGS if flag.name in self._typed):
+        for flag in (flag for flag in FLAGS if flag.name in _switched_on(self._typed)):
             value = self._typed[str(flag.name)]
             for text in map(str, value if flag.multiple else [value]):
                 if flag.name == "header":
                     text = f"{text.partition(':')[0]}: {HIDDEN}"
-                elif flag.name in ("url", "versus", "ray_address"):
+                elif flag.name in ("url", "versus", "ray_address", "metrics_url"):
                     text = re.sub(r"[^/,]*@", f"{HIDDEN}@", text)
                 words += flag.opts[:1] if flag.is_flag or flag.count else [flag.opts[0], text]
         return words
@@ -95,13 +95,18 @@ def spell(name: str) -> str:
     return next(flag.opts[0] for flag in FLAGS if flag.name == name)
 
 
+def _switched_on(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not False}
+
+
 def _overridden(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    chosen = _switched_on(later).keys()
     replaced = {
         name
         for ways in (LOAD_MODES, RULES)
-        if any(way & later.keys() for way in ways)
+        if any(way & chosen for way in ways)
         for way in ways
-        if not way & later.keys()
+        if not way & chosen
         for name in way
     }
     return {name: value for name, value in earlier.items() if name not in replaced} | dict(later)

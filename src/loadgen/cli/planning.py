@@ -61,7 +61,7 @@ def make_plan(given: Given) -> Plan:
     for ways in (LOAD_MODES, RULES):
         chosen = [min(way & given.keys()) for way in ways if way & given.keys()]
         if ways is RULES and "request_count" in chosen:
-            given.idle("with --request-count", *RULES[-1])
+            given.idle("with --request-count", *sorted(RULES[-1]))
             chosen = [name for name in chosen if name in given]
         given.refuse_with(*chosen or [""])
     connection = serving.with_key(given, connecting.connection(given, given.get("url", "localhost")))
@@ -160,7 +160,7 @@ def _measurement(given: Given, load: Load, server: Endpoint) -> Measurement:
     if load.mode in ("schedule", "periodic"):
         mode = "fixed_schedule" if load.mode == "schedule" else "periodic_concurrency_range"
         given.refuse_with(mode, "request_count")
-        given.idle(f"with {spell(mode)}", *(name for way in RULES for name in way))
+        given.idle(f"with {spell(mode)}", *(name for way in RULES for name in sorted(way)))
         rule = "count"
     elif count := given.get("request_count"):
         if _has_several_levels(load):

@@ -1,6 +1,7 @@
 """Flags from a TOML file, or from any other mapping."""
 
 import difflib
+import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -48,7 +49,10 @@ def read_profile(path: Path) -> dict[str, Any]:
 
 
 def read_flags(table: Mapping[str, object], source: str, folder: Path) -> dict[str, Any]:
-    """Takes flags by the names that users type, and gives them by click's. Paths are relative to the folder."""
+    """Takes flags by the names that users type, and gives them by click's. Paths are relative to the folder.
+
+    A switch that is off is False, so that it can override one that is on.
+    """
     values: dict[str, Any] = {}
     for key, value in table.items():
         flag = _flag(key, source)
@@ -72,7 +76,7 @@ def _flag(key: str, source: str) -> Flag:
 
 def _convert(flag: Flag, value: object, folder: Path) -> object:
     if flag.is_flag or (flag.count and isinstance(value, bool)):
-        return click.BOOL.convert(str(value), flag, None) or None
+        return click.BOOL.convert(str(value), flag, None)
     values = value if isinstance(value, list) and flag.multiple else [value]
     if any(isinstance(each, bool) or not isinstance(each, str | int | float) for each in values):
         raise click.BadParameter(f'give text in quotes or a number, as in "{flag.metavar}".')
@@ -80,7 +84,10 @@ def _convert(flag: Flag, value: object, folder: Path) -> object:
     if any("\0" in text for text in texts):
         raise click.BadParameter("it holds a NUL character.")
     if flag.path:
+        if "" in texts:
+            raise click.BadParameter("the path is empty.")
         generated = ("random", "zero") if flag.name == "input_data" else ()
-        texts = [text if text.lower() in generated else str(folder / Path(text).expanduser()) for text in texts]
+        expand = os.path.expanduser  # pathlib's raises for a name such as ~data.json.
+        texts = [text if text.lower() in generated else str(folder / expand(text)) for text in texts]
     converted = tuple(flag.type.convert(text, flag, None) for text in texts)
     return (converted or None) if flag.multiple else converted[0]

@@ -1,10 +1,12 @@
 """From flags to a runner that writes the files that they name."""
 
+import os
 from contextlib import ExitStack, closing
 from pathlib import Path
 
 from loadgen.cli.given import Given
 from loadgen.cli.planning import make_plans
+from loadgen.errors import LoadgenError
 from loadgen.reporters.files import Outputs
 from loadgen.reporters.profile_export import ProfileExport
 from loadgen.reporters.result_file import load_run
@@ -16,8 +18,15 @@ def checked_outputs(given: Given) -> Outputs:
     if "csv" not in given:
         given.idle("without -f", "verbose_csv")
     csv_path = Path(given["csv"]) if "csv" in given else None
-    outputs = Outputs(csv_path, "verbose_csv" in given, [Path(path) for path in given.get("output", ())])
-    read = [*given.get("input_data", ()), given.get("baseline"), given.get("request_intervals")]
+    paths = [Path(path) for path in given.get("output", ())]
+    export = given.get("profile_export_file")
+    if export and any(os.path.realpath(path) == os.path.realpath(export) for path in (csv_path, *paths) if path):
+        raise LoadgenError(f"--profile-export-file {export} is also named by -f or -o. Give each output its own name.")
+    outputs = Outputs(csv_path, "verbose_csv" in given, paths)
+    read = [
+        *given.get("input_data", ()),
+        *map(given.get, ("data_directory", "baseline", "request_intervals", "profile")),
+    ]
     outputs.check(keep=[Path(path) for path in read if path])
     return outputs
 

@@ -29,12 +29,8 @@ def show(text: str) -> None:
         _stdout().write(text)
         _stdout().flush()
     except OSError as error:
-        raise lost_output(error) from None
-
-
-def lost_output(error: OSError) -> LoadgenError:
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python would fail again as it exits.
-    return LoadgenError(f"cannot write to standard output: {error.strerror}.")
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python would fail again as it exits.
+        raise LoadgenError(f"cannot write to standard output: {error.strerror}.") from None
 
 
 def wants_table(chosen: str | None) -> bool:

@@ -30,12 +30,12 @@ def parse_shapes(texts: Iterable[str]) -> dict[str, tuple[int, ...]]:
     for text in texts:
         name, _, sizes = text.rpartition(":")
         if not name or not re.fullmatch(r" *[0-9]{1,12}( *, *[0-9]{1,12})* *", sizes):
-            example = (
-                f"{name or 'INPUT'}:{','.join(re.findall('[0-9]+', sizes) if '-' not in sizes else ()) or '3,H,W'}"
-            )
+            # A comma at the end is where the shell cut an unquoted "1, 61".
+            numbers = [] if "-" in sizes or sizes.endswith(",") else re.findall("[0-9]+", sizes)
+            example = f"{name or 'INPUT'}:{','.join(numbers) or '3,H,W'}"
             raise LoadgenError(
                 f"--shape {text!r} is not in the form NAME:D1,D2.\n"
-                f"Give the input's name and its sizes, without brackets or the batch dimension: --shape {example}"
+                f"Give a name and sizes, without brackets, spaces or the batch dimension: --shape {example}"
             )
         shapes[name] = tuple(map(int, sizes.split(",")))
     return shapes
