@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from loadgen.analysis.findings import findings
 from loadgen.analysis.ladder import burst_conclusions, with_steps
 from loadgen.errors import BAD_REPLY, MISMATCH, LoadgenError
 from loadgen.plan import Plan
@@ -13,7 +14,6 @@ from loadgen.runner import Observer, Runner
 
 _REST_S = 0.2  # Between bursts.
 _ANY_WIRE = ("grpc", "http-binary", "grpc-stream")
-_UNSUITED = ("transport-bound", "few-samples")  # The routes say the first better, and are short by design.
 
 
 @dataclass(frozen=True)
@@ -60,17 +60,15 @@ class Explainer:
     def run(self) -> Run | None:
         if not self._runs:
             return None
-        findings = {each.code: each for run in reversed(self._runs) for each in run.findings}
         pending = [Route(way.name, "", "the run ended before its turn") for way in _WAYS[len(self._routes) :]]
         whole = replace(
             self._runs[0],
             levels=tuple(level for run in self._runs for level in run.levels),
             routes=(*self._routes, *pending),
-            findings=tuple(finding for code, finding in findings.items() if code not in _UNSUITED),
             warnings=tuple(dict.fromkeys(warning for run in self._runs for warning in run.warnings)),
             error=self._runs[-1].error,
         )
-        return with_steps(whole)
+        return with_steps(replace(whole, findings=findings(whole)))  # Each route's own would blame it for being slow.
 
     async def measure(self) -> None:
         """Raises LoadgenError when no route can be measured."""
@@ -101,7 +99,7 @@ class Explainer:
             if run is not None and any(map(_answered, run.levels)):
                 self._runs.append(run)
                 self._measured[way.name] = plan
-                self._routes.append(replace(route, against=base, step=base and way.step))
+                self._routes.append(replace(route, timer=self._timer(run), against=base, step=base and way.step))
             else:
                 self._routes.append(replace(route, skipped=self._reason(way, run, fault)))
 

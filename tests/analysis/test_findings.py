@@ -106,6 +106,14 @@ def test_the_transports_lever_fits_the_flags_in_use(transport, client, lever):
     assert lever in finding.message
 
 
+@pytest.mark.parametrize(("form", "expected"), [("json", ["transport-bound"]), ("binary", [])])
+def test_writing_json_is_transport_though_triton_counts_it_as_compute(form, expected):
+    """Triton's figures for a Python model that sleeps 55 ms and returns 4.9 MB as JSON."""
+    figures = replace(server(compute_us=1_146_000), compute_infer_us=62_000, compute_output_us=1_084_000)
+    slow = level(0.5, 1_930_000, server=figures, client=ClientFigures(network_us=565_000))
+    assert codes(run(slow, transport=Transport(output_format=form))) == expected
+
+
 @pytest.mark.parametrize(
     ("client", "expected"),
     [

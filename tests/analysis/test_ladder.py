@@ -35,6 +35,17 @@ def test_the_wire_is_held_against_shared_memory_with_its_copies():
     assert "200 ms by shm-copy" in floor and "28% of that: the rest" in floor
 
 
+def test_shared_memory_gets_no_credit_for_the_protocol_that_it_goes_over():
+    cost, _ = ladder(http_binary=900, grpc=500, shm_copy=490).conclusions
+    assert "is HTTP: http-binary takes 900 us where grpc takes 500 us" in cost
+
+
+@pytest.mark.parametrize(("most", "advised"), [(0, False), (1, False), (8, True)])
+def test_larger_batches_are_advised_only_where_the_model_takes_them(most, advised):
+    explained = with_steps(replace(ladder(grpc=400_000), model=Model("m", max_batch_size=most)))
+    assert ("larger batches" in explained.conclusions[-1]) == advised
+
+
 @pytest.mark.parametrize(
     ("grpc", "words"),
     [(around(62_000), "No way of sending"), (around(80_000, 0.3), "too wide"), (Estimate(600_000), "too wide")],

@@ -72,6 +72,13 @@ def test_ctrl_c_keeps_the_routes_so_far_and_skipped_ones_have_their_reasons(trit
     assert routes["c-api"]["skipped"] and not triton.regions()
 
 
+def test_routes_are_not_blamed_for_the_queue_that_they_were_asked_to_hold(triton, loadgen):
+    loadgen("explain", "-m", "paced", "-u", triton.http, "--concurrency-range", 8, "--duration", 0.3, "-o", "run.json")
+    run, _, levels = saved(loadgen)
+    assert levels["http-binary"]["server"]["queue_us"] > 10_000  # Up to seven wait for one that takes 10 ms.
+    assert not {"queue-bound", "client-bound"} & {finding["code"] for finding in run["findings"]}
+
+
 def test_with_no_route_at_all_the_error_is_said_once(triton, loadgen):
     outcome = loadgen("explain", "-m", "quik", "-u", triton.http)
     assert (outcome.code, outcome.out) == (99, "")

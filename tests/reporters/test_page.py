@@ -32,6 +32,7 @@ def test_a_percentile_curve_follows_the_samples():
     charts._percentiles(figure, run(one), [one])
     nines, ms = figure.axes[0].lines[0].get_data()
     assert ms == pytest.approx(np.percentile(samples_ns, 100 * (1 - 10**-nines), method="nearest") / 1e6, rel=0.002)
+    assert ms[-1] == pytest.approx(samples_ns.max() / 1e6, rel=0.002)
 
 
 def test_the_parts_of_a_latency_add_up_to_it():

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from loadgen.plan import Service, Transport
@@ -109,6 +111,12 @@ def test_a_burst_shows_its_batches_each_latency_and_the_batcher():
     assert "max_batch_size 8, max_queue_delay_microseconds 0, no preferred_batch_size, 1 instance" in text
 
 
+@pytest.mark.parametrize(("preferred", "shown"), [((8,), False), ((4,), True), ((4, 8), True)])
+def test_the_preferred_size_that_triton_fills_in_is_not_shown_as_a_setting(preferred, shown):
+    measured = replace(burst(), model=replace(burst().model, preferred_batch_sizes=preferred))
+    assert ("preferred_batch_size [" in table.as_text(measured)) == shown
+
+
 def test_each_of_several_models_has_its_own_load_batch_size_and_timer():
     lines = rows(table.render(together()))
     assert [line.split()[:4] for line in lines[5:7]] == [["paced", "conc.", "1", "1"], ["yolo", "50/s", "4", "84.4"]]
@@ -120,6 +128,7 @@ def test_a_language_model_shows_its_tokens_and_says_when_they_are_chunks():
     assert lines[0] == "smol OpenAI API at localhost:8000 · HTTP, v1/chat/completions, streamed"
     assert {"1 1,689 50.0 128 20.0", "1 to first token 140 ms 130 ms 250 ms"} <= set(lines)
     assert CHUNKS not in lines
+    assert "to its last chunk with content." in table.as_text(chat())
     assert CHUNKS in rows(table.render(chat("chunks")))
 
 

@@ -70,7 +70,7 @@ def _client_bound(run: Run, level: Level) -> Found:
         lever = f"Raise --workers above {client.workers}, if there are cores to spare."
     if run.plan.transport.client == "tritonclient":
         lever = "Leave out --client tritonclient to measure the server, or add --workers."
-    timers = f", and timers ran {_time(client.loop_lag_us or 0)} late" if late else ""
+    timers = f", and timers ran {brief(client.loop_lag_us or 0)} late" if late else ""
     return 5, (
         f"loadgen was the limit at {level.label}: its busiest worker, of {client.workers}, used "
         f"{client.busiest_worker or 0:.0%} of a core{timers}. The server may be faster than this shows. {lever}"
@@ -124,9 +124,9 @@ def _queue_delay(run: Run, level: Level) -> Found:
         return None  # A backlog fills the batches.
     lever = f"or set preferred_batch_size to {at_hand:.0f}" if level.concurrency and at_hand > rows else "or add load"
     return wait_us / _mean_us(level), (
-        f"The batcher waits for batches that cannot fill at {level.label}: it holds requests up to {_time(delay_us)} "
-        f"for {wanted} rows, but gets {number(round(at_hand, 1))}. They queue for {_time(server.queue_us)} of their "
-        f"{_time(_mean_us(level))}. Lower max_queue_delay_microseconds in config.pbtxt, {lever}."
+        f"The batcher waits for batches that cannot fill at {level.label}: it holds requests up to {brief(delay_us)} "
+        f"for {wanted} rows, but gets {number(round(at_hand, 1))}. They queue for {brief(server.queue_us)} of their "
+        f"{brief(_mean_us(level))}. Lower max_queue_delay_microseconds in config.pbtxt, {lever}."
     )
 
 
@@ -145,7 +145,7 @@ def _small_batches(run: Run, level: Level) -> Found:
         why = "the batcher never waits"
         lever = "Set max_queue_delay_microseconds in config.pbtxt, or raise the concurrency."
     else:
-        why = f"the batcher waits only {_time(model.max_queue_delay_us)}"
+        why = f"the batcher waits only {brief(model.max_queue_delay_us)}"
         lever = "Raise max_queue_delay_microseconds in config.pbtxt, or the concurrency."
     return share + 0.001, (  # Just ahead of the queue that it causes.
         f"Batches stay small at {level.label}: {mean:.1f} on average, of a possible {most}, with {in_flight:.0f} "
@@ -165,8 +165,8 @@ def _queue_bound(run: Run, level: Level) -> Found:
     where = f", most of all for '{slowest.model}'" if slowest else ""
     share = min(1.0, queue_us / mean_us)
     return share, (
-        f"Requests mostly wait in the server's queue at {level.label}{where}: {_time(queue_us)} of "
-        f"{_time(mean_us)} ({share:.0%}). More load adds only latency. Raise instance_group's count in config.pbtxt "
+        f"Requests mostly wait in the server's queue at {level.label}{where}: {brief(queue_us)} of "
+        f"{brief(mean_us)} ({share:.0%}). More load adds only latency. Raise instance_group's count in config.pbtxt "
         "if the hardware has room, or lower the load."
     )
 
@@ -175,8 +175,9 @@ def _transport_bound(run: Run, level: Level) -> Found:
     server, client, how = level.server, level.client, run.plan.transport
     if not server or server.request_us is None or client.network_us is None or level.status == "overloaded":
         return None
-    lag_us = level.pacing.lag_us["mean"].value if level.pacing else 0
-    outside_us, size = _mean_us(level) - lag_us - server.request_us, wire_bytes(level)
+    outside_us, size = _since_sent_us(level) - server.request_us, wire_bytes(level)
+    if how.shared_memory == "none" and how.output_format == "json":
+        outside_us += min(server.compute_output_us or 0, server.request_us)  # Triton counts writing JSON as compute.
     if outside_us < max(_LEAST_US, 0.5 * _mean_us(level)) or run.plan.service.kind != "triton":
         return None
     if (client.register_us or 0) > outside_us / 4:
@@ -188,13 +189,12 @@ def _transport_bound(run: Run, level: Level) -> Found:
     elif how.shared_memory == "none" and (size is None or size >= _LARGE_BYTES):
         lever = "On the server's machine, use --shared-memory system. Elsewhere, send smaller tensors."
     else:
-        lever = (
-            "The messages are small, so check the network, any proxy and the server's CPU, or send more rows with -b."
-        )
+        rows = ", or send more rows with -b" if (run.model.max_batch_size or 0) > run.plan.data.batch_size else ""
+        lever = f"The messages are small, so check the network, any proxy and the server's CPU{rows}."
     moved = "" if size is None else f", moving {number(round(size / 1000, 1))} kB a request"
     return outside_us / _mean_us(level), (
-        f"Most of the time goes to reaching the model and back at {level.label}: {_time(outside_us)} of "
-        f"{_time(_mean_us(level))} ({outside_us / _mean_us(level):.0%}){moved}. {lever} "
+        f"Most of the time goes to reaching the model and back at {level.label}: {brief(outside_us)} of "
+        f"{brief(_mean_us(level))} ({outside_us / _mean_us(level):.0%}){moved}. {lever} "
         "`loadgen explain` prices each route."
     )
 
@@ -205,8 +205,7 @@ def _cold_start(run: Run, level: Level) -> Found:
     if run.model.statistics and run.model.first_request_queue_us is None:
         return None  # The counters also covered another client's requests, so ours may only have queued.
     first_us = run.model.first_request_us - (run.model.first_request_queue_us or 0)
-    lag_us = level.pacing.lag_us["mean"].value if level.pacing else 0
-    later_us = _mean_us(level) - lag_us - ((level.server.queue_us or 0) if level.server else 0)
+    later_us = _since_sent_us(level) - ((level.server.queue_us or 0) if level.server else 0)
     if later_us <= 0 or first_us < max(later_us + _COLD_US, 2 * later_us):
         return None
     if run.routes and level is not run.levels[0]:
@@ -214,7 +213,7 @@ def _cold_start(run: Run, level: Level) -> Found:
     queue = "" if run.model.first_request_queue_us is None else ", not counting time in the queue"
     lever = "Add model_warmup to its config.pbtxt" if run.model.statistics else "Send it a request as it starts"
     return 0.05 * (1 - later_us / first_us), (
-        f"The first request to '{run.model.name}' took {_time(first_us)}, and later ones {_time(later_us)}{queue}. "
+        f"The first request to '{run.model.name}' took {brief(first_us)}, and later ones {brief(later_us)}{queue}. "
         f"It is not in these figures. {lever}, so that no user waits for it."
     )
 
@@ -243,5 +242,10 @@ def _mean_us(level: Level) -> float:
     return level.latency_us["mean"].value
 
 
-def _time(us: float) -> str:
+def _since_sent_us(level: Level) -> float:
+    return _mean_us(level) - (level.pacing.lag_us["mean"].value if level.pacing else 0)
+
+
+def brief(us: float) -> str:
+    """A time, to three digits."""
     return figures.show("latency", float(f"{us:.3g}"))

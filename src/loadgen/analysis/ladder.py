@@ -1,9 +1,10 @@
 """What the routes of `loadgen explain` show, and what the bursts of `loadgen burst` show, in words."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 
-from loadgen.analysis.figures import show
+from loadgen.analysis.findings import brief
 from loadgen.measure.counters import busy_us
 from loadgen.result import Estimate, Level, Route, Run, ServerFigures
 
@@ -32,10 +33,6 @@ def _slower(one: Estimate, other: Estimate) -> bool:
     return apart and one.value > (1 + _MATTERS) * other.value
 
 
-def _time(us: float) -> str:
-    return show("latency", float(f"{us:.3g}"))
-
-
 def with_steps(run: Run) -> Run:
     """Gives each route what its step adds, and the run its conclusions."""
     means = _means(run)
@@ -62,14 +59,16 @@ def _costliest(run: Run, means: dict[str, Estimate]) -> str | None:
         for other in others
         if name in means and other in means and (len(others) == 1 or other == against.get(name))
     ]
+    if "grpc" in means:  # Shared memory then goes over gRPC, so against HTTP it would get gRPC's gain too.
+        pairs = [pair for pair in pairs if pair[:2] != ("http-binary", "shm-copy")]
     if not pairs:
         return None
     if costly := [pair for pair in pairs if _slower(means[pair[0]], means[pair[1]])]:
         name, other, cause, lever = max(costly, key=lambda pair: means[pair[0]].value - means[pair[1]].value)
         slow, quick = means[name].value, means[other].value
         return (
-            f"The largest cost that a client can avoid is {cause}: {name} takes {_time(slow)} "
-            f"where {other} takes {_time(quick)}. {lever}."
+            f"The largest cost that a client can avoid is {cause}: {name} takes {brief(slow)} "
+            f"where {other} takes {brief(quick)}. {lever}."
         )
     compared = [means[name] for pair in pairs for name in pair[:2]]
     if any(each.low is None or each.high is None or each.high - each.low > _WIDE * each.value for each in compared):
@@ -83,14 +82,15 @@ def _fastest(run: Run, means: dict[str, Estimate]) -> str | None:
         return None
     best, mean_us = names[0], means[names[0]].value
     ties = [name for name in names[1:] if not _slower(means[name], means[best])]
-    words = f"An application can reach {_time(mean_us)} by {best}"
+    words = f"An application can reach {brief(mean_us)} by {best}"
     words += f" ({', '.join(ties)}: not clearly slower)" if ties else ""
     server = next(level.server for level in run.levels if level.variant == best)
     # A decoupled model's counters cover only part of a request.
     if server is None or server.request_us is None or server.doubt or run.model.decoupled:
         return f"{words}."
     share = min(1.0, min(busy_us(server), server.request_us) / mean_us)
-    limit = "the model is the limit" if share >= 0.75 else "the rest is the way there and back, so send larger batches"
+    lever = ", so send larger batches" if (run.model.max_batch_size or 0) > run.plan.data.batch_size else ""
+    limit = "the model is the limit" if share >= 0.75 else f"the rest is the way there and back{lever}"
     return f"{words}. The server's queue and compute are {share:.0%} of that: {limit}."
 
 
@@ -113,7 +113,7 @@ def burst_conclusions(run: Run) -> tuple[str, ...]:
     patterns = Counter(map(_batches, servers)).most_common()
     usual, times = patterns[0]
     formed = (
-        f"{_requests(levels[0])} ran as {'a batch' if len(usual) == 1 else 'batches'} of {_listed(usual)} "
+        f"{_requests(levels[0])} ran as {'a batch' if len(usual) == 1 else 'batches'} of {listed(usual)} "
         f"in {times} of {len(servers)} burst{'s' * (len(servers) > 1)}."
     )
     queue_us = min(server.queue_us or 0 for server in servers if _batches(server) == usual)
@@ -128,8 +128,8 @@ def _batches(server: ServerFigures) -> tuple[int, ...]:
     return tuple(sorted(Counter(server.batch_sizes).elements()))
 
 
-def _listed(batches: tuple[int, ...]) -> str:
-    counts = Counter(batches).items()
+def listed(batches: Iterable[int]) -> str:
+    counts = sorted(Counter(batches).items())
     return ", ".join(
         ", ".join([str(rows)] * times) if times <= 5 else f"{rows} ({times} times)" for rows, times in counts
     )
@@ -147,14 +147,14 @@ def _why(run: Run, batches: tuple[int, ...], queue_us: float) -> str:
     delay = f"max_queue_delay_microseconds is {delay_us}"
     if len(batches) == 1:
         if 0 < delay_us < 2 * queue_us and batches[0] + rows <= most and batches[0] not in model.preferred_batch_sizes:
-            return f"{delay}, so the batcher gathered them all, then waited out the {_time(delay_us)} for more."
+            return f"{delay}, so the batcher gathered them all, then waited out the {brief(delay_us)} for more."
         return f"They all arrived before the batch left, and max_batch_size is {most}, so none was left behind."
     if len(batches) <= -(-requests // (most // rows)) and max(batches, default=0) + rows > most:
         return f"max_batch_size is {most}, so {requests * rows} rows need {len(batches)} batches. Raise it for fewer."
     # Where the config has no preferred size, Triton reports max_batch_size as one.
     if delay_us and (preferred := set(batches) & set(model.preferred_batch_sizes) - {most}):
         return (
-            f"preferred_batch_size has {_listed(tuple(sorted(preferred)))}, and a batch of such a size leaves at once. "
+            f"preferred_batch_size has {listed(preferred)}, and a batch of such a size leaves at once. "
             f"The rest wait for more, and {delay}. Remove the preferred sizes for larger batches."
         )
     takers = f"each of the {model.instances} idle instances" if (model.instances or 1) > 1 else "an idle instance"

@@ -7,21 +7,23 @@ from concurrent.futures import Future
 from contextlib import suppress
 from time import monotonic
 
-from loadgen.client.route import Route
-from loadgen.client.slots import CLOSED, GIVEN_UP, LATE_S, Outcome, Slot
+from loadgen.client.settings import Settings
+from loadgen.client.slots import CLOSED, GIVEN_UP, LATE_S, Outcome, Slot, grpc_outcome, http_outcome
 from loadgen.client.waiting import resume
 from loadgen.errors import Failure
+from loadgen.plan import Endpoint
+from loadgen.targets.heads import grpc_head
 from loadgen.wire.channel import Call, Channel
 from loadgen.wire.http1 import Head, Http1
-from loadgen.wire.link import DialError, Link, Wire
+from loadgen.wire.link import Address, DialError, Link, Wire
 
 _SLOW_TO_COPY_BYTES = 256 << 10  # Such a request leaves at once, so that the server works while the next is copied.
 
 
 class _GrpcLine(Call):
-    def __init__(self, channel: Channel, route: Route, done: Callable[[Outcome], None]) -> None:
+    def __init__(self, channel: Channel, done: Callable[[Outcome], None]) -> None:
         super().__init__(channel)
-        self.keep, self._route, self._done = True, route, done
+        self.keep, self._done = True, done
         self._reply: bytes | None = None
 
     def request(self, parts: Sequence[bytes], size: int) -> None:
@@ -33,12 +35,12 @@ class _GrpcLine(Call):
 
     def on_status(self, failure: Failure | None, at_ns: int) -> None:
         reply, self._reply, self.link = self._reply, None, None
-        self._done(self._route.grpc_outcome(failure, reply))
+        self._done(grpc_outcome(failure, reply))
 
 
 class _HttpLine:
-    def __init__(self, wire: Wire, route: Route, done: Callable[[Outcome], None]) -> None:
-        self._wire, self._route, self._done = wire, route, done
+    def __init__(self, wire: Wire, endpoint: Endpoint, done: Callable[[Outcome], None]) -> None:
+        self._wire, self._endpoint, self._done = wire, endpoint, done
         self._link: Link[Http1] | None = None
         self._dialing: asyncio.Task[None] | None = None
 
@@ -66,7 +68,7 @@ class _HttpLine:
             self._link.close()
 
     def on_reply(self, head: Head, body: bytes, first_ns: int, at_ns: int) -> None:
-        self._done(self._route.http_outcome(head, body))
+        self._done(http_outcome(self._endpoint, head, body))
 
     def on_failure(self, failure: Failure, at_ns: int) -> None:
         self._done(failure)
@@ -78,10 +80,10 @@ class _Exchange:
     def __init__(self, home: "_Home", slot: Slot) -> None:
         self._home, self._slot = home, slot
         self._line: _GrpcLine | _HttpLine
-        if home.route.grpc:
-            self._line = _GrpcLine(home.channel, home.route, self._done)
+        if home.settings.grpc:
+            self._line = _GrpcLine(home.channel, self._done)
         else:
-            self._line = _HttpLine(home.wire, home.route, self._done)
+            self._line = _HttpLine(home.wire, home.settings.endpoint, self._done)
         self._outcome: Outcome | None = None
         self._deadline = 0.0
         self._woken: asyncio.Future[None] | None = None  # Set while a request is open.
@@ -141,10 +143,10 @@ class _Exchange:
 
 
 class _Home:
-    def __init__(self, route: Route) -> None:
-        self.route, self.loop = route, asyncio.get_running_loop()
-        self.wire = Wire(route.address, route.settings.connection.timeout_s)
-        self.channel = Channel(self.wire, route.grpc_headers())
+    def __init__(self, settings: Settings, address: Address) -> None:
+        self.settings, self.loop = settings, asyncio.get_running_loop()
+        self.wire = Wire(address, settings.connection.timeout_s)
+        self.channel = Channel(self.wire, grpc_head(settings.connection, settings.endpoint))
         self.exchanges: dict[Slot, _Exchange] = {}
         self.in_flight = 0
         self.closed = self._flushing = False
@@ -204,8 +206,8 @@ class _Home:
 
 
 class Loops:
-    def __init__(self, route: Route) -> None:
-        self._route = route
+    def __init__(self, settings: Settings, address: Address) -> None:
+        self._settings, self._address = settings, address
         self._homes: dict[asyncio.AbstractEventLoop, _Home] = {}
 
     async def exchange(self, slot: Slot, parts: Sequence[bytes], deadline: float) -> Outcome:
@@ -213,7 +215,7 @@ class Loops:
         home = self._homes.get(asyncio.get_running_loop())
         if home is None or home.closed:
             self.close(only_ended=True)
-            home = self._homes[asyncio.get_running_loop()] = _Home(self._route)
+            home = self._homes[asyncio.get_running_loop()] = _Home(self._settings, self._address)
             await anext(home.watch)
         exchange = home.exchanges.get(slot) or home.exchanges.setdefault(slot, _Exchange(home, slot))
         return await exchange.run(parts, deadline)

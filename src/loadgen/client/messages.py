@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from math import isfinite
 from typing import Any
-from urllib.parse import quote
 
 import numpy as np
 from tritonclient.grpc.service_pb2 import ModelInferRequest
@@ -15,6 +14,7 @@ from loadgen.errors import LoadgenError
 from loadgen.inputs.workload import Place, Tensor
 from loadgen.plan import Parameter
 from loadgen.targets.grpc_messages import RAW_INPUT, set_parameters, varint
+from loadgen.targets.heads import http_head, infer_path
 from loadgen.targets.http_messages import dumps, json_values
 from loadgen.targets.sending import place_parameters
 from loadgen.wire.grpc import PREFIX
@@ -54,11 +54,9 @@ class HttpMessages:
     def __init__(self, settings: Settings, binary: bool) -> None:
         """`binary` is whether the server takes binary tensors."""
         self._binary, endpoint = binary, settings.endpoint
-        version = f"/versions/{quote(settings.version, safe='')}" if settings.version else ""
-        path = f"{endpoint.prefix}/v2/models/{quote(settings.model, safe='')}{version}/infer"
-        headers = {"host": endpoint.authority, "content-type": f"application/{'octet-stream' if binary else 'json'}"}
-        lines = "".join(f"{name}: {value}\r\n" for name, value in (headers | settings.connection.headers).items())
-        self._head = f"POST {path} HTTP/1.1\r\n{lines}".encode()
+        self._head = http_head(
+            settings.connection, endpoint, infer_path(endpoint, settings.model, settings.version), binary
+        )
         self._start = lru_cache(_CACHED)(self._describe)
 
     def _describe(self, form: Form, region: str, *data: bytes) -> bytes:

@@ -18,7 +18,6 @@ from loadgen.client.forms import Forms
 from loadgen.client.loops import Loops
 from loadgen.client.messages import GrpcMessages, HttpMessages
 from loadgen.client.replies import Replies
-from loadgen.client.route import Route
 from loadgen.client.settings import Settings
 from loadgen.client.slices import Registry
 from loadgen.client.slots import CLOSED, Pool, Slot
@@ -59,9 +58,8 @@ class Session:
         self.settings = settings
         self.model: Model | None = None
         self.pool = Pool(settings.max_in_flight)
-        route = Route(settings, address(settings.connection, settings.endpoint))
-        self._grpc = route.grpc
-        self.loops, self.sockets = Loops(route), Sockets(route)
+        where = address(settings.connection, settings.endpoint)
+        self.loops, self.sockets = Loops(settings, where), Sockets(settings, where)
         self._control: Control | None = None
         self._registry: Registry | None = None
         self._opening: Future[Model] | None = None
@@ -146,12 +144,12 @@ class Session:
         if self._registry is not None:
             await self._registry.open()
         messages: GrpcMessages | HttpMessages
-        if self._grpc:
+        if settings.grpc:
             messages = GrpcMessages(settings)
         else:
             messages = HttpMessages(settings, "binary_tensor_data" in (server.get("extensions") or ()))
         device = self._registry.device if self._registry else None
-        self.model = Model(Forms(signature, settings, device), messages, Replies(self._grpc, device))
+        self.model = Model(Forms(signature, settings, device), messages, Replies(settings.grpc, device))
         return self.model
 
     async def _resize(self, slot: Slot, size: int) -> None:

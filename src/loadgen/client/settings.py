@@ -57,6 +57,10 @@ class Settings:
     def endpoint(self) -> Endpoint:
         return self.connection.endpoints[0]
 
+    @property
+    def grpc(self) -> bool:
+        return self.connection.protocol == "grpc"
+
     def error(self, message: object) -> LoadgenError:
         """For words that come from the server, or from code that the command line shares."""
         return LoadgenError(_in_keywords(self.connection.hide(str(message))))

@@ -18,9 +18,10 @@ from loadgen.errors import CONNECTION, LoadgenError
 from loadgen.inputs.tensors import DTYPES
 from loadgen.memory import names, regions
 from loadgen.targets.control import Control, ControlError
+from loadgen.targets.registering import unregister
 from loadgen.targets.shared_memory import SharedMemory
 
-_UNREGISTER_S, _PAUSE_S = 2.0, 0.02
+_UNREGISTER_S = 2.0
 _log = logging.getLogger("loadgen")
 
 
@@ -161,14 +162,9 @@ class Registry:
         self._registered.discard(old)
         with suppress(TimeoutError):
             async with asyncio.timeout(_UNREGISTER_S):
-                while True:
-                    try:
-                        await self._control.unregister(self._kind, old.name)
-                        return
-                    except ControlError as error:
-                        if error.failure.cause == CONNECTION:
-                            return
-                    await asyncio.sleep(_PAUSE_S)  # Triton holds a region for a moment after its reply.
+                failure = await unregister(self._control, self._kind, old.name, _UNREGISTER_S)
+                if failure is None or failure.cause == CONNECTION:
+                    return
         _log.warning("region '%s' may stay registered until this process ends and another cleans up", old.name)
 
     async def close(self) -> None:

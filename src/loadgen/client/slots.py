@@ -12,6 +12,10 @@ from typing import Any
 from loadgen.client.slices import Slice
 from loadgen.client.waiting import result_of
 from loadgen.errors import BAD_REPLY, CONNECTION, TIMEOUT, Failure
+from loadgen.plan import Endpoint
+from loadgen.targets.heads import http_url
+from loadgen.targets.http_messages import refusal
+from loadgen.wire.http1 import Head
 
 Reply = tuple[bytes, bytes | None]  # The body, and over HTTP the header that gives the size of its JSON.
 Outcome = Reply | Failure
@@ -23,6 +27,19 @@ LATE_S = 60.0  # How long a reply that nobody waits for may keep its slot.
 # After these the server may still be at work: the request was lost, or a proxy answered in its place.
 _UNSURE = {CONNECTION, BAD_REPLY, TIMEOUT, "grpc_unavailable", "grpc_deadline_exceeded", "grpc_cancelled"}
 _UNSURE |= {f"http_{status}" for status in (408, 502, 503, 504)}
+
+
+def grpc_outcome(failure: Failure | None, message: bytes | None) -> Outcome:
+    if failure is not None or message is None:
+        return failure or Failure(BAD_REPLY, "the call ended with no reply")
+    return message, None
+
+
+def http_outcome(endpoint: Endpoint, head: Head, body: bytes) -> Outcome:
+    if head.status == 200:
+        return body, head.headers.get(b"inference-header-content-length")
+    words = refusal(head.status, body.decode(errors="replace"), http_url(endpoint, endpoint.prefix))
+    return Failure(f"http_{head.status}", words)
 
 
 class Slot:

@@ -9,14 +9,15 @@ from concurrent.futures import Future
 from contextlib import suppress
 from time import monotonic
 
-from loadgen.client.route import Route
-from loadgen.client.slots import CLOSED, GIVEN_UP, LATE_S, Outcome, Slot
+from loadgen.client.settings import Settings
+from loadgen.client.slots import CLOSED, GIVEN_UP, LATE_S, Outcome, Slot, grpc_outcome, http_outcome
 from loadgen.errors import BAD_REPLY, CONNECTION, Failure
+from loadgen.targets.heads import grpc_head
 from loadgen.wire.framing import ProtocolError
 from loadgen.wire.grpc import GrpcStream
 from loadgen.wire.http1 import Head, Http1
 from loadgen.wire.http2 import Http2
-from loadgen.wire.link import DialError, describe
+from loadgen.wire.link import Address, DialError, describe
 
 _BUFFER_BYTES = 256 << 10
 _TRIES = 3  # Of a call that the peer says it did not process.
@@ -26,11 +27,11 @@ _NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 class _Line(GrpcStream):
     """One connection. It hears its framing as a gRPC stream, or as an HTTP listener."""
 
-    def __init__(self, route: Route, deadline: float) -> None:
+    def __init__(self, settings: Settings, address: Address, deadline: float) -> None:
         """Raises DialError and TimeoutError."""
         super().__init__()
-        self.keep, self._route = True, route
-        self._framing = Http2(route.grpc_headers()) if route.grpc else Http1(self)
+        self.keep, self._endpoint = True, settings.endpoint
+        self._framing = Http2(grpc_head(settings.connection, settings.endpoint)) if settings.grpc else Http1(self)
         self._buffer = memoryview(bytearray(_BUFFER_BYTES))
         self._unsent = memoryview(b"")
         self._reply: bytes | None = None
@@ -38,14 +39,14 @@ class _Line(GrpcStream):
         self._lost: Failure | None = None
         self.unprocessed = False
         self._poll = select.poll()
-        self.socket = _connect(route, deadline)
+        self.socket = _connect(address, deadline)
         self._poll.register(self.socket, select.POLLIN)
         try:
             while not self._framing.ready and self._lost is None:
                 self._turn(deadline)
             if not self.usable():
                 reason = self._lost.message if self._lost else "it takes no calls"
-                raise DialError(f"cannot connect to {route.address.authority}: {reason}")
+                raise DialError(f"cannot connect to {address.authority}: {reason}")
         except BaseException:
             self.socket.close()
             raise
@@ -118,7 +119,7 @@ class _Line(GrpcStream):
             reason = describe(error)
         except ProtocolError as error:
             self._lost, reason = Failure(BAD_REPLY, f"the server sent {error}"), ""
-        where = self._route.address.authority
+        where = self._endpoint.authority
         self._lost = self._lost or Failure(CONNECTION, f"the connection to {where} was lost ({reason})")
         self._framing.lost(self._lost, 0)
 
@@ -126,20 +127,19 @@ class _Line(GrpcStream):
         self._reply = message
 
     def on_status(self, failure: Failure | None, at_ns: int) -> None:
-        self._outcome, self._reply = self._route.grpc_outcome(failure, self._reply), None
+        self._outcome, self._reply = grpc_outcome(failure, self._reply), None
 
     def on_abort(self, failure: Failure, unprocessed: bool, at_ns: int) -> None:
         self._outcome, self.unprocessed = failure, unprocessed and self._head is None
 
     def on_reply(self, head: Head, body: bytes, first_ns: int, at_ns: int) -> None:
-        self._outcome = self._route.http_outcome(head, body)
+        self._outcome = http_outcome(self._endpoint, head, body)
 
     def on_failure(self, failure: Failure, at_ns: int) -> None:
         self._outcome = failure
 
 
-def _connect(route: Route, deadline: float) -> socket.socket:
-    address = route.address
+def _connect(address: Address, deadline: float) -> socket.socket:
     try:
         connected = socket.create_connection((address.host, address.port), max(1e-3, deadline - monotonic()))
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -154,8 +154,8 @@ def _connect(route: Route, deadline: float) -> socket.socket:
 
 
 class Sockets:
-    def __init__(self, route: Route) -> None:
-        self._route = route
+    def __init__(self, settings: Settings, address: Address) -> None:
+        self._settings, self._address = settings, address
         self._idle: dict[Slot, _Line] = {}
         self._carrying: set[_Line] = set()
         self._closed = False
@@ -192,7 +192,7 @@ class Sockets:
             if line.usable():
                 return line
             line.socket.close()
-        return _Line(self._route, deadline)
+        return _Line(self._settings, self._address, deadline)
 
     def _abandon(self, slot: Slot, line: _Line) -> None:
         """The connection is not used again, since an interrupt may have come in the middle of a frame."""

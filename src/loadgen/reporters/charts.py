@@ -10,7 +10,7 @@ import numpy as np
 from hdrh.histogram import HdrHistogram
 
 from loadgen.analysis import figures
-from loadgen.analysis.parts import split_us, steps
+from loadgen.analysis.parts import split_us
 from loadgen.errors import LoadgenError
 from loadgen.histogram import Histogram
 from loadgen.reporters import grids, wording
@@ -33,7 +33,14 @@ from loadgen.reporters.canvas import (
 from loadgen.reporters.text import one_line
 from loadgen.result import Level, Run
 
-_PARTS = {"compute": BLUE, "queue": ORANGE, "transport": GREEN, "client copies": PURPLE, "send lag": RED}
+_PARTS = {
+    "compute": BLUE,
+    "outputs": SERIES[5],
+    "queue": ORANGE,
+    "transport": GREEN,
+    "client copies": PURPLE,
+    "send lag": RED,
+}
 _VERDICTS = {"regressed": RED, "improved": GREEN, "same": BLUE, "inconclusive": ORANGE}
 
 
@@ -107,7 +114,7 @@ def _name_points(axes: Any, centres: dict[float, Any], landmark: tuple[float, st
     reach = np.max([(0, 0), *centres.values()], axis=0) / 16
     named: list[Any] = []
     for load, point in sorted(centres.items(), key=lambda item: not landmark or item[0] != landmark[0]):
-        words = f"{load:.4g}"
+        words = f"{load:.6g}"
         if landmark and np.isclose(load, landmark[0]):
             axes.plot(*point, "o", ms=13, mfc="none", mec=RED, mew=1.5)
             words += f" ({landmark[1]})"
@@ -128,7 +135,7 @@ def _landmark(run: Run, variant: str | None) -> tuple[float, str] | None:
 
 def _split(figure: Any, run: Run, levels: list[Level]) -> str | None:
     rows = some(levels)
-    splits = [split_us(level) for level in rows]
+    splits = [_parts_us(level) for level in rows]
     if not rows or run.plan.load.burst or not (any(splits) or run.routes):
         return None
     axes, left = figure.subplots(), np.zeros(len(rows))
@@ -143,7 +150,17 @@ def _split(figure: Any, run: Run, levels: list[Level]) -> str | None:
     axes.set(xlabel="mean latency, ms", xlim=(0, 1.14 * means.max() / 1e3))
     name_rows(axes, [row_name(run, level) for level in rows])
     legend(figure, axes)
-    return "Queue and compute come from the server's counters. Transport is the rest of the way there and back."
+    return (
+        "Compute, outputs and queue come from the server's counters, where outputs can include writing JSON. "
+        "Client copies include any registering. Transport is the rest of the way there and back."
+    )
+
+
+def _parts_us(level: Level) -> dict[str, float]:
+    if (parts := split_us(level)) and level.server:
+        parts["outputs"] = min(parts["compute"], level.server.compute_output_us or 0)
+        parts["compute"] -= parts["outputs"]
+    return parts
 
 
 def _percentiles(figure: Any, run: Run, levels: list[Level]) -> str | None:
@@ -153,7 +170,7 @@ def _percentiles(figure: Any, run: Run, levels: list[Level]) -> str | None:
     axes, ordered = figure.subplots(), len({level.variant for level in rows}) == 1
     for number, level in enumerate(rows):
         histogram = _histogram(level)
-        nines = np.linspace(0, np.log10(max(2, histogram.count)), 80)
+        nines = np.linspace(0, np.log10(2 * histogram.count), 80)  # Far enough for the last rank.
         values = [histogram.percentile(100 * (1 - 10**-each)) / 1e6 for each in nines]
         colour = mpl.colormaps["viridis"](0.88 * number / max(1, len(rows) - 1)) if ordered else SERIES[number]
         axes.plot(nines, values, color=colour, label=f" {row_name(run, level)}")
@@ -167,7 +184,7 @@ def _percentiles(figure: Any, run: Run, levels: list[Level]) -> str | None:
         axes.set_ylim(0, None)
     axes.set_ylabel("latency, ms")
     figure.legend(loc="outside right upper")
-    return "A curve ends where its samples do, so its last stretch rests on a few requests."
+    return "A curve ends at its slowest request, so its last stretch rests on a few requests."
 
 
 def _histogram(level: Level) -> Histogram:
@@ -212,8 +229,8 @@ def _batches(figure: Any, run: Run, levels: list[Level]) -> str | None:
     servers = [
         (row_name(run, level) + ("" if server is level.server else f" {one_line(server.model, 16)}"), server)
         for level in levels
-        for server in (level.server, *steps(level.server))
-        if server and server.batch_sizes and not server.steps and not server.doubt
+        for server in wording.servers(level)
+        if server.batch_sizes and not server.steps and not server.doubt
     ]
     if run.plan.load.burst or not any(wording.batches_formed(server) for _, server in servers):
         return None

@@ -1,9 +1,11 @@
 """A run as tables of short strings, which the terminal, Markdown and the page each draw in their own way."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from loadgen.analysis.parts import compute_us, mean_batch, named_targets, steps, target_of, wire_bytes
+from loadgen.analysis.ladder import listed
+from loadgen.analysis.parts import compute_us, mean_batch, named_targets, target_of, wire_bytes
 from loadgen.plan import percentile_key
 from loadgen.reporters import wording
 from loadgen.reporters.wording import UNKNOWN, decimals, duration, number, share, value_of
@@ -110,15 +112,11 @@ def bursts(run: Run) -> Grid:
 
 def _batches_formed(level: Level) -> str:
     """Ascending, since the counters do not keep their order."""
-    formed = []
-    for server in (level.server, *steps(level.server)) if level.server else ():
-        sizes = [
-            ", ".join([str(rows)] * times) if times <= 5 else f"{times} of {rows}"
-            for rows, times in sorted(server.batch_sizes.items())
-            if times
-        ]
-        if sizes and not server.steps:
-            formed.append(("" if server is level.server else f"{server.model}: ") + ", ".join(sizes))
+    formed = [
+        ("" if server is level.server else f"{server.model}: ") + listed(Counter(server.batch_sizes).elements())
+        for server in wording.servers(level)
+        if any(server.batch_sizes.values()) and not server.steps
+    ]
     return "; ".join(formed) or UNKNOWN
 
 

@@ -58,9 +58,8 @@ def _batch_compute(run: Run) -> Iterator[Grid]:
 
 def _servers(level: Level) -> Iterator[tuple[str, ServerFigures]]:
     """Each with its name, where the level has several to tell apart."""
-    if level.server:
-        for server in (level.server, *steps(level.server)):
-            yield server.model if level.server.steps else "", server
+    for server in wording.servers(level):
+        yield server.model if steps(level.server) else "", server
 
 
 def _batches(level: Level) -> Iterator[dict[str, str]]:

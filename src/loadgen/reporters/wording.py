@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from loadgen.analysis.figures import SETTLED
 from loadgen.analysis.parts import mean_batch as mean_batch
+from loadgen.analysis.parts import named_targets, target_of
 from loadgen.analysis.parts import steps as steps
-from loadgen.analysis.parts import target_of
 from loadgen.measure.intervals import samples_needed
 from loadgen.plan import percentile_key
 from loadgen.result import Change, Comparison, Estimate, Level, Model, Run, ServerFigures, Times
@@ -112,9 +113,13 @@ def timer(run: Run) -> str:
         start, end = "a request's first byte", "its reply's last"
         built = "Requests, JSON and all," if how.input_format == "json" and how.shared_memory == "none" else "Requests"
         work = f"{built} are built beforehand, and decoding replies is not timed."
+    if run.model.decoupled:
+        end = "its last chunk with content" if plan.service.kind == "openai" else "its last response"
     if plan.load.mode not in ("concurrency", "periodic"):
         start = "when a request is due, even if it is sent late,"
     memory = "" if how.shared_memory == "none" else f" {_MEMORY_USE[how.memory_use]}"
+    if run.model.decoupled:  # Its regions are given back after its last response.
+        memory = memory.replace(", reading and freeing", " and reading")
     return f"Latency runs from {start} to {end}. {work}{memory}"
 
 
@@ -136,7 +141,9 @@ def setting(run: Run) -> list[str]:
     targets = [replace(run, plan=plan, model=model) for plan, model in ((run.plan, run.model), *run.others)]
     endpoints = ", ".join(dict.fromkeys(str(end) for each in targets for end in each.plan.connection.endpoints))
     parts = [" at ".join(filter(None, (server, "" if kind == "triton_c_api" else endpoints)))]
-    if not run.routes:
+    if len(set(map(transport, targets))) > 1 and (named := named_targets(run)):
+        parts += [f"{name}: {transport(each)}" for name, each in named.items()]
+    elif not run.routes:
         parts += dict.fromkeys(map(transport, targets))
     if kind != "openai" and all(each.model.inputs == run.model.inputs for each in targets):
         parts += [f"{name}={tensor}" for name, tensor in run.model.inputs.items()]
@@ -153,7 +160,9 @@ def batcher(model: Model) -> str:
     if model.scheduler == "dynamic":
         sizes = ", ".join(map(str, model.preferred_batch_sizes))
         parts.append(f"max_queue_delay_microseconds {model.max_queue_delay_us or 0}")
-        parts.append(f"preferred_batch_size [{sizes}]" if sizes else "no preferred_batch_size")
+        # Where the config has no preferred size, Triton reports max_batch_size as one.
+        if model.preferred_batch_sizes != (model.max_batch_size,):
+            parts.append(f"preferred_batch_size [{sizes}]" if sizes else "no preferred_batch_size")
     parts += [count(model.instances, "instance")] if model.instances else []
     kind = {"none": "No dynamic_batching", "ensemble": "An ensemble"}.get(model.scheduler)
     return f"{kind or f'{model.scheduler}_batching'}: {', '.join(parts)}."
@@ -164,7 +173,7 @@ def status(level: Level) -> str:
 
 
 def settled(level: Level) -> bool:
-    return level.status in ("stable", "counted")
+    return level.status in SETTLED
 
 
 def limit(run: Run) -> str:
@@ -193,6 +202,11 @@ def samples_lacking(run: Run, level: Level) -> dict[str, int]:
         if percent < 100 and key in level.latency_us and level.latency_us[key].low is None:
             lacking[key] = samples_needed(percent) - level.requests
     return {key: more for key, more in lacking.items() if more > 0}
+
+
+def servers(level: Level) -> list[ServerFigures]:
+    """The model's own figures, then those of each step."""
+    return [level.server, *steps(level.server)] if level.server else []
 
 
 def batches_formed(server: ServerFigures) -> bool:

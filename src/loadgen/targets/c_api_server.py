@@ -10,9 +10,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-import venv
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -22,6 +21,7 @@ from typing import Any
 from loadgen.errors import LoadgenError
 from loadgen.targets import c_api_library as c
 from loadgen.targets.c_api_library import Layout, Library, TritonError
+from loadgen.targets.python_backend import environment_with
 
 _EXIT_TIMEOUT_S = 3
 _SWITCH_S = 0.0002  # How long a callback may wait for the interpreter before it reads the clock. Python's own is 5 ms.
@@ -73,7 +73,8 @@ class Server:
         self._stack.callback(sys.setswitchinterval, sys.getswitchinterval())
         sys.setswitchinterval(_SWITCH_S)
         if self._layout.packages is not None:
-            self._stack.enter_context(_python_with(self._layout.packages, scratch / "python"))
+            self._stack.callback(_set_environment, dict(os.environ))
+            _set_environment(environment_with(self._layout.packages, scratch / "python"))
         options = api.new("ServerOptionsNew")
         try:
             api.ServerOptionsSetLogFile(options, bytes(scratch / "triton.log"))
@@ -198,18 +199,7 @@ async def off_loop(work: Callable[[], None]) -> None:
         raise
 
 
-@contextmanager
-def _python_with(packages: Path, folder: Path) -> Iterator[None]:
-    """The Python backend takes its packages from the first python3 on PATH, and the wheel's needs numpy 1."""
-    venv.create(folder, symlinks=True)
-    (next(folder.glob("lib/python*/site-packages")) / "triton.pth").write_text(f"{packages}\n")
-    before = dict(os.environ)
-    for name, first in (("PATH", folder / "bin"), ("LD_LIBRARY_PATH", Path(sys.base_prefix, "lib"))):
-        os.environ[name] = os.pathsep.join(filter(None, (str(first), before.get(name))))
-    for name in ("PYTHONPATH", "PYTHONHOME"):
-        os.environ.pop(name, None)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
+def _set_environment(environment: dict[str, str]) -> None:
+    for name in os.environ.keys() - environment.keys():
+        del os.environ[name]
+    os.environ.update(environment)

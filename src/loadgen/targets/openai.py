@@ -12,6 +12,7 @@ from loadgen.inputs.prompts import PLACEHOLDER, build_prompts, prompt_field, ran
 from loadgen.inputs.signature import Signature, TensorSpec
 from loadgen.inputs.workload import Tensor, Workload
 from loadgen.plan import Plan
+from loadgen.targets.heads import http_head
 from loadgen.targets.http import ResendingSlot, SlottedSender
 from loadgen.targets.http_messages import refusal
 from loadgen.targets.sending import Job, Reply, SequenceStep
@@ -240,9 +241,7 @@ class OpenAiSender(SlottedSender[_OpenAiSlot]):
             prefix = prefix.removesuffix("/v1")  # Providers give their address with it.
         path = f"{prefix}/{quote(service.path, safe='/?=&%:@')}"
         super().__init__(job, path, partial(_OpenAiSlot, self))
-        headers = {"host": job.endpoint.authority, "content-type": "application/json"} | job.plan.connection.headers
-        lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-        self._head = f"POST {path} HTTP/1.1\r\n{lines}content-length: ".encode()
+        self._head = http_head(job.plan.connection, job.endpoint, path, binary=False)
         self._generated_tokens = 0 if job.plan.data.files else service.prompt_tokens
         self._bodies = [request.inputs[0].data[4:] for request in job.requests]
         self._turns = [_turn(body) for body in self._bodies] if service.sessions else []
@@ -260,7 +259,7 @@ class OpenAiSender(SlottedSender[_OpenAiSlot]):
             opening, messages = self._turns[request]
             turn = self._filled(messages)
             body = b"".join((opening, state.history, turn, b"]}"))
-        state.ask(b"%b%d\r\n\r\n" % (self._head, len(body)), body, turn)
+        state.ask(b"%bcontent-length: %d\r\n\r\n" % (self._head, len(body)), body, turn)
 
     def _filled(self, text: bytes) -> bytes:
         if not self._generated_tokens:

@@ -37,6 +37,20 @@ class Pair(NamedTuple):
     outputs: Region
 
 
+async def unregister(control: Control, kind: str, name: str, patience_s: float) -> Failure | None:
+    """Triton refuses while a request uses the region: just after its answer, or until an abandoned one ends."""
+    pause_s, deadline_ns = _FIRST_PAUSE_S, monotonic_ns() + patience_s * 1e9
+    while True:
+        try:
+            await control.unregister(kind, name)
+            return None
+        except ControlError as error:
+            if error.failure.cause in (CONNECTION, TIMEOUT) or monotonic_ns() > deadline_ns:
+                return error.failure
+        await asyncio.sleep(pause_s)
+        pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+
+
 class Registrar:
     """Wraps each request in its regions' life. A request that is cancelled still gives its regions back."""
 
@@ -103,7 +117,8 @@ class Registrar:
                 outcome = await answer
             began_ns = monotonic_ns()
             for region in made:
-                failure = await self._unregister(region)
+                patience_s = self._job.plan.connection.timeout_s
+                failure = await unregister(self._control, region.handle.kind, region.handle.name, patience_s)
                 if failure is not None and not isinstance(outcome, Failure):
                     outcome = failure
         finally:
@@ -115,19 +130,6 @@ class Registrar:
         if self._answers.get(slot) is answer:
             del self._answers[slot]
             self._sink.done(slot, monotonic_ns(), outcome)
-
-    async def _unregister(self, region: Region) -> Failure | None:
-        """Triton refuses while a request uses the region: just after its answer, or until an abandoned one ends."""
-        pause_s, deadline_ns = _FIRST_PAUSE_S, monotonic_ns() + self._job.plan.connection.timeout_s * 1e9
-        while True:
-            try:
-                await self._control.unregister(region.handle.kind, region.handle.name)
-                return None
-            except ControlError as error:
-                if error.failure.cause in (CONNECTION, TIMEOUT) or monotonic_ns() > deadline_ns:
-                    return error.failure
-            await asyncio.sleep(pause_s)
-            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
     async def close(self) -> None:
         """What the server still holds after this is left to `SharedMemory.release`."""
