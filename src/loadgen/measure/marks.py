@@ -23,8 +23,8 @@ class _Reading:
 
 @dataclass(frozen=True)
 class Mark:
-    at_s: float
-    in_flight: int
+    at_s: float  # The earliest that the workers can have counted.
+    in_flight: int | None  # None at rest. An open loop may have 0, and send again before the counters are read.
     reading: "asyncio.Task[_Reading | LoadgenError]"
 
 
@@ -35,12 +35,12 @@ class Marks:
         self._reader, self._warn = reader, warn
         self._reading: asyncio.Task[_Reading | LoadgenError] | None = None
 
-    def mark(self, in_flight: int) -> Mark | None:
+    def mark(self, at_s: float, in_flight: int | None) -> Mark | None:
         if self._reader is None:
             return None
         if self._reading is None or self._reading.done():
             self._reading = asyncio.create_task(self._read(self._reader))
-        return Mark(time.monotonic(), in_flight, self._reading)
+        return Mark(at_s, in_flight, self._reading)
 
     async def _read(self, reader: CounterReader) -> _Reading | LoadgenError:
         asked_s = time.monotonic()
@@ -57,7 +57,7 @@ class Marks:
         mark = None
         for _ in range(_LAG_TRIES):
             self.close()
-            mark = self.mark(0)
+            mark = self.mark(time.monotonic(), None)
             if mark is None or self._reader is None:
                 break
             await mark.reading
@@ -79,8 +79,7 @@ class Marks:
         except LoadgenError as error:
             self._warn("statistics", f"{str(error).rstrip('.')}. The client's figures stand alone.")
             return None
-        slack = sum(mark.in_flight + rate * _skew_s(mark) for mark in (before, after) if mark.in_flight)
-        slack += 2 if before.in_flight or after.in_flight else 0
+        slack = sum(mark.in_flight + 1 + rate * _skew_s(mark) for mark in (before, after) if mark.in_flight is not None)
         if ended.start - slack <= theirs <= ended.stop + slack:
             return figures
         cause = "another client uses it too" if theirs > ended.stop else "other servers share the load"

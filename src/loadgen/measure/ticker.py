@@ -42,14 +42,15 @@ class Ticker:
 
     async def tick(self, wait_s: float, marked: bool = True) -> Span:
         # A signal must not lose what the workers are about to hand over, so the drain's first tick takes it.
-        left_s = max(0.0, self._ticked_s + wait_s - time.monotonic())
+        due_s = self._ticked_s + wait_s
+        left_s = max(0.0, due_s - time.monotonic())
         self._collecting = self._collecting or asyncio.create_task(call_all(self._pool, "collect", left_s))
         earlier = self.reports
         self.reports, self._collecting = await asyncio.shield(self._collecting), None
         before, start_s, cpu_ns = self.mark, self._ticked_s - self.started_s, self._cpu_ns
         self._ticked_s, self._cpu_ns = time.monotonic(), time.process_time_ns()
         if marked:
-            self.mark = self._marks.mark(self.in_flight)
+            self.mark = self._marks.mark(min(due_s, self._ticked_s), self.in_flight)
         samples = tuple(each.samples for each in self.reports)
         span = Span(start_s, samples, self._cpu_ns - cpu_ns, before, self.mark, self._stalled(earlier))
         self._count(span.total.completions, span.total.errors, span.total.messages)
