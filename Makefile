@@ -30,8 +30,8 @@ lint: .venv/installed-dev
 bench: .venv/installed-dev
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m benchmarks.speed
-	$(BIN)/python -m benchmarks.client
 	$(BIN)/python -m benchmarks.decisions
+	$(BIN)/python -m benchmarks.client
 
 docs: .venv/installed
 	$(BIN)/python docs/flags.py

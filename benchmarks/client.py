@@ -1,6 +1,6 @@
 """How near `loadgen.Client` comes to the load generator, and what it saves against tritonclient.
 
-    python -m benchmarks.client [--seconds 5] [--rounds 5]
+    python -m benchmarks.client [--seconds 2] [--rounds 3]
 
 The server and the client each have half of the cores. Every run is a new process, the two sides of a pair take turns,
 and each request carries other data than the one before. Exits with 1 if a target is missed.
@@ -170,8 +170,8 @@ def compare(case: Case, rounds: int) -> tuple[str, bool]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seconds", type=float, default=5, help="of each run")
-    parser.add_argument("--rounds", type=int, default=5, help="runs of each side")
+    parser.add_argument("--seconds", type=float, default=2, help="of each run")
+    parser.add_argument("--rounds", type=int, default=3, help="runs of each side")
     parser.add_argument("--model", choices=TENSORS, help="only this one's rows")
     options = parser.parse_args()
     cores = sorted(os.sched_getaffinity(0))

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from loadgen.analysis.conclusions import conclusions
@@ -35,6 +37,11 @@ def test_an_overloaded_rate_is_already_past_the_knee():
         level(min(rate, 93), rate=rate, status="overloaded" if rate > 93 else "stable") for rate in (80, 100, 120)
     ]
     assert "between 80 requests/s and 100 requests/s" in conclusions(run(*levels))[0]
+
+
+def test_no_knee_is_named_from_levels_that_are_hardly_known():
+    levels = [replace(each, throughput=Estimate(100, 60, 160)) for each in sweep([1, 2, 4], 1)]
+    assert "too noisy" in conclusions(run(*levels))[0]
 
 
 def test_a_knee_takes_three_loads_that_were_measured():

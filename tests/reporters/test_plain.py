@@ -32,7 +32,7 @@ def test_a_sweep_reads_as_perf_analyzers():
         "  Concurrency limit: 2 concurrent requests",
         "  Using asynchronous calls for inference",
         "  Requests go over HTTP, with loadgen's own client",
-        "  Latency runs from a request's first byte to its reply's last. "
+        "  Latency runs from a request's first byte to its reply's last byte. "
         "Requests are built beforehand, and decoding replies is not timed.",
         "",
         "Request concurrency: 1",

@@ -91,7 +91,15 @@ def test_a_grpc_request_is_the_one_that_tritonclient_builds(inputs, outputs, own
     frame = messages.frame(0, messages.outputs(0) + grpc_messages.ID_FIELD % 0x42, step)
     asked = list(map(tritonclient.grpc.InferRequestedOutput, outputs))
     assert unframe(*frame, compression) == _get_inference_request(
-        "a/b c", sdk_inputs(tritonclient.grpc, inputs), "7", "000000000042", asked, *step or (0, False, False), 0, None, own
+        "a/b c",
+        sdk_inputs(tritonclient.grpc, inputs),
+        "7",
+        "000000000042",
+        asked,
+        *step or (0, False, False),
+        0,
+        None,
+        own,
     )
 
 

@@ -9,6 +9,7 @@ from loadgen.measure.search import passes
 from loadgen.plan import Threshold
 from loadgen.result import Level, Run
 
+_MOST_DOUBT = 0.4  # Of the two levels that a knee rests on, together.
 _FLAT = 1.05  # Throughput that grows by less than this has stopped growing.
 _FURTHER = 1.1  # It takes this much more load to tell.
 
@@ -38,6 +39,10 @@ def _knee(sweep: list[list[Level]], statistic: str) -> str:
     for at in candidates:
         if max(rates[at:]) > _FLAT * rates[at] or rates[-1] / rates[at] - 1 > (loads[-1] / loads[at] - 1) / 4:
             continue
+        if _doubt(sweep[at]) + _doubt(sweep[-1]) > _MOST_DOUBT:
+            return (
+                f"The sweep is too noisy to show a knee: throughput may be flat from {names[at]}. Measure for longer."
+            )
         place = f"at {names[at]}" if at else f"at or below {names[0]}"
         if at and any(level.status == "overloaded" for level in sweep[at]):
             place = f"between {names[at - 1]} and {names[at]}"
@@ -52,6 +57,12 @@ def _knee(sweep: list[list[Level]], statistic: str) -> str:
         f"The sweep did not pass the knee: throughput still grew from {shown[at]} at {names[at]} "
         f"to {shown[best]} at {names[best]}. Extend the range to find it."
     )
+
+
+def _doubt(repeats: Sequence[Level]) -> float:
+    """Half the width of the throughput's interval, as a share of it. 0 where there is none to go by."""
+    found = [level.throughput for level in repeats]
+    return fmean((each.high - each.low) / 2 / each.value if each.high and each.low else 0 for each in found)
 
 
 def _capacity(run: Run) -> str:

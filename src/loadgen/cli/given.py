@@ -70,7 +70,7 @@ class Given(dict[str, Any]):
             value = self._typed[str(flag.name)]
             for text in map(str, value if flag.multiple else [value]):
                 if flag.name == "header":
-                    text = f"{text.partition(':')[0]}: {HIDDEN}"
+                    text = f"{text.partition(':')[0]}: {HIDDEN}" if ":" in text else HIDDEN
                 elif flag.name in ("url", "versus", "ray_address", "metrics_url"):
                     text = re.sub(r"[^/,]*@", f"{HIDDEN}@", text)
                 words += flag.opts[:1] if flag.is_flag or flag.count else [flag.opts[0], text]

@@ -13,9 +13,10 @@ from loadgen.client.waiting import resume
 from loadgen.errors import Failure
 from loadgen.plan import Endpoint
 from loadgen.targets.heads import grpc_head
+from loadgen.targets.http import Line
 from loadgen.wire.channel import Call, Channel
-from loadgen.wire.http1 import Head, Http1
-from loadgen.wire.link import Address, DialError, Link, Wire
+from loadgen.wire.http1 import Head
+from loadgen.wire.link import Address, Wire
 
 _SLOW_TO_COPY_BYTES = 256 << 10  # Such a request leaves at once, so that the server works while the next is copied.
 
@@ -38,34 +39,14 @@ class _GrpcLine(Call):
         self._done(grpc_outcome(failure, reply))
 
 
-class _HttpLine:
+class _HttpLine(Line):
     def __init__(self, wire: Wire, endpoint: Endpoint, done: Callable[[Outcome], None]) -> None:
-        self._wire, self._endpoint, self._done = wire, endpoint, done
-        self._link: Link[Http1] | None = None
-        self._dialing: asyncio.Task[None] | None = None
+        super().__init__(wire)
+        self._endpoint, self._done = endpoint, done
 
     def request(self, parts: Sequence[bytes], size: int) -> None:
-        if self._link is None or self._link.framing.spent:
-            self._dialing = self._wire.in_background(self._dial(parts, size))
-        else:
-            self._link.framing.request(parts, size, True)
-            self._link.flush()
-
-    async def _dial(self, parts: Sequence[bytes], size: int) -> None:
-        try:
-            self._link = link = await self._wire.dial(Http1(self))
-        except DialError as error:
-            self._done(error.failure)
-        else:
-            link.framing.request(parts, size, True)
-            link.flush()
-
-    def cancel(self) -> None:
-        if self._dialing is not None:
-            self._dialing.cancel()
-        if self._link is not None:
-            self._link.framing.abandon()
-            self._link.close()
+        self.write(parts, size, True)
+        self._wire.flush()
 
     def on_reply(self, head: Head, body: bytes, first_ns: int, at_ns: int) -> None:
         self._done(http_outcome(self._endpoint, head, body))

@@ -7,14 +7,14 @@ import socket
 import subprocess
 import tempfile
 import time
-import venv
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from loadgen.demo.fetch import MODELS, PYTHON, PYTHON_LIBRARIES, Installation
+from loadgen.demo.fetch import MODELS, Installation
 from loadgen.errors import LoadgenError
+from loadgen.targets.python_backend import environment_with
 
 __all__ = ["MODELS", "Server", "free_ports", "serve", "usual_ports"]
 
@@ -86,7 +86,9 @@ def serve(
         for service, port in zip(SERVICES, ports, strict=True):
             command += [f"--{service}-address={HOST}", f"--{service}-port={port}"]
         log = scratch / "triton.log"
-        process = _start([*command, *flags], _environment(installation, scratch), log)
+        environment = environment_with(installation.packages, scratch / "python")
+        environment["OPENBLAS_NUM_THREADS"] = "1"  # Or each model starts a thread for each core.
+        process = _start([*command, *flags], environment, log)
         janitor = subprocess.Popen(
             ["/bin/sh", "-c", JANITOR, "janitor", str(process.pid), scratch],
             stdin=subprocess.PIPE,
@@ -99,20 +101,6 @@ def serve(
         _await_start(process, log, [line for name, line in SERVICES.items() if f"--allow-{name}=false" not in flags])
         http, grpc, metrics = (f"{HOST}:{port}" for port in ports)
         yield Server(process, http, grpc, metrics, log)
-
-
-def _environment(installation: Installation, scratch: Path) -> dict[str, str]:
-    """The Python backend takes its packages from the first python3 on PATH, so that one is given numpy 1.
-
-    Under numpy 2 it would answer with empty tensors and no error.
-    """
-    python = scratch / "python"
-    venv.create(python, symlinks=True)
-    (python / f"lib/python{PYTHON}/site-packages/triton.pth").write_text(f"{installation.packages}\n")
-    environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTHONHOME")}
-    for name, first in (("PATH", python / "bin"), ("LD_LIBRARY_PATH", PYTHON_LIBRARIES)):
-        environment[name] = os.pathsep.join(filter(None, (str(first), environment.get(name))))
-    return environment | {"OPENBLAS_NUM_THREADS": "1"}  # Or each model starts a thread for each core.
 
 
 def _start(command: Sequence[str], environment: dict[str, str], log: Path) -> subprocess.Popen[bytes]:

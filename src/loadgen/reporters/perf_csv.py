@@ -46,7 +46,7 @@ def step_csvs(run: Run) -> dict[str, str]:
     """One for each composing model, by `<model>_v<version>` with what a file name cannot hold percent-encoded."""
     files: dict[str, list[Row]] = defaultdict(list)
     for level in _levels(run):
-        for step in wording.steps(level.server):
+        for step in wording.servers(level)[1:]:
             if level.server and level.server.requests and step.requests:
                 name = quote(f"{step.model}_v{step.version}", safe="", errors="replace")
                 files[name].append(_step_row(run, level, step, step.requests / level.server.requests))

@@ -7,7 +7,7 @@ goes through `_ours`, so that no search for one of those finds it.
 import re
 from collections.abc import Iterable, Iterator
 
-from loadgen.analysis.parts import target_of
+from loadgen.analysis.parts import mean_batch, target_of
 from loadgen.plan import percentile_key
 from loadgen.reporters import table, wording
 from loadgen.reporters.perf_figures import client_times, listed, load_name, load_value, over_limit, real, server_times
@@ -269,9 +269,9 @@ def _details(run: Run, level: Level) -> Iterator[str]:
     yield from wording.detail_lines(level)
     if (timer := wording.timer_of(run, level)) != wording.timer(run):
         yield timer
-    for server in (level.server, *wording.steps(level.server)) if level.server else ():
+    for server in wording.servers(level):
         if wording.batches_formed(server):
-            mean = wording.mean_batch(server)
+            mean = mean_batch(server)
             yield f"Batch sizes of {server.model}: mean {number(mean)}; {wording.batch_sizes(server, 8)}"
     if level.server and level.server.doubt:
         yield f"The server's figures are in doubt: {level.server.doubt}"

@@ -5,9 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from loadgen.analysis.figures import SETTLED
-from loadgen.analysis.parts import mean_batch as mean_batch
-from loadgen.analysis.parts import named_targets, target_of
-from loadgen.analysis.parts import steps as steps
+from loadgen.analysis.parts import named_targets, steps, target_of
 from loadgen.measure.intervals import samples_needed
 from loadgen.plan import percentile_key
 from loadgen.result import Change, Comparison, Estimate, Level, Model, Run, ServerFigures, Times
@@ -108,9 +106,9 @@ def timer(run: Run) -> str:
         start, end = "before tritonclient builds a request", "when it has parsed the reply"
         work = "Each request is built anew from arrays."
     elif plan.service.kind == "openai":
-        start, end, work = "a request's first byte", "its reply's last", "Making the prompt is not timed."
+        start, end, work = "a request's first byte", "its reply's last byte", "Making the prompt is not timed."
     else:
-        start, end = "a request's first byte", "its reply's last"
+        start, end = "a request's first byte", "its reply's last byte"
         built = "Requests, JSON and all," if how.input_format == "json" and how.shared_memory == "none" else "Requests"
         work = f"{built} are built beforehand, and decoding replies is not timed."
     if run.model.decoupled:

@@ -11,11 +11,11 @@ from tritonclient.grpc.service_pb2 import ModelStreamInferResponse
 
 from loadgen.errors import BAD_REPLY, CONNECTION, REFUSED, Failure
 from loadgen.targets.grpc_messages import ID_FIELD, RESPONSE, Messages, decode, decode_streamed, without_cut_field
+from loadgen.targets.heads import grpc_head
 from loadgen.targets.sending import Job, SequenceStep, Sink
 from loadgen.targets.wired import WiredSender
 from loadgen.wire.channel import Call, Channel
 from loadgen.wire.framing import MAX_KEPT_BYTES, SMALL_BYTES, Buffer
-from loadgen.wire.grpc import request_headers
 from loadgen.wire.http2 import Http2
 from loadgen.wire.link import DialError, Link
 
@@ -31,12 +31,7 @@ class _GrpcSender(WiredSender, Generic[C]):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         plan = job.plan
-        metadata = dict(plan.connection.headers)
-        authority = metadata.pop("host", plan.connection.tls.server_name or job.endpoint.authority)
-        if plan.transport.compression != "none":
-            metadata["grpc-encoding"] = plan.transport.compression
-        path = f"/inference.GRPCInferenceService/{self.method}"
-        headers = request_headers(authority, path, job.endpoint.secure, list(metadata.items()))
+        headers = grpc_head(plan.connection, job.endpoint, self.method, plan.transport.compression)
         self.channel = Channel(self.wire, headers, plan.transport.connections)
         self.messages = Messages(job)
         self.calls: list[C] = []

@@ -7,25 +7,26 @@ from time import monotonic_ns
 from typing import Generic, TypeVar
 
 from loadgen.errors import CONNECTION, Failure
+from loadgen.targets.heads import http_url
 from loadgen.targets.http_messages import Messages, decode, refusal
 from loadgen.targets.sending import Job, SequenceStep, Sink
 from loadgen.targets.wired import WiredSender
 from loadgen.wire.framing import Buffer
 from loadgen.wire.http1 import Head, Http1
-from loadgen.wire.link import DialError, Link
+from loadgen.wire.link import DialError, Link, Wire
 
 _DIALS_AT_ONCE = 64  # Far below any listen backlog.
 _CROSSING_NS = 1_000_000_000  # A close that comes later than this did not cross the request on the way.
 
 
-class Slot:
+class Line:
     """A connection, dialed whenever it is needed. A subclass says what a reply means."""
 
     on_piece: Callable[[Buffer, int], None] | None = None
     _framing = Http1
 
-    def __init__(self, sender: WiredSender, number: int) -> None:
-        self._sender, self._number, self._wire = sender, number, sender.wire
+    def __init__(self, wire: Wire) -> None:
+        self._wire = wire
         self._link: Link[Http1] | None = None
         self._dialing: asyncio.Task[None] | None = None
 
@@ -61,6 +62,15 @@ class Slot:
 
     def on_reply(self, head: Head, body: bytes, first_ns: int, at_ns: int) -> None:
         raise NotImplementedError
+
+    def on_failure(self, failure: Failure, at_ns: int) -> None:
+        raise NotImplementedError
+
+
+class Slot(Line):
+    def __init__(self, sender: WiredSender, number: int) -> None:
+        super().__init__(sender.wire)
+        self._sender, self._number = sender, number
 
     def on_failure(self, failure: Failure, at_ns: int) -> None:
         self._sender.sink.done(self._number, at_ns, failure)
@@ -102,7 +112,7 @@ S = TypeVar("S", bound=Slot)
 class SlottedSender(WiredSender, Generic[S]):
     def __init__(self, job: Job, path: str, make_slot: Callable[[int], S]) -> None:
         super().__init__(job)
-        self.url = f"{'https' if job.endpoint.secure else 'http'}://{job.endpoint.authority}{path}"
+        self.url = http_url(job.endpoint, path)
         self._make_slot = make_slot
         self._slots: list[S] = []
 

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
-from urllib.parse import quote
 
 import numpy as np
 
 from loadgen.errors import LoadgenError
 from loadgen.inputs.tensors import DTYPES, from_array, to_array
 from loadgen.inputs.workload import Request, Tensor
+from loadgen.targets.heads import http_head, infer_path
 from loadgen.targets.sending import Job, SequenceStep, place_parameters
 from loadgen.targets.varying import Varying, without_tail
 from loadgen.wire.framing import SMALL_BYTES, Buffer
@@ -41,15 +41,8 @@ class Messages:
         if not job.outputs and plan.transport.output_format != "json":
             self._parameters["binary_data_output"] = True
         self._end = self._ending({})
-        version = f"/versions/{quote(plan.version, safe='')}" if plan.version else ""
-        self.path = f"{job.endpoint.prefix}/v2/models/{quote(plan.model, safe='')}{version}/infer"
-        binary = any(body.binary for body in self._bodies)
-        headers = {
-            "host": job.endpoint.authority,
-            "content-type": "application/octet-stream" if binary else "application/json",
-        } | plan.connection.headers
-        lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-        self._head = f"POST {self.path} HTTP/1.1\r\n{lines}".encode()
+        self.path = infer_path(job.endpoint, plan.model, plan.version)
+        self._head = http_head(plan.connection, job.endpoint, self.path, any(body.binary for body in self._bodies))
 
     def _body(self, index: int, request: Request) -> _Body:
         described: list[dict[str, Any]] = []
