@@ -24,6 +24,7 @@ WINDOWS = ["-p", "1200", "-r", "3", "-s", "1000"]  # 4.3 s of load from either t
 CORES = sorted(os.sched_getaffinity(0))
 # On one core, Triton 2.51 crashes under many fast streams when it frees a request's state. This keeps them all.
 _KEEP_STATES = ["--grpc-infer-allocation-pool-size=8192"]
+_SAMPLE_S = 2.5
 
 Command = Callable[[Server, Path], Sequence[object]]  # Given the server and a scratch folder.
 
@@ -86,11 +87,13 @@ def trial(command: Command, model: str, cores: int = 1, arrivals: bool = False) 
             with (folder / "out").open("wb") as out:
                 spawned_ns = time.monotonic_ns()
                 process = psutil.Popen(arguments, cwd=folder, stdout=out, stderr=out)
+            running = Trial(server, model, folder, process, spawned_ns)
             try:
-                yield Trial(server, model, folder, process, spawned_ns)
+                yield running
             finally:
                 with suppress(psutil.NoSuchProcess):
-                    process.kill()
+                    for each in running.family():
+                        each.kill()
                 process.wait()
 
 
@@ -101,14 +104,15 @@ class Cost:
 
 
 def cost(command: Command, model: str, cores: int = 1, settle_s: float = 0.7) -> Cost:
-    """Over three seconds in the middle of the load, with the server's own count of requests."""
+    """Over a stretch in the middle of the load, with the server's own count of requests."""
     with trial(command, model, cores) as running:
         running.await_load()
         time.sleep(settle_s)
         before = running.requests(), running.cpu_s(), time.monotonic()
-        time.sleep(3)
+        time.sleep(_SAMPLE_S)
         after = running.requests(), running.cpu_s(), time.monotonic()
-        running.finish()
+        if running.process.poll() is not None:
+            raise RuntimeError(f"{running.process.args} ended early:\n{(running.folder / 'out').read_text()[-2000:]}")
     requests, cpu_s, wall_s = np.subtract(after, before)
     return Cost(cpu_s / requests * 1e6, requests / wall_s)
 

@@ -170,7 +170,7 @@ def pacing(rounds: int) -> None:
 
 def endurance(rounds: int) -> None:
     def rows() -> Iterator[list[str]]:
-        for name, rule in (("--duration 52", "--duration 52"), ("one window of 52 s", "-p 43400 -r 1")):
+        for name, rule in (("one window of 52 s", "-p 43400 -r 1"), ("--duration 52", "--duration 52")):
             with trial(tool(LOADGEN, "tiny", "-i grpc --concurrency-range 64", rule.split()), "tiny") as running:
                 running.await_load()
                 seen = []

@@ -93,8 +93,9 @@ class UnarySender(_GrpcSender[_Unary]):
             call.parts, call.size = self.messages.frame(request, call.outputs, step)
             call.small = b"".join(call.parts) if call.size <= SMALL_BYTES else b""
             call.request = request if step is None and not self.messages.varies else -1
-        elif link is not None and call.small and not self.reading:
-            call.repeat(link, call.small)
+        elif link is not None and call.small and not self.reading and link.framing.request(call, call.small):
+            call.link, call.refusals = link, 0  # The usual reply left nothing else to reset.
+            self.wire.unflushed.add(link)
             return
         call.keep, call.takes_usual, call.reply = self.reading, not self.reading, None
         call.start(call.parts, call.size, True)

@@ -27,22 +27,14 @@ class Call(GrpcStream):
         self._size = 0
         self.one_message = False  # The first message is also the last.
         self._repeatable = False
-        self._refusals = 0
+        self.refusals = 0
         self._retrying: asyncio.Task[None] | None = None
 
     def start(self, parts: Sequence[Buffer], size: int, end: bool) -> None:
         """Opens the call with its first message, prefix included."""
         self._parts, self._size, self.one_message = parts, size, end
-        self._refusals = 0
+        self.refusals = 0
         self._channel.place(self)
-
-    def repeat(self, link: Link[Http2], message: bytes) -> None:
-        """Starts the last call again, a small one that `on_usual` ended on this link and so left nothing to reset."""
-        if link.framing.request(self, message):
-            self.link, self._refusals = link, 0
-            self.wire.unflushed.add(link)
-        else:
-            self.start(self._parts, self._size, True)
 
     def open_on(self, link: Link[Http2]) -> None:
         self.reset()
@@ -82,14 +74,14 @@ class Call(GrpcStream):
             self.on_status(failure, at_ns)
         elif 0 < link.framing.last_processed < self.id:  # The peer took earlier calls, so this one's turn will come.
             self._channel.place(self)
-        elif self._refusals < len(_RETRY_PAUSES_S):
+        elif self.refusals < len(_RETRY_PAUSES_S):
             self._retrying = self.wire.in_background(self._retry())
         else:
             self.on_status(failure, at_ns)
 
     async def _retry(self) -> None:
-        await asyncio.sleep(_RETRY_PAUSES_S[self._refusals])
-        self._refusals += 1
+        await asyncio.sleep(_RETRY_PAUSES_S[self.refusals])
+        self.refusals += 1
         self._retrying = None
         self._channel.place(self)
         self.wire.flush()

@@ -132,9 +132,9 @@ class Http2:
     def request(self, stream: Stream, message: bytes) -> bool:
         """`open` and a last `send` in one step, for a small message. Does nothing, and says so, if it must wait."""
         size, block, stream_id = len(message), self._encoder.steady, self._next_id
-        if self.room <= 0 or not 0 < len(block) <= SMALL_BYTES or stream_id >= self._last_id - 2 or self._waiting:
+        if self.room <= 0 or size > self._window or size > self._initial_window or self._waiting:
             return False
-        if size > self._window or size > self._initial_window:
+        if not block or len(block) > SMALL_BYTES or stream_id + 2 >= self._last_id:
             return False
         stream.id, stream.window, stream.unacknowledged, stream.ending = stream_id, self._initial_window - size, 0, True
         self.streams[stream_id] = stream
