@@ -57,6 +57,14 @@ def test_the_mean_is_exact_and_the_deviation_is_the_samples(values):
     assert histogram.deviation == pytest.approx(statistics.stdev(values) if values[1:] else 0, rel=1e-6, abs=0.2)
 
 
+def test_counts_outgrow_each_integer_type_without_loss():
+    histogram = Histogram.of([7, 7, 7, 2**50])
+    for doublings in range(1, 41):
+        histogram += histogram
+        assert (histogram.count_up_to(7), histogram.count_up_to(2**50)) == (3 << doublings, 4 << doublings)
+        assert (histogram.percentile(70), histogram.percentile(90)) == (7, 2**50)
+
+
 def test_the_mean_is_exact_when_the_sum_is_beyond_64_bits():
     assert Histogram.of([2**50 - 1] * 20_000).mean == 2**50 - 1
 

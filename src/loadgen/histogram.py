@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -9,17 +10,24 @@ from numpy.typing import ArrayLike, NDArray
 _HALF_BITS = 10  # Three digits take 2,048 buckets at first, then 1,024 for each doubling.
 _HIGHEST_NS = 2**50  # Thirteen days.
 
+Wholes = NDArray[np.integer[Any]]
 
-def _nothing() -> NDArray[np.int64]:
-    return np.empty(0, np.int64)
+
+def _nothing() -> Wholes:
+    return np.empty(0, np.uint8)
+
+
+def _narrow(values: Wholes) -> Wholes:
+    """In the smallest type that holds them, since a level keeps a few hundred histograms."""
+    return values.astype(np.min_scalar_type(values.max()))
 
 
 @dataclass(frozen=True, eq=False)
 class Histogram:
     """Only the buckets that hold something are kept, so the size does not grow with the count."""
 
-    buckets: NDArray[np.int64] = field(default_factory=_nothing)  # Ascending.
-    counts: NDArray[np.int64] = field(default_factory=_nothing)
+    buckets: Wholes = field(default_factory=_nothing)  # Ascending.
+    counts: Wholes = field(default_factory=_nothing)
     count: int = 0
     total: int = 0
     squares: float = 0.0  # Of the distances from the mean.
@@ -34,7 +42,7 @@ class Histogram:
         buckets, counts = np.unique(_bucket(values), return_counts=True)
         squares = float(values.var()) * values.size
         total = (int((values >> 25).sum()) << 25) + int((values & (2**25 - 1)).sum())  # In halves, lest it overflow.
-        return cls(buckets, counts, values.size, total, squares, int(values.min()), int(values.max()))
+        return cls(_narrow(buckets), _narrow(counts), values.size, total, squares, int(values.min()), int(values.max()))
 
     def __add__(self, other: "Histogram") -> "Histogram":
         if not self.count or not other.count:
@@ -44,7 +52,7 @@ class Histogram:
         count = self.count + other.count
         squares = self.squares + other.squares + (self.mean - other.mean) ** 2 * self.count * other.count / count
         lowest, highest = min(self.lowest, other.lowest), max(self.highest, other.highest)
-        return Histogram(buckets, counts, count, self.total + other.total, squares, lowest, highest)
+        return Histogram(buckets, _narrow(counts), count, self.total + other.total, squares, lowest, highest)
 
     @property
     def mean(self) -> float:

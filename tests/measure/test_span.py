@@ -4,7 +4,7 @@ import pytest
 from loadgen.histogram import Histogram
 from loadgen.load.samples import Samples
 from loadgen.measure.scaling import saturated
-from loadgen.measure.span import Span, join
+from loadgen.measure.span import MOST_SPANS, History, Span, join
 
 SECOND = 10**9
 
@@ -16,6 +16,17 @@ def test_the_histograms_of_many_workers_and_ticks_equal_that_of_one_process():
     assert merged.encode() == alone.encode()
     assert (merged.total, merged.lowest, merged.highest) == (times.sum(), times.min(), times.max())
     assert merged.deviation == pytest.approx(times.std(ddof=1))
+
+
+@pytest.mark.parametrize("ticks", [1, 127, 128, 129, 256, 1001])
+def test_a_long_history_keeps_every_tick_in_few_spans_of_one_length(ticks):
+    history = History()
+    for second in range(ticks):
+        history.add(Span(second, (Samples(SECOND, SECOND, Histogram.of([5])),)))
+    *whole, last = counts = [span.requests for span in history.spans]
+    assert min(ticks, MOST_SPANS // 2) <= len(counts) <= MOST_SPANS and sum(counts) == ticks
+    assert len(set(whole)) <= 1 and last <= counts[0]
+    assert [span.start_s for span in history.spans] == list(range(0, ticks, counts[0]))
 
 
 def test_the_rate_is_the_sum_of_each_workers_over_its_own_time():

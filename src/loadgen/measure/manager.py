@@ -18,7 +18,7 @@ from loadgen.measure.marks import Marks
 from loadgen.measure.precision import DurationStabilizer, PrecisionStabilizer
 from loadgen.measure.probe import broken_reply
 from loadgen.measure.scaling import saturated
-from loadgen.measure.span import MOST_SPANS, Span, Stabilizer, in_pairs, join
+from loadgen.measure.span import History, Span, Stabilizer, join
 from loadgen.measure.summary import window_of
 from loadgen.measure.target import Target
 from loadgen.measure.ticker import Ticker
@@ -59,7 +59,7 @@ class ConcurrencyManager:
         self._marks = Marks(target.counters, progress.warn)
         self._ticker = Ticker(target.crew.pool, self._marks)
         self._summarizer = Summarizer(level, plan, target.model, self._ticker, self._marks)
-        self._spans: list[Span] = []  # All of the present hold, merged as they grow.
+        self._history = History()  # Of the present hold.
 
     @property
     def started_s(self) -> float:
@@ -77,13 +77,13 @@ class ConcurrencyManager:
         except asyncio.CancelledError:
             with suppress(LoadgenError):
                 await self._ticker.drain(_INTERRUPTED_DRAIN_S)
-            ending = ending or Ending("interrupted", self._spans)
+            ending = ending or Ending("interrupted", self._history.spans)
             level = await self._summarizer.level(ending, patient=False)
         except WorkerLostError as error:
             with suppress(LoadgenError):
                 await self._ticker.drain(_FAILED_DRAIN_S)  # It tells the others to stop, but cannot wait for them.
             await asyncio.sleep(_FAILED_DRAIN_S)
-            ending = Ending("failed", self._spans, reason=str(error))
+            ending = Ending("failed", self._history.spans, reason=str(error))
             level = await self._summarizer.level(ending)
         finally:
             await gpus.close()
@@ -123,18 +123,16 @@ class ConcurrencyManager:
             )
 
     async def _start(self, hold: Hold) -> None:
-        self._spans, self._failures = [], FailureWatch(self._plan.connection.timeout_s)
+        self._history, self._failures = History(), FailureWatch(self._plan.connection.timeout_s)
         if failure := await self._ticker.start(hold):
             raise self._failed(failure_reason({failure.cause: 1}, self._ticker.messages))
 
     def _failed(self, reason: str) -> _CutShortError:
-        return _CutShortError(Ending("failed", self._spans, reason=reason))
+        return _CutShortError(Ending("failed", self._history.spans, reason=reason))
 
     async def _tick(self, wait_s: float, state: str, marked: bool = True) -> Span:
         span = await self._ticker.tick(wait_s, marked)
-        self._spans.append(span)
-        if len(self._spans) == MOST_SPANS:
-            self._spans = in_pairs(self._spans)
+        self._history.add(span)
         self._progress.tick(self._level, window_of(self._plan, span, False), self._ticker.errors.total(), state)
         for report in self._ticker.reports:
             if report.broken is not None:
@@ -144,14 +142,14 @@ class ConcurrencyManager:
             raise self._failed(reason)
         if self._company.left and self._level.variant in self._company.measuring:
             reason = f"the load on {self._company.left[0]} ended first"
-            raise _CutShortError(Ending("interrupted", self._spans, reason=reason))
+            raise _CutShortError(Ending("interrupted", self._history.spans, reason=reason))
         return span
 
     async def _until_finished(self, hold: Hold) -> Span:
         first = self._ticker.attempts
         while not self._ticker.finished:
             await self._tick(_TICK_S, f"{self._ticker.attempts - first:,} of {hold.count:,} requests", marked=False)
-        whole = join(self._spans)
+        whole = join(self._history.spans)
         self._target.checked |= bool(whole.requests)
         return whole
 
@@ -161,7 +159,8 @@ class ConcurrencyManager:
             raise self._failed(failure_reason(dict(whole.total.errors), whole.total.messages))
         await asyncio.sleep(_COUNTERS_LAG_S)
         after = await self._marks.at_rest(whole.before, whole.requests)
-        return Ending("counted", [*self._spans[:-1], replace(self._spans[-1], after=after)])
+        *earlier, last = self._history.spans
+        return Ending("counted", [*earlier, replace(last, after=after)])
 
     async def _lead_in(self, completions: int) -> None:
         first = self._ticker.attempts

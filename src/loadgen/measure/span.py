@@ -63,6 +63,23 @@ def in_pairs(spans: Sequence[Span]) -> list[Span]:
     return [first + second for first, second in zip(spans[::2], spans[1::2], strict=True)]
 
 
+class History:
+    """Every tick so far, in a bounded number of spans that hold equally many, but for the last."""
+
+    def __init__(self) -> None:
+        self.spans: list[Span] = []
+        self._ticks = 0
+        self._ticks_each = 1
+
+    def add(self, tick: Span) -> None:
+        if self._ticks % self._ticks_each:
+            tick = self.spans.pop() + tick
+        self.spans.append(tick)
+        self._ticks += 1
+        if self._ticks == MOST_SPANS * self._ticks_each:
+            self.spans, self._ticks_each = in_pairs(self.spans), 2 * self._ticks_each
+
+
 @dataclass(frozen=True)
 class Verdict:
     status: Literal["stable", "unstable"]
