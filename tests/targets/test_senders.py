@@ -8,8 +8,24 @@ import pytest
 
 from loadgen.errors import LoadgenError
 from loadgen.inputs.workload import Request, Tensor
+from loadgen.plan import Endpoint
+from loadgen.targets.senders import make_sender
 from tests.support import DATATYPES
-from tests.targets.driving import CLIENTS, HALVES, NUMPY, WAYS, described, exchange, job_for, received, sample, strings
+from tests.targets.driving import (
+    CLIENTS,
+    HALVES,
+    NUMPY,
+    WAYS,
+    Waiter,
+    described,
+    exchange,
+    job_for,
+    received,
+    sample,
+    strings,
+)
+from tests.wire import frames as f
+from tests.wire.peer import GrpcPeer, on_uvloop, serving
 
 MAIN_WAYS = ("grpc", "stream", "binary-binary", "json-json")
 every_client = pytest.mark.parametrize("client", CLIENTS)
@@ -141,3 +157,20 @@ def test_a_large_varied_batch_changes_only_at_its_end(triton, way):
     echoes = [np.frombuffer(reply()[0].data, "f4") for reply in exchange(job, [[0, 0], [0]])]
     assert [list(each[-2:] * 2**24) for each in echoes] == [[5, 0], [6, 0], [7, 0]]
     assert all(each[:-2].tobytes() == (row * 2)[:-8] for each in echoes)
+
+
+@on_uvloop
+async def test_refusals_of_earlier_calls_do_not_count_against_a_repeated_one():
+    def refuse_some(peer, stream_id, _):
+        peer.write(f.reply(stream_id) if len(peer.requests) % 25 else f.reset(stream_id, 7))
+
+    peers, job = [], job_for(None, "grpc", "loadgen", [Request((sample("FP32", 4),))], ["OUT_FP32"])
+    async with serving(lambda: GrpcPeer(peers, refuse_some, f.settings())) as (wire, _):
+        sender = make_sender(replace(job, endpoint=Endpoint(wire.address.host, wire.address.port)))
+        for _ in range(480):  # Well past the point at which the reply is known by heart.
+            await sender.open(1, 1, waiter := Waiter(1))
+            sender.send(0, 0, None)
+            sender.flush()
+            assert await waiter.outcomes[0] is None
+        await sender.close()
+    assert len(peers[0].requests) == 499

@@ -38,7 +38,7 @@ class RayPool:
         try:
             import ray
         except ImportError:
-            raise LoadgenError("--ray-address needs Ray.\nRun `pip install 'loadgen[ray]'`, on every node.") from None
+            raise LoadgenError("--ray-address needs Ray.\nRun `pip install ray`, on every node.") from None
         self._ray: Any = ray
         self._address, self._timeout_s = address, timeout_s
         self._actors: list[Any] = []
