@@ -88,9 +88,10 @@ def test_a_batcher_that_waits_in_vain_is_told_from_a_queue(found):
 
 
 def test_small_batches_name_the_setting_that_is_missing(found):
-    flags = "--concurrency-range", 8, "--request-count", 64
-    assert "never waits. Set max_queue_delay_microseconds" in found("hasty", *flags)["small-batches"]
-    said = found("unbatched", *flags)
+    # Eight that arrive at once form one batch. Once they have split they stay split, so give them many chances to.
+    said = found("hasty", "--concurrency-range", 8, "--request-count", 320, "--no-gather")
+    assert "never waits. Set max_queue_delay_microseconds" in said["small-batches"]
+    said = found("unbatched", "--concurrency-range", 8, "--request-count", 64)
     assert list(said) == ["small-batches", "queue-bound"]
     assert "1.0 on average, of a possible 64" in said["small-batches"]
     assert "Add dynamic_batching" in said["small-batches"]
