@@ -5,6 +5,8 @@ import os
 import signal
 import time
 
+import pytest
+
 from tests.proxy import answered, finish, saved, until
 from tests.support import echo
 
@@ -43,6 +45,14 @@ def test_no_model_is_measured_before_the_load_of_all_has_begun(loadgen, triton, 
     flags = listing(tmp_path, {"model": "paced"}, {"model": "left", "request-rate-range": 1})  # It starts after 1 s.
     assert loadgen(*flags, "-u", triton.http, "--duration", 0.5).code in (0, 2)
     assert saved(loadgen)["levels"][0]["windows"][0]["start_s"] > 0.7
+
+
+@pytest.mark.parametrize("load", [("--request-rate-range", 40), ("--concurrency-range", 2)], ids=["open", "closed"])
+def test_no_workers_wait_for_its_first_reply_is_measured(loadgen, own_triton, load):
+    prompt, tardy = own_triton({"mine": echo()}), own_triton({"mine": echo(first_ms=1000)})
+    flags = "-u", f"{prompt.http},{tardy.http}", "--duration", 0.5, "-o", "run.json"  # The probe goes to the first.
+    assert loadgen("-m", "mine", *load, *flags).code in (0, 2)
+    assert saved(loadgen)["levels"][0]["windows"][0]["start_s"] >= 1
 
 
 def test_a_warm_up_that_fails_by_chance_does_not_end_the_level(loadgen, own_triton):

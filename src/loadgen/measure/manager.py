@@ -162,18 +162,23 @@ class ConcurrencyManager:
         *earlier, last = self._history.spans
         return Ending("counted", [*earlier, replace(last, after=after)])
 
-    async def _lead_in(self, completions: int) -> None:
-        first = self._ticker.attempts
+    async def _lead_in(self, hold: Hold) -> None:
+        """Until each worker has had its first round. That says nothing of the steady state: requests that start
+        together wait for one another, and an open loop completes nothing for as long as one takes."""
+        workers = self._target.crew.pool.size
+        owed = [len(range(worker, hold.slots, workers)) for worker in range(workers)]
+        if hold.schedule is not None:
+            owed = [min(1, slots) for slots in owed]
         while self._company.starting:
-            await self._tick(_LEAD_IN_TICK_S, "waiting for the first replies")
-            if self._ticker.attempts - first >= completions:
+            span = await self._tick(_LEAD_IN_TICK_S, "waiting for the first replies")
+            owed = [count - samples.completions for count, samples in zip(owed, span.workers, strict=True)]
+            if max(owed) <= 0:
                 self._company.starting.discard(self._level.variant)
 
     async def _until_stable(self, hold: Hold) -> Ending:
         rule, rate = self._plan.measurement, self._level.rate
-        # Requests that start together wait for one another, so the first round says nothing of the steady state.
         least = hold.slots if rate is None else 1
-        await self._lead_in(least)
+        await self._lead_in(hold)
         stabilizer, watch = self._stabilizer(least), OverloadWatch(rate or 0)
         tick_s = min(_TICK_S, rule.window_ms * 1.2 / 4000) if rule.rule == "time_windows" else _TICK_S
         ending, shown = None, 0
