@@ -117,6 +117,11 @@ def test_large_json_is_bound_by_its_transport(found):
     assert "binary tensors in place of JSON" in said["transport-bound"]
 
 
+def test_time_that_a_python_model_hides_from_the_counters_is_not_laid_to_the_network_alone(found, triton):
+    said = found("parallel", "--request-count", 3, server=triton)
+    assert "Or the model answers after execute() has returned" in said["transport-bound"]
+
+
 def test_a_client_that_is_busy_encoding_is_the_limit(found):
     flags = "--client", "tritonclient", "--input-tensor-format", "json", "--workers", 1
     said = found("wordy", *flags, "--concurrency-range", 4, "--duration", 2)

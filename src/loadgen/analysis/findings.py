@@ -191,6 +191,8 @@ def _transport_bound(run: Run, level: Level) -> Found:
     else:
         rows = ", or send more rows with -b" if (run.model.max_batch_size or 0) > run.plan.data.batch_size else ""
         lever = f"The messages are small, so check the network, any proxy and the server's CPU{rows}."
+        if run.model.platform == "python":
+            lever += " Or the model answers after execute() has returned, which Triton's counters leave out."
     moved = "" if size is None else f", moving {number(round(size / 1000, 1))} kB a request"
     return outside_us / _mean_us(level), (
         f"Most of the time goes to reaching the model and back at {level.label}: {brief(outside_us)} of "
