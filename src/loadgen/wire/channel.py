@@ -17,6 +17,8 @@ _RETRY_PAUSES_S = (0, 0.005, 0.02, 0.05, 0.1, 0.25, 0.5)
 class Call(GrpcStream):
     """One call at a time, reusable. A call that the peer says it did not process starts again by itself."""
 
+    __slots__ = ("_channel", "_parts", "_repeatable", "_retrying", "_size", "link", "one_message", "refusals", "wire")
+
     def __init__(self, channel: "Channel") -> None:
         super().__init__()
         self.wire = channel.wire

@@ -10,7 +10,7 @@ from loadgen.wire.header_blocks import Headers
 from loadgen.wire.http2 import Stream
 
 PREFIX = struct.Struct(">BI")  # Whether the message is compressed, and its length.
-_read_prefix = PREFIX.unpack_from
+_read_prefix, _PREFIX_BYTES = PREFIX.unpack_from, PREFIX.size
 
 _STATUS_NAMES = (
     "ok cancelled unknown invalid_argument deadline_exceeded not_found already_exists permission_denied "
@@ -42,6 +42,20 @@ def _is_grpc(head: Headers) -> bool:
 class GrpcStream(Stream):
     """Turns a stream's frames into `on_message` for each message, then one `on_status`."""
 
+    __slots__ = (
+        "_head",
+        "_is_grpc",
+        "_message",
+        "_missing",
+        "_prefix",
+        "_trailers",
+        "_usual_head",
+        "first_ns",
+        "keep",
+        "keep_bytes",
+        "peer",
+    )
+
     def __init__(self) -> None:
         super().__init__()
         self.peer = "the server"  # For messages.
@@ -69,7 +83,7 @@ class GrpcStream(Stream):
 
     def is_good(self, head: Headers, data: bytes, trailers: Headers) -> bool:
         """One whole, uncompressed message, and success."""
-        whole = data[: PREFIX.size] == PREFIX.pack(0, max(0, len(data) - PREFIX.size))
+        whole = data[:_PREFIX_BYTES] == PREFIX.pack(0, max(0, len(data) - _PREFIX_BYTES))
         return whole and _is_grpc(head) and b"grpc-status" not in head and trailers.get(b"grpc-status") == b"0"
 
     def on_headers(self, headers: Headers, at_ns: int) -> None:
@@ -96,30 +110,31 @@ class GrpcStream(Stream):
             raise ProtocolError("data after trailers")
         position, size = 0, len(data)
         if (
-            size >= PREFIX.size
+            size >= _PREFIX_BYTES
             and not self._missing
             and not self._prefix
-            and _read_prefix(data) == (0, size - PREFIX.size)
+            and _read_prefix(data) == (0, size - _PREFIX_BYTES)
         ):
             self.first_ns = at_ns
-            self.on_message(bytes(data[PREFIX.size : PREFIX.size + self.keep_bytes]) if self.keep else b"", at_ns)
+            message = data[_PREFIX_BYTES : _PREFIX_BYTES + self.keep_bytes].tobytes() if self.keep else b""
+            self.on_message(message, at_ns)
             return
         while position < size and self._is_grpc:
             if not self._missing:
-                if self._prefix or size - position < PREFIX.size:
+                if self._prefix or size - position < _PREFIX_BYTES:
                     if not self._prefix:
                         self.first_ns = at_ns
-                    wanted = PREFIX.size - len(self._prefix)
+                    wanted = _PREFIX_BYTES - len(self._prefix)
                     self._prefix += data[position : position + wanted]
                     position += wanted
-                    if len(self._prefix) < PREFIX.size:
+                    if len(self._prefix) < _PREFIX_BYTES:
                         return
                     compressed, self._missing = PREFIX.unpack(self._prefix)
                     self._prefix = b""
                 else:
                     self.first_ns = at_ns
                     compressed, self._missing = _read_prefix(data, position)
-                    position += PREFIX.size
+                    position += _PREFIX_BYTES
                 if compressed:
                     raise ProtocolError("a compressed message, which was not asked for")
                 if self.keep and self._missing > MAX_KEPT_BYTES:

@@ -159,7 +159,7 @@ class Http1:
             if not self._partial:
                 self._first_ns = at_ns
                 head = self._last_head
-            if head is not None and bytes(data[: len(head.raw)]) == head.raw:
+            if head is not None and data[: len(head.raw)].tobytes() == head.raw:
                 if len(data) == head.plain_size and not self._keep and not self._backlog.size:
                     self._open, self._interim_replies = False, 0
                     self._listener.on_reply(head, b"", at_ns, at_ns)

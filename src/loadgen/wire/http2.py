@@ -25,12 +25,16 @@ _MAX_FAREWELL_BYTES = 200
 _LEARN_EVERY = 199  # Learning costs as much as twenty replies, and some models never repeat a length.
 
 _pack, _unpack = frames.HEADER.pack, frames.HEADER.unpack_from
+_from_bytes = int.from_bytes
 _unpack_word = struct.Struct(">I").unpack_from
 _WINDOW_WORD = 4 << 8 | frames.WINDOW_UPDATE
 
 
 class Stream:
     """Subclass it to hear what arrives. The attributes belong to the connection."""
+
+    # With its subclasses' it has more attributes than Python keeps inline, and a dictionary is slower.
+    __slots__ = ("backlog", "ending", "id", "takes_usual", "unacknowledged", "window")
 
     def __init__(self) -> None:
         self.id = 0
@@ -211,13 +215,14 @@ class Http2:
         position, size, streams = 0, len(data), self.streams
         while position + 9 <= size:
             if (usual := self._usual) is not None and (found := usual.match(data, position)):
-                stream = streams.get(int.from_bytes(found[1]))
-                if stream is not None and stream.takes_usual and not self._waiting and self._block is None:
+                stream = streams.get(stream_id := _from_bytes(found[1]))
+                if stream is not None and stream.takes_usual and not (self._waiting or self._block or self.draining):
                     position += usual.size
                     self._unacknowledged += usual.data_size
                     if self._unacknowledged >= _REFILL_BYTES:
                         self._refill()
-                    self._forget(stream)
+                    del streams[stream_id]
+                    self.room += 1
                     stream.on_usual(at_ns)
                     continue
             word, flags, stream_id = _unpack(data, position)
