@@ -9,6 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -119,10 +120,22 @@ static Error *add_output(void *response, const Output *output) {
   return NULL;
 }
 
+// Triton passes each HTTP reply to its thread over a socket pair, and drops it when that is full: at about 280.
+// The pairs are made after the models are loaded. The kernel allows no more than net.core.wmem_max.
+static void widen_socket_pairs(void) {
+  static bool done;
+  if (done) return;
+  done = true;
+  for (int file = 3, size = 4 << 20, family; file < 256; file++)
+    if (!getsockopt(file, SOL_SOCKET, SO_DOMAIN, &family, &(socklen_t){sizeof family}) && family == AF_UNIX)
+      setsockopt(file, SOL_SOCKET, SO_SNDBUF, &size, sizeof size);
+}
+
 // An error returned from here would hand the requests back to Triton, so a request's own goes into its response.
 Error *TRITONBACKEND_ModelInstanceExecute(void *instance, void **requests, uint32_t count) {
   void *output;
   TRY(TRITONBACKEND_ModelInstanceState(instance, &output));
+  widen_socket_pairs();
   for (void **request = requests; request < requests + count; request++) {
     uint64_t start = monotonic_ns();
     if (arrivals < arrivals_end) *arrivals++ = start;

@@ -24,7 +24,7 @@ WINDOWS = ["-p", "1200", "-r", "3", "-s", "1000"]  # 4.3 s of load from either t
 CORES = sorted(os.sched_getaffinity(0))
 # On one core, Triton 2.51 crashes under many fast streams when it frees a request's state. This keeps them all.
 _KEEP_STATES = ["--grpc-infer-allocation-pool-size=8192"]
-_SAMPLE_S = 2.5
+_SETTLE_S, _SAMPLE_S = 0.7, 2.5
 
 Command = Callable[[Server, Path], Sequence[object]]  # Given the server and a scratch folder.
 
@@ -62,7 +62,9 @@ class Trial:
             time.sleep(0.05)
 
     def finish(self) -> None:
-        if self.process.wait(180) not in (0, 2):
+        with suppress(psutil.TimeoutExpired):
+            self.process.wait(180)
+        if self.process.poll() not in (0, 2):
             raise RuntimeError(f"{self.process.args} failed:\n{(self.folder / 'out').read_text()[-2000:]}")
 
     def row(self) -> dict[str, str]:
@@ -103,16 +105,18 @@ class Cost:
     throughput: float
 
 
-def cost(command: Command, model: str, cores: int = 1, settle_s: float = 0.7) -> Cost:
-    """Over a stretch in the middle of the load, with the server's own count of requests."""
+def cost(command: Command, model: str, cores: int = 1, to_end: bool = False) -> Cost:
+    """Over a stretch in the middle of the load, by the server's count. `to_end` also checks that no request failed."""
     with trial(command, model, cores) as running:
         running.await_load()
-        time.sleep(settle_s)
+        time.sleep(_SETTLE_S)
         before = running.requests(), running.cpu_s(), time.monotonic()
         time.sleep(_SAMPLE_S)
         after = running.requests(), running.cpu_s(), time.monotonic()
         if running.process.poll() is not None:
             raise RuntimeError(f"{running.process.args} ended early:\n{(running.folder / 'out').read_text()[-2000:]}")
+        if to_end:
+            running.finish()
     requests, cpu_s, wall_s = np.subtract(after, before)
     return Cost(cpu_s / requests * 1e6, requests / wall_s)
 

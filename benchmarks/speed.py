@@ -132,9 +132,8 @@ def crowd(rounds: int) -> None:
             commands = {
                 count: tool(LOADGEN, "tiny", f"{flags} --concurrency-range {count}") for count in ("64", "4096")
             }
-            few, many = map(
-                _cpu, alternate({n: partial(cost, each, "tiny") for n, each in commands.items()}, rounds).values()
-            )
+            measures = {count: partial(cost, each, "tiny", to_end=True) for count, each in commands.items()}
+            few, many = map(_cpu, alternate(measures, rounds).values())
             yield [name, spread(few, 1), spread(many, 1), f"**{median(many) / median(few):.2f}**"]
 
     table(["CPU per request", "64 in flight, µs", "4,096 in flight, µs", "ratio (target 1.5)"], rows())
