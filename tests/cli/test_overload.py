@@ -1,9 +1,11 @@
 """A rate that is 100 times what the server can answer."""
 
 import signal
+import threading
+from itertools import count
 from pathlib import Path
 
-from tests.proxy import TRANSPORTS, answered, finish, over, saved, until
+from tests.proxy import TRANSPORTS, answered, finish, http_proxy, over, saved, until
 from tests.support import echo
 
 
@@ -49,3 +51,20 @@ def test_a_deep_queue_is_abandoned_and_outwaited_and_a_signal_in_a_drain_keeps_t
     assert levels[1]["latency_us"]["min"]["value"] < 3.5e6  # It did not start behind the first level's queue.
     levels += saved(loadgen, "signalled")["levels"]
     assert [(level["status"], level["errors"]) for level in levels] == [("overloaded", {})] * 3
+
+
+def test_replies_that_an_overloaded_server_drops_are_given_up_and_named(loadgen, own_triton):
+    server, over_and_done, numbers = own_triton({"mine": echo(sleep_ms=10)}), threading.Event(), count()
+
+    def swallow(request):
+        if request.path.endswith("/infer") and next(numbers) in (5, 6):
+            over_and_done.wait()
+
+    with http_proxy(server.http, swallow) as proxy:
+        try:
+            load = "--request-rate-range", 1000, "--max-in-flight", 8, "--duration", 1.5, "--timeout", 3600
+            outcome = loadgen("-m", "mine", *over("http", proxy), *load, "-o", "run.json")
+        finally:
+            over_and_done.set()
+    assert saved(loadgen)["levels"][0]["status"] == "overloaded"
+    assert "2 requests were still unanswered" in outcome.err and "server's queue" not in outcome.err

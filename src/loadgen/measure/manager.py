@@ -29,6 +29,7 @@ from loadgen.result import Level, Window
 
 _TICK_S, _LEAD_IN_TICK_S = 0.25, 0.05
 _INTERRUPTED_DRAIN_S, _FAILED_DRAIN_S, _OVERLOADED_DRAIN_S = 5.0, 1.0, 15.0
+_SPARE_DRAIN_S = 5.0
 _COUNTERS_LAG_S = 0.05  # Triton counts batches, and an ensemble's steps, a moment after it has answered.
 _SATURATED_TICKS = 4  # After these, a level that will be measured again with more workers is cut short.
 
@@ -112,10 +113,19 @@ class ConcurrencyManager:
             return
         # Leaving requests behind can crash Triton, and delays the next level. But a deep queue would take minutes.
         rate = join(ending.pooled).rate
-        bearable = ticker.in_flight / rate <= min(_OVERLOADED_DRAIN_S, 0.8 * timeout_s)
-        await ticker.drain(2 * _OVERLOADED_DRAIN_S if bearable else _FAILED_DRAIN_S)
-        if ticker.in_flight:
-            self._target.backlog_s = ticker.in_flight / rate
+        work_s = ticker.in_flight / rate
+        bearable = work_s <= min(_OVERLOADED_DRAIN_S, 0.8 * timeout_s)
+        await ticker.drain(limit_s := 2 * work_s + _SPARE_DRAIN_S if bearable else _FAILED_DRAIN_S)
+        if not ticker.in_flight:
+            return
+        self._target.backlog_s = ticker.in_flight / rate
+        if bearable:
+            self._progress.warn(
+                "unanswered",
+                f"{ticker.in_flight:,} requests were still unanswered {limit_s:.0f} s after the level, and were given "
+                "up. Triton can drop HTTP replies when hundreds are ready at once: lower --max-in-flight.",
+            )
+        else:
             self._progress.warn(
                 "abandoned",
                 f"{ticker.in_flight:,} requests were abandoned in the server's queue, about "
