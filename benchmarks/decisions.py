@@ -52,8 +52,13 @@ def sweep() -> None:
     pairs = [(a.throughput, b.throughput) for a, b in zip(short, long, strict=True)]
     pairs += [(a.latency_us["mean"], b.latency_us["mean"]) for a, b in zip(short, long, strict=True)]
     worst = max(abs(a.value / b.value - 1) for a, b in pairs)
-    row = [f"{ours_s:.1f}", f"{theirs_s:.1f}", f"**{ours_s / theirs_s:.2f}**", f"{worst:.2%}"]
-    table(["seven levels: loadgen, s", "perf_analyzer, s", "ratio (target 0.25)", "furthest from 20 s a level"], [row])
+    # A busy host lengthens the sleep itself, and then the two runs did not measure the same thing.
+    moved = max(
+        abs(a.server.compute_infer_us / b.server.compute_infer_us - 1) for a, b in zip(short, long, strict=True)
+    )
+    row = [f"{ours_s:.1f}", f"{theirs_s:.1f}", f"**{ours_s / theirs_s:.2f}**", f"{worst:.1%}", f"{moved:.1%}"]
+    header = ["seven levels: loadgen, s", "perf_analyzer, s", "ratio (target 0.25)"]
+    table([*header, "furthest from 20 s a level (target 2%)", "the model's own time moved"], [row])
 
 
 def capacity() -> None:
