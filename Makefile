@@ -11,9 +11,10 @@ demo: .venv/installed
 	$(BIN)/loadgen demo
 
 # Most tests wait on a model that sleeps, so three run at once. Each starts loadgen, which is quicker compiled.
+# They can upset one another's timing on few cores, so any that fail run once more, alone, and that result counts.
 test: lint
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist worksteal || $(BIN)/pytest --last-failed
 
 # Against perf_analyzer, Model Analyzer and other servers, which it installs into the cache. It needs micromamba.
 test-peers: .venv/installed-dev

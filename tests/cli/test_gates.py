@@ -8,6 +8,7 @@ import pandas
 import pytest
 
 from loadgen.reporters.result_file import load_run
+from tests.support import echo
 
 PROFILES = Path(__file__).parents[2] / "profiles"
 
@@ -65,10 +66,11 @@ def test_versus_takes_two_targets_in_turns(loadgen, triton, tmp_path):
     assert [change.verdict for change in run.comparison.changes] == ["regressed"]
 
 
-def test_the_capacity_profile_finds_a_concurrency_and_confirms_it(loadgen, triton, tmp_path):
-    # One request takes 10 ms and a little, so two in flight meet 29 ms and three cannot.
-    flags = ["--slo", "p50<29ms", "--concurrency-range", "2:4", "-p", 400, "-s", 100, "-o", "run.json"]
-    done = loadgen("--profile", PROFILES / "capacity.toml", "-u", triton.http, *flags)
+def test_the_capacity_profile_finds_a_concurrency_and_confirms_it(loadgen, own_triton, tmp_path):
+    # One request takes 50 ms and a little, so two in flight meet 149 ms and three cannot.
+    server = own_triton({"paced": echo(sleep_ms=50)})
+    flags = ["--slo", "p50<149ms", "--concurrency-range", "2:4", "-p", 800, "-s", 100, "-o", "run.json"]
+    done = loadgen("--profile", PROFILES / "capacity.toml", "-u", server.http, *flags)
     run = load_run(tmp_path / "run.json")
     assert (done.code, run.capacity) == (0, {"concurrency": 2}), done.out
     assert [level.concurrency for level in run.levels if level.within_limit] == [2, 2]
