@@ -56,6 +56,11 @@ class Report:
     broken: Failure | None  # What was wrong with the first reply.
 
 
+def share(total: int, worker: int, workers: int) -> int:
+    """How many of a hold's slots or requests fall to one worker."""
+    return len(range(worker, total, workers))
+
+
 class Worker:
     _loop: Loop | None = None
     _opened = False
@@ -75,14 +80,12 @@ class Worker:
         pausing = any(request.pause_ms for request in job.requests)
         self._pauses_s = [request.pause_ms / 1000 for request in job.requests if pausing]
 
-    def _share(self, total: int) -> int:
-        return len(range(self._brief.job.worker, total, self._brief.job.workers))
-
     async def prepare(self, hold: Hold) -> Failure | None:
         """Builds the loop and connects, so that starting takes no time."""
-        job, slots = self._brief.job, self._share(hold.slots)
+        job = self._brief.job
+        slots = share(hold.slots, job.worker, job.workers)
         plan, active = job.plan, min(job.workers, hold.slots)  # With fewer slots than workers, some sit out.
-        count = None if hold.count is None else len(range(job.worker, hold.count, active))
+        count = None if hold.count is None else share(hold.count, job.worker, active)
         feed: Feed = Steps(len(job.requests), hold.first_request + job.worker, active, count)
         if self._brief.signature.sequences:
             feed = SequenceFeed(self._sequences, count)

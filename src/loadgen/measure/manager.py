@@ -9,7 +9,7 @@ from typing import Protocol
 
 from loadgen.errors import LoadgenError
 from loadgen.load.pool import WorkerLostError
-from loadgen.load.worker import Hold
+from loadgen.load.worker import Hold, share
 from loadgen.measure.company import Company
 from loadgen.measure.ending import Ending, Summarizer, overload
 from loadgen.measure.gpus import GpuMeter
@@ -176,7 +176,7 @@ class ConcurrencyManager:
         """Until each worker has had its first round. That says nothing of the steady state: requests that start
         together wait for one another, and an open loop completes nothing for as long as one takes."""
         workers = self._target.crew.pool.size
-        owed = [len(range(worker, hold.slots, workers)) for worker in range(workers)]
+        owed = [share(hold.slots, worker, workers) for worker in range(workers)]
         if hold.schedule is not None:
             owed = [min(1, slots) for slots in owed]
         while self._company.starting:
