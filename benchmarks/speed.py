@@ -145,10 +145,10 @@ def pacing(rounds: int) -> None:
         """The width of the middle 80% of offsets from the schedule, the same of the gaps, and our own median lag."""
         flags += f" --request-rate-range {rate}" + (" -o run.json" if program is LOADGEN else "")
         with trial(tool(program, "tiny", flags), "tiny", arrivals=True) as running:
-            if program is LOADGEN:
+            # perf_analyzer may never exit once it has fallen behind, but its arrivals are on record by then.
+            exited, _ = psutil.wait_procs([running.process], 15)
+            if exited or program is LOADGEN:
                 running.finish()
-            else:  # perf_analyzer may never exit once it has fallen behind, but its arrivals are on record by then.
-                psutil.wait_procs([running.process], 15)
             times_us = running.arrivals_ns()[program is LOADGEN :] / 1000  # Less our first, checked request.
             run = json.loads((running.folder / "run.json").read_text()) if program is LOADGEN else None
         offsets_us = times_us - np.arange(len(times_us)) * 1e6 / rate
