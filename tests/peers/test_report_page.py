@@ -73,8 +73,9 @@ class Shown(HTMLParser):
         done = subprocess.run([*command, *flags], env=environment, capture_output=True, text=True, timeout=180)
         assert done.returncode == 0, done.stderr
         self.feed(done.stdout)
-        # The page's policy turns any request into a line on the console.
-        self.console = [line for line in done.stderr.splitlines() if ":CONSOLE" in line]
+        # The page's policy turns any request into a line on the console. The browser's own pages write there too.
+        lines = done.stderr.splitlines()
+        self.console = [line for line in lines if ":CONSOLE" in line and ", source: chrome" not in line]
         self.blue_pixels = int((np.array(Image.open(picture).convert("RGB")) == BLUE).all(axis=2).sum())
 
     def handle_starttag(self, tag, attributes):
@@ -145,7 +146,10 @@ def test_markup_stays_text_wherever_a_server_or_user_chooses_the_words(chromium,
     assert sum(MARKUP in text for text in shown.texts) > 15
 
 
-def test_the_browser_reports_a_request_that_a_page_makes(chromium, tmp_path):
-    """So the silence in the other tests means that there was none."""
-    (tmp_path / "bad.html").write_text(page(explained()) + '<img src="missing.png">')
-    assert "missing.png" in "".join(Shown(chromium, tmp_path / "bad.html").console)
+def test_the_browser_reports_the_requests_that_a_page_makes(chromium, tmp_path):
+    """So the silence in the other tests means that there were none."""
+    font = "<style>@font-face{font-family:x;src:url(missing.woff2)}body{font-family:x}</style>"
+    requests = f'<img src="missing.png"><link rel="stylesheet" href="missing.css">{font}'
+    (tmp_path / "bad.html").write_text(page(explained()) + requests)
+    console = "".join(Shown(chromium, tmp_path / "bad.html").console)
+    assert all(f"missing.{kind}" in console for kind in ("png", "css", "woff2"))
