@@ -72,6 +72,7 @@ def test_an_answer_at_the_top_of_the_range_says_so():
     [
         (level(latency_us=45_000, rate=20), "lowest tried was 20 requests/s: p99 latency is 45 ms, 50% over"),
         (level(latency_us=Estimate(9000), rate=20, requests=600), "needs 1,000 samples and had 600"),
+        (level(latency_us=Estimate(28_000, 25_000, 33_000), rate=20), "25 ms to 33 ms), which straddles the limit"),
         (level(rate=20, status="interrupted"), "ended before it had an answer"),
     ],
 )

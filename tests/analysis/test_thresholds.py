@@ -98,8 +98,24 @@ def test_a_search_is_judged_at_its_answer(load):
 
 def test_an_slo_that_nothing_met_fails_unless_the_search_was_cut_short():
     load = Load(slo=(P99,))
-    assert outcomes(run(level(within_limit=False), load=load)) == [("search", "failed")]
+    for latency_us in (40_000, Estimate(40_000)):
+        assert outcomes(run(level(latency_us=latency_us, within_limit=False), load=load)) == [("search", "failed")]
     assert outcomes(run(level(status="interrupted"), load=load)) == [("search", "undecided")]
+
+
+@pytest.mark.parametrize(
+    ("other", "status", "expected"),
+    [
+        ("throughput>50", "stable", "undecided"),
+        ("throughput>500", "stable", "failed"),
+        ("throughput>50", "overloaded", "failed"),
+    ],
+)
+def test_an_slo_is_undecided_when_its_lowest_load_only_straddles_it(other, status, expected):
+    lowest = level(latency_us=Estimate(28_000, 25_000, 33_000), rate=20, status=status, within_limit=False)
+    higher = level(latency_us=90_000, rate=40, within_limit=False)
+    (found,) = check_run(run(higher, lowest, load=Load(slo=(P99, parse_threshold(other)))))
+    assert (found.outcome, "straddles" in found.message) == (expected, expected == "undecided")
 
 
 def test_repeats_that_each_pass_are_undecided_when_they_disagree():

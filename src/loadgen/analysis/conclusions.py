@@ -5,6 +5,7 @@ from statistics import fmean
 
 from loadgen.analysis import figures
 from loadgen.analysis.figures import number, show
+from loadgen.analysis.thresholds import straddled
 from loadgen.measure.search import passes
 from loadgen.plan import Threshold
 from loadgen.result import Level, Run
@@ -72,8 +73,9 @@ def _capacity(run: Run) -> str:
     if not answer:
         if figures.cut_short(run):
             return f"The search for {goal} ended before it had an answer."
-        lowest = min(reversed(run.levels), key=lambda level: level.load)
-        tried = "; ".join(filter(None, [*_margins(limits, [lowest]), lowest.reason, _shortage(limits, lowest)]))
+        lowest = figures.lowest(run)
+        reasons = [*_margins(limits, [lowest]), lowest.reason, _shortage(limits, lowest)]
+        tried = straddled(load.slo, lowest) or "; ".join(filter(None, reasons))
         none = f"No load was shown to meet {goal}. The lowest tried was {_load(lowest)}{tried and ': '}{tried}."
         unranged = load.mode == "rate" and load.end is None
         return none + (" To search lower rates, give --request-rate-range." if unranged else "")

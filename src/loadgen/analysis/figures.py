@@ -49,6 +49,11 @@ def at_capacity(run: Run) -> list[Level]:
     ]
 
 
+def lowest(run: Run) -> Level:
+    """The last level measured at the least load."""
+    return min(reversed(run.levels), key=lambda level: level.load)
+
+
 def cut_short(run: Run) -> bool:
     return run.error is not None or any(level.status in ("interrupted", "failed") for level in run.levels)
 

@@ -38,8 +38,12 @@ def check_run(run: Run) -> tuple[Check, ...]:
             message = f"{best.label} looks within it, but {best.requests:,} samples are too few: raise --max-duration"
             checks.append(Check(slo, "search", "undecided", message))
         elif run.levels and not figures.cut_short(run):
-            lowest = min(run.levels, key=lambda level: level.load)
-            checks.append(Check(slo, "search", "failed", f"no load was shown to meet it, down to {lowest.label}"))
+            lowest = figures.lowest(run)
+            message = f"no load was shown to meet it, down to {lowest.label}"
+            if doubt := straddled(run.plan.load.slo, lowest):
+                checks.append(Check(slo, "search", "undecided", f"{message}, where {doubt}"))
+            else:
+                checks.append(Check(slo, "search", "failed", message))
         else:
             checks.append(Check(slo, "search", "undecided", "the search ended before it had an answer"))
     for threshold in run.plan.gates.requirements:
@@ -61,6 +65,17 @@ def check(threshold: Threshold, *repeats: Level) -> Check:
         if outcome == "passed":
             outcome, message = "undecided", message + ", so it cannot pass"
     return Check(threshold.text, repeats[0].label, outcome, message)
+
+
+def straddled(thresholds: Sequence[Threshold], level: Level) -> str | None:
+    """Says so where only an interval across its limit kept the level from passing."""
+    found = [figures.estimate(level, each.figure, each.statistic) for each in thresholds if each.figure != "errors"]
+    if any(each is None or each.high is None for each in found):
+        return None
+    checks = [check(each, level) for each in thresholds]
+    if level.status not in SETTLED or any(each.outcome == "failed" for each in checks):
+        return None
+    return next((each.message for each in checks if each.outcome == "undecided"), None)
 
 
 def _alone(threshold: Threshold, level: Level) -> Judgement:
