@@ -5,7 +5,9 @@ import threading
 from itertools import count
 from pathlib import Path
 
-from tests.proxy import TRANSPORTS, answered, finish, http_proxy, over, saved, until
+import pytest
+
+from tests.proxy import TRANSPORTS, answered, finish, grpc_proxy, http_proxy, over, saved, until
 from tests.support import echo
 
 
@@ -53,18 +55,20 @@ def test_a_deep_queue_is_abandoned_and_outwaited_and_a_signal_in_a_drain_keeps_t
     assert [(level["status"], level["errors"]) for level in levels] == [("overloaded", {})] * 3
 
 
-def test_replies_that_an_overloaded_server_drops_are_given_up_and_named(loadgen, own_triton):
+@pytest.mark.parametrize("transport", ["http", "unary"])
+def test_replies_that_an_overloaded_server_drops_are_given_up_and_named(loadgen, own_triton, transport):
     server, over_and_done, numbers = own_triton({"mine": echo(sleep_ms=10)}), threading.Event(), count()
 
     def swallow(request):
-        if request.path.endswith("/infer") and next(numbers) in (5, 6):
+        if request.path.endswith(("/infer", "/ModelInfer")) and next(numbers) in (5, 6):
             over_and_done.wait()
 
-    with http_proxy(server.http, swallow) as proxy:
+    with http_proxy(server.http, swallow) if transport == "http" else grpc_proxy(server.grpc, swallow) as proxy:
         try:
             load = "--request-rate-range", 1000, "--max-in-flight", 8, "--duration", 1.5, "--timeout", 3600
-            outcome = loadgen("-m", "mine", *over("http", proxy), *load, "-o", "run.json")
+            outcome = loadgen("-m", "mine", *over(transport, proxy), *load, "-o", "run.json")
         finally:
             over_and_done.set()
     assert saved(loadgen)["levels"][0]["status"] == "overloaded"
     assert "2 requests were still unanswered" in outcome.err and "server's queue" not in outcome.err
+    assert ("HTTP" in outcome.err) == (transport == "http")

@@ -120,10 +120,13 @@ class ConcurrencyManager:
             return
         self._target.backlog_s = ticker.in_flight / rate
         if bearable:
+            cause = "The server has slowed down, or lost them"
+            if self._plan.connection.protocol == "http" and self._plan.service.kind == "triton":
+                cause = "Triton can drop HTTP replies when hundreds are ready at once"
             self._progress.warn(
                 "unanswered",
                 f"{ticker.in_flight:,} requests were still unanswered {limit_s:.0f} s after the level, and were given "
-                "up. Triton can drop HTTP replies when hundreds are ready at once: lower --max-in-flight.",
+                f"up before --timeout, so they do not count as errors. {cause}: lower --max-in-flight.",
             )
         else:
             self._progress.warn(
