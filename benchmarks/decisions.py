@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from benchmarks.tools import perf_analyzer, report
 from loadgen.demo.fetch import fetch
 from loadgen.demo.server import MODELS, Server, serve
 from loadgen.reporters.result_file import load_run
+from loadgen.result import Level
 
 
 @contextmanager
@@ -42,23 +43,25 @@ def timed(command: list[object]) -> tuple[float, int]:
     return time.monotonic() - started_s, code
 
 
+def furthest(levels: Sequence[Level], others: Sequence[Level]) -> float:
+    """The largest difference in throughput or mean latency, as a share."""
+    pairs = [(a.throughput, b.throughput) for a, b in zip(levels, others, strict=True)]
+    pairs += [(a.latency_us["mean"], b.latency_us["mean"]) for a, b in zip(levels, others, strict=True)]
+    return max(abs(a.value / b.value - 1) for a, b in pairs)
+
+
 def sweep() -> None:
+    """A busy host lengthens the sleep itself, so a second long run shows how far the model holds still."""
     with paced(steady=10) as (server, folder):
         flags = ["-m", "steady", "-u", server.http, "--concurrency-range", "1:7"]
-        ours_s, _ = timed([*LOADGEN, *flags, "-o", folder / "run.json"])
         theirs_s, _ = timed([*perf_analyzer(), *flags])
-        long = loadgen.run("steady", url=server.http, concurrency_range="1:7", duration=20).levels
-        short = load_run(folder / "run.json").levels
-    pairs = [(a.throughput, b.throughput) for a, b in zip(short, long, strict=True)]
-    pairs += [(a.latency_us["mean"], b.latency_us["mean"]) for a, b in zip(short, long, strict=True)]
-    worst = max(abs(a.value / b.value - 1) for a, b in pairs)
-    # A busy host lengthens the sleep itself, and then the two runs did not measure the same thing.
-    moved = max(
-        abs(a.server.compute_infer_us / b.server.compute_infer_us - 1) for a, b in zip(short, long, strict=True)
-    )
-    row = [f"{ours_s:.1f}", f"{theirs_s:.1f}", f"**{ours_s / theirs_s:.2f}**", f"{worst:.1%}", f"{moved:.1%}"]
+        ours_s, _ = timed([*LOADGEN, *flags, "-o", folder / "run.json"])
+        long, again = (loadgen.run("steady", url=server.http, concurrency_range="1:7", duration=20) for _ in range(2))
+        short = load_run(folder / "run.json")
+    row = [f"{ours_s:.1f}", f"{theirs_s:.1f}", f"**{ours_s / theirs_s:.2f}**"]
+    row += [f"{furthest(run.levels, long.levels):.1%}" for run in (short, again)]
     header = ["seven levels: loadgen, s", "perf_analyzer, s", "ratio (target 0.25)"]
-    table([*header, "furthest from 20 s a level (target 2%)", "the model's own time moved"], [row])
+    table([*header, "furthest from 20 s a level (target 2%)", "the same for a second long run"], [row])
 
 
 def capacity() -> None:
