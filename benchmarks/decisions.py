@@ -18,7 +18,7 @@ from benchmarks.rig import LOADGEN, table
 from benchmarks.tools import perf_analyzer, report
 from loadgen.demo.fetch import fetch
 from loadgen.demo.server import MODELS, Server, serve
-from loadgen.reporters.result_file import load_run
+from loadgen.reports.result_file import load_run
 from loadgen.result import Level
 
 

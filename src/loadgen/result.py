@@ -288,6 +288,6 @@ class Run:
 
     def to_frame(self) -> "pandas.DataFrame":
         """A row for each level and repeat: the table that `-o table.csv` writes."""
-        from loadgen.reporters.frame import to_frame
+        from loadgen.reports.frame import to_frame
 
         return to_frame(self)

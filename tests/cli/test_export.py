@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 
 from loadgen.errors import LoadgenError
-from loadgen.reporters.profile_export import ProfileExport
+from loadgen.reports.perf_analyzer.export import ProfileExport
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas
 import pytest
 
-from loadgen.reporters.result_file import load_run
+from loadgen.reports.result_file import load_run
 from tests.support import echo
 
 PROFILES = Path(__file__).parents[2] / "profiles"

@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 
-from loadgen.reporters.result_file import load_run
+from loadgen.reports.result_file import load_run
 from tests.load.running import arguments, measure, rows, served
 from tests.support import Model, echo
 

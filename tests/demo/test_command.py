@@ -10,7 +10,7 @@ import pytest
 
 from loadgen.cli import demo
 from loadgen.demo import fetch, server
-from loadgen.reporters.result_file import load_run
+from loadgen.reports.result_file import load_run
 from tests.load.running import run_here
 
 pytestmark = pytest.mark.usefixtures("installation")

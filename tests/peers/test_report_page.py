@@ -15,8 +15,8 @@ from PIL import Image
 
 from benchmarks.tools import report
 from loadgen.demo.cache import cached
-from loadgen.reporters.page import page
-from tests.reporters.runs import everything, explained
+from loadgen.reports.html.page import page
+from tests.reports.runs import everything, explained
 from tests.support import Model, ensemble
 
 MARKUP = "<img src=x onerror=alert(1)>$x^$&amp;"

@@ -15,7 +15,7 @@ import uvloop
 
 from loadgen.cli import exits, screen
 from loadgen.errors import LoadgenError
-from loadgen.reporters.files import Outputs
+from loadgen.reports.files import Outputs
 from loadgen.result import Run
 
 

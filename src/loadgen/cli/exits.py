@@ -1,7 +1,7 @@
 """Exit codes, and the words on standard error that go with them."""
 
 from loadgen.errors import BAD_REPLY, MISMATCH
-from loadgen.reporters.verdict import cases
+from loadgen.reports.verdict import cases
 from loadgen.result import Run
 
 OK, GATE_FAILED, UNSTABLE, NOTHING_COMPLETED, UNDECIDED, ERROR = 0, 1, 2, 3, 4, 99

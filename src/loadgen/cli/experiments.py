@@ -10,9 +10,10 @@ from loadgen.cli.conduct import conduct
 from loadgen.cli.given import Given
 from loadgen.cli.recording import checked_outputs
 from loadgen.explain import Bursts, Explainer
-from loadgen.reporters import plain, table
-from loadgen.reporters.files import Outputs
-from loadgen.reporters.live import LiveView
+from loadgen.reports import terminal
+from loadgen.reports.files import Outputs
+from loadgen.reports.live import LiveView
+from loadgen.reports.perf_analyzer import text as perf_text
 from loadgen.result import Level, Run, Window
 from loadgen.runner import Observer
 
@@ -53,7 +54,7 @@ def run_experiment(given: Given, make: Callable[[Observer], Explainer | Bursts])
 
     def show(run: Run) -> None:
         run = replace(run, warnings=(), error=None)  # Standard error has these.
-        screen.draw(table.render(run)) if as_table else screen.show(plain.report(run))
+        screen.draw(terminal.render(run)) if as_table else screen.show(perf_text.report(run))
 
     if live is not None:
         stack.enter_context(live)

@@ -53,7 +53,7 @@ def explain(ctx: click.Context, /, **_: object) -> int:
     from loadgen.cli.experiments import run_experiment
     from loadgen.cli.given import Given
     from loadgen.explain import Explainer
-    from loadgen.reporters.wording import timer
+    from loadgen.reports.wording import timer
 
     given = Given.from_context(ctx)
     plans, command = starts(given), ["explain", *given.arguments()]

@@ -7,8 +7,9 @@ from loadgen.cli import screen
 from loadgen.cli.conduct import conduct
 from loadgen.cli.given import Given
 from loadgen.cli.recording import Recorder
-from loadgen.reporters import plain, table
-from loadgen.reporters.live import LiveView
+from loadgen.reports import terminal
+from loadgen.reports.live import LiveView
+from loadgen.reports.perf_analyzer import text as perf_text
 from loadgen.result import Level, Run, Window
 from loadgen.runner import Rows
 
@@ -24,15 +25,15 @@ class _AsText(_Shown):
         self._verbose = "verbose" in given
 
     def began(self, run: Run) -> None:
-        screen.show(plain.header(run))
+        screen.show(perf_text.header(run))
 
     def level_began(self, run: Run, level: Level, reported: bool) -> None:
         if reported:
-            screen.show(plain.level_heading(run, level.concurrency, level.rate, level.variant))
+            screen.show(perf_text.level_heading(run, level.concurrency, level.rate, level.variant))
 
     def window_ended(self, run: Run, number: int, window: Window) -> None:
         if self._verbose:
-            screen.show(plain.window_line(run, number, window))
+            screen.show(perf_text.window_line(run, number, window))
 
     def level_ended(self, run: Run, rows: Rows) -> None:
         level = run.levels[-1]
@@ -40,12 +41,12 @@ class _AsText(_Shown):
             if not run.plan.measurement.rule.endswith("_windows"):  # The other rules settle their windows at the end.
                 for number, window in enumerate(level.windows, 1):
                     self.window_ended(run, number, window)
-            screen.show(plain.level_report(run, level, self._verbose))
+            screen.show(perf_text.level_report(run, level, self._verbose))
         finally:
             super().level_ended(run, rows)
 
     def ended(self, run: Run) -> None:
-        screen.show(plain.summary(run))
+        screen.show(perf_text.summary(run))
 
 
 class _AsTable(_Shown):
@@ -67,7 +68,7 @@ class _AsTable(_Shown):
             self._live.update(latest.start_s, latest.throughput, latest.latency_us.get("mean"), errors, state)
 
     def ended(self, run: Run) -> None:
-        screen.draw(table.render(run, problems=False))
+        screen.draw(terminal.render(run, problems=False))
 
 
 def measure(given: Given) -> int:

@@ -7,9 +7,9 @@ from pathlib import Path
 from loadgen.cli.given import Given
 from loadgen.cli.planning import make_plans
 from loadgen.errors import LoadgenError
-from loadgen.reporters.files import Outputs
-from loadgen.reporters.profile_export import ProfileExport
-from loadgen.reporters.result_file import load_run
+from loadgen.reports.files import Outputs
+from loadgen.reports.perf_analyzer.export import ProfileExport
+from loadgen.reports.result_file import load_run
 from loadgen.result import Run
 from loadgen.runner import Observer, Rows, Runner
 

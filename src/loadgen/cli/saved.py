@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 if TYPE_CHECKING:
-    from loadgen.reporters.files import Outputs
+    from loadgen.reports.files import Outputs
 
 _FILE = click.Path(path_type=Path)
 _output = click.option("-o", "--output", "paths", type=_FILE, multiple=True, metavar="FILE", help="By extension.")
@@ -20,7 +20,7 @@ _format = click.option(
 
 
 def _outputs(csv: Path | None, verbose_csv: bool, paths: tuple[Path, ...], sources: tuple[Path, ...]) -> "Outputs":
-    from loadgen.reporters.files import Outputs
+    from loadgen.reports.files import Outputs
 
     outputs = Outputs(csv, verbose_csv, paths)
     outputs.check(keep=sources)
@@ -36,12 +36,13 @@ def _outputs(csv: Path | None, verbose_csv: bool, paths: tuple[Path, ...], sourc
 def report(path: Path, paths: tuple[Path, ...], csv: Path | None, verbose_csv: bool, form: str | None) -> int:
     """Make any report again from a saved run."""
     from loadgen.cli import screen
-    from loadgen.reporters import plain, table
-    from loadgen.reporters.result_file import load_run
+    from loadgen.reports import terminal
+    from loadgen.reports.perf_analyzer import text as perf_text
+    from loadgen.reports.result_file import load_run
 
     run = load_run(path)
     _outputs(csv, verbose_csv, paths, (path,)).write(run, final=True)
-    screen.draw(table.render(run)) if screen.wants_table(form) else screen.show(plain.report(run))
+    screen.draw(terminal.render(run)) if screen.wants_table(form) else screen.show(perf_text.report(run))
     return 0
 
 
@@ -63,8 +64,9 @@ def compare(
     from loadgen.analysis.parsing import parse_metric, parse_share
     from loadgen.cli import exits, screen
     from loadgen.plan import Gates
-    from loadgen.reporters import plain, table
-    from loadgen.reporters.result_file import load_run
+    from loadgen.reports import terminal
+    from loadgen.reports.perf_analyzer import text as perf_text
+    from loadgen.reports.result_file import load_run
 
     share, metrics = parse_share(tolerance), tuple(map(parse_metric, metric)) or Gates.metrics
     base, new = load_run(base_path), load_run(new_path)
@@ -72,5 +74,5 @@ def compare(
     comparison = comparing.compare(base, new, share, metrics, (str(base_path), str(new_path)))
     run = replace(new, checks=(), comparison=comparison)
     outputs.write(run, final=True)
-    screen.draw(table.comparison(run)) if screen.wants_table(form) else screen.show(plain.comparison(run))
+    screen.draw(terminal.comparison(run)) if screen.wants_table(form) else screen.show(perf_text.comparison(run))
     return exits.gate_code(run)

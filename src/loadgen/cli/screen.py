@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, TextIO
 
 from loadgen.errors import LoadgenError
-from loadgen.reporters.text import clean
+from loadgen.reports.escaping import clean
 
 if TYPE_CHECKING:
     from rich.console import Console

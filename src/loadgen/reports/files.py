@@ -1,0 +1,141 @@
+"""The files that a run writes: checked before any load, and replaced whole after each level."""
+
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from loadgen.errors import LoadgenError
+from loadgen.reports.frame import frame_csv
+from loadgen.reports.html.page import page
+from loadgen.reports.junit import junit
+from loadgen.reports.markdown import markdown
+from loadgen.reports.perf_analyzer.csv import perf_csv, step_csvs
+from loadgen.reports.result_file import dump_run
+from loadgen.result import Run
+
+Reporter = Callable[[Run], str]
+
+REPORTERS: dict[str, Reporter] = {".json": dump_run, ".csv": frame_csv, ".md": markdown, ".xml": junit, ".html": page}
+
+
+class Outputs:
+    def __init__(self, csv_path: Path | None, verbose_csv: bool, paths: Sequence[Path]) -> None:
+        self._csv_path = csv_path
+        self._verbose_csv = verbose_csv
+        self._paths = tuple(paths)
+
+    def check(self, keep: Sequence[Path] = ()) -> None:
+        """Changes nothing on disk. `keep` are files that are read, and so must not be written."""
+        kept = {Path(os.path.realpath(path)) for path in keep}
+        seen: dict[Path, Path] = {}
+        for path, _ in self._reporters():
+            try:
+                if _is_stream(path):
+                    if not os.access(path, os.W_OK):
+                        raise LoadgenError(f"cannot write {path}: permission denied.")
+                    continue
+                target = _check_file(path)
+            except OSError as error:
+                raise LoadgenError(f"cannot write {path}: {error.strerror}. Choose another path.") from None
+            if target in kept:
+                raise LoadgenError(f"{path} is read by this command, and would be lost. Choose another path.")
+            if target in seen:
+                raise LoadgenError(f"{seen[target]} and {path} are the same file. Give each output its own name.")
+            seen[target] = path
+
+    def write(self, run: Run, final: bool = False) -> None:
+        """A device or a pipe cannot take anything back, so it is written only when `final`."""
+        problems = []
+
+        def attempt(path: Path, text: Callable[[], str]) -> bool:
+            """Says whether a file now stands at the path."""
+            try:
+                if not _is_stream(path):
+                    replace_file(path, text())
+                    return True
+                if final:
+                    _write_stream(path, text())
+            except OSError as error:
+                problems.append(f"cannot write {path}: {error.strerror}.")
+            return False
+
+        for path, reporter in self._reporters():
+            if reporter is page and not final:  # It takes seconds to draw, which would hold up the next level.
+                continue
+            if attempt(path, partial(reporter, run)) and path is self._csv_path:
+                for step, text in step_csvs(run).items():
+                    attempt(path.with_name(f"{step}.{path.name}"), partial(str, text))
+        if problems:
+            raise LoadgenError("\n".join([*problems, "A file that was there before is unchanged."]))
+
+    def _reporters(self) -> list[tuple[Path, Reporter]]:
+        reporters: list[tuple[Path, Reporter]] = []
+        for path in self._paths:
+            if path.suffix.lower() not in REPORTERS:
+                raise LoadgenError(f"-o {path} does not name a format. End it in one of {', '.join(REPORTERS)}.")
+            reporters.append((path, REPORTERS[path.suffix.lower()]))
+        if self._csv_path is not None:
+            reporters.append((self._csv_path, partial(perf_csv, verbose=self._verbose_csv)))
+        return reporters
+
+
+def replace_file(path: Path, text: str) -> None:
+    """A reader sees the old file or the new one, and a link stays a link."""
+    target = Path(os.path.realpath(path))
+    temporary = target.with_name(f".loadgen-{secrets.token_hex(6)}.tmp")
+    try:
+        with temporary.open("xb") as file:
+            with suppress(FileNotFoundError):
+                shutil.copymode(target, temporary)
+            file.write(text.encode())
+            file.flush()
+            os.fsync(file.fileno())  # Some file systems report a full disk only here.
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _check_file(path: Path) -> Path:
+    target = Path(os.path.realpath(path))
+    if target.is_dir():
+        raise LoadgenError(f"cannot write {path}: it is a folder. Name a file.")
+    if not target.parent.is_dir():
+        raise LoadgenError(f"cannot write {path}: there is no folder {target.parent}. Create it first.")
+    if target.exists() and not os.access(target, os.W_OK):
+        raise LoadgenError(f"cannot write {path}: it is read-only. Choose another path.")
+    try:
+        tempfile.TemporaryFile(dir=target.parent).close()
+    except OSError as error:
+        raise LoadgenError(f"cannot write {path}: no file can be made in {target.parent} ({error.strerror}).") from None
+    return target
+
+
+def _is_stream(path: Path) -> bool:
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return not (path.is_file() or path.is_dir()) or _own_descriptor(path) is not None
+
+
+def _own_descriptor(path: Path) -> int | None:
+    """Where the shell sends our output to a file, /dev/stdout looks like any other file."""
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            if os.path.samestat(path.stat(), os.fstat(descriptor)):
+                return descriptor
+    return None
+
+
+def _write_stream(path: Path, text: str) -> None:
+    own = _own_descriptor(path)
+    # Without O_NONBLOCK, a pipe that nobody reads would hold the run for ever.
+    descriptor = os.open(path, os.O_WRONLY | getattr(os, "O_NONBLOCK", 0)) if own is None else os.dup(own)
+    with os.fdopen(descriptor, "wb") as stream:
+        os.set_blocking(descriptor, True)
+        stream.write(text.encode())

@@ -1,0 +1,304 @@
+"""The page's charts, as SVG. matplotlib takes a second to load, so import this only to draw."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+from hdrh.histogram import HdrHistogram
+
+from loadgen.analysis import figures
+from loadgen.analysis.parts import split_us
+from loadgen.errors import LoadgenError
+from loadgen.histogram import Histogram
+from loadgen.reports import tables, wording
+from loadgen.reports.escaping import one_line
+from loadgen.reports.html.canvas import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    PURPLE,
+    RED,
+    SERIES,
+    arms,
+    canvas,
+    legend,
+    name_rows,
+    row_name,
+    some,
+    svg,
+)
+from loadgen.result import Level, Run
+
+_PARTS = {
+    "compute": BLUE,
+    "outputs": SERIES[5],
+    "queue": ORANGE,
+    "transport": GREEN,
+    "client copies": PURPLE,
+    "send lag": RED,
+}
+_VERDICTS = {"regressed": RED, "improved": GREEN, "same": BLUE, "inconclusive": ORANGE}
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    caption: str
+    svg: str  # matplotlib has escaped the text in it.
+
+
+def charts(run: Run) -> list[Chart]:
+    """Those that the run has figures for. Each function draws one and returns its caption, or returns None."""
+    levels = [level for level in tables.ordered(run) if level.requests and "mean" in level.latency_us]
+    chosen: dict[str, Callable[[Any, Run, list[Level]], str | None]] = {
+        "Change against the baseline": _changes,
+        "Each request of a burst": _bursts,
+        "Latency against throughput": _curve,
+        "Where the time goes": _split,
+        "Percentiles": _percentiles,
+        "Batch sizes": _batches,
+        "Over time": _windows,
+        "GPUs": _gpus,
+    }
+    drawn = []
+    for title, draw in chosen.items():
+        with canvas(title) as figure:
+            if (caption := draw(figure, run, levels)) is not None:
+                drawn.append(Chart(title, caption, svg(figure)))
+    return drawn
+
+
+def _curve(figure: Any, run: Run, levels: list[Level]) -> str | None:
+    if not levels or run.routes or run.plan.load.burst:
+        return None
+    axes, key = figure.subplots(), run.plan.statistic
+    variants = list(dict.fromkeys(level.variant for level in levels))
+    keys = list(
+        dict.fromkeys((key, *(each.statistic for each in run.plan.load.slo if each.figure == "latency"), "p99"))
+    )
+    lines = [(variant, each) for variant in variants for each in keys[: 1 if len(variants) > 1 else None] if each]
+    for number, (variant, each) in enumerate(lines):
+        own = [level for level in levels if level.variant == variant and each in level.latency_us]
+        colour = SERIES[number % len(SERIES)]
+        xs, ys = [level.throughput for level in own], [level.latency_us[each] for level in own]
+        bars = {"xerr": arms(xs, 1), "yerr": arms(ys, 1e3)} if own else {}
+        axes.errorbar(
+            [x.value for x in xs], [y.value / 1e3 for y in ys], fmt="o", ms=4, lw=1, color=colour, alpha=0.55, **bars
+        )
+        centres = {
+            group[0].load: np.mean([(one.throughput.value, one.latency_us[each].value / 1e3) for one in group], axis=0)
+            for group in figures.repeats_of(own)
+        }
+        name = f"{tables.names(run).get(variant or '', '')} {each}"
+        axes.plot(*np.reshape(list(centres.values()), (-1, 2)).T, color=colour, label=f" {one_line(name, 40)}")
+        if each == key:
+            _name_points(axes, centres, _landmark(run, variant))
+    for limit in run.plan.load.slo:
+        if limit.figure == "latency":
+            axes.axhline(limit.limit / 1e3, color=RED, ls="--", lw=1, label=f" {one_line(limit.text, 30)}")
+    axes.set(xlabel="throughput, inferences a second", ylabel="latency, ms")
+    axes.update_datalim([(0, 0)])
+    axes.margins(0.1)
+    axes.set(xlim=(0, None), ylim=(0, None))
+    legend(figure, axes)
+    load = "concurrency" if all(level.concurrency is not None for level in levels) else "load"
+    return f"Each point is a level, numbered by its {load}. Bars are 95% intervals, where the samples support one."
+
+
+def _name_points(axes: Any, centres: dict[float, Any], landmark: tuple[float, str] | None) -> None:
+    """A point too near one that has a name gets none."""
+    reach = np.max([(0, 0), *centres.values()], axis=0) / 16
+    named: list[Any] = []
+    for load, point in sorted(centres.items(), key=lambda item: not landmark or item[0] != landmark[0]):
+        words = f"{load:.6g}"
+        if landmark and np.isclose(load, landmark[0]):
+            axes.plot(*point, "o", ms=13, mfc="none", mec=RED, mew=1.5)
+            words += f" ({landmark[1]})"
+        elif any((abs(point - other) < reach).all() for other in named):
+            continue
+        named.append(point)
+        axes.annotate(words, point, (9, -10), textcoords="offset points")
+
+
+def _landmark(run: Run, variant: str | None) -> tuple[float, str] | None:
+    """The load that the run's own conclusion names, so that the two never disagree."""
+    for load in (run.capacity or {}).values():
+        return load, "capacity"
+    pattern = (re.escape(f"{variant}: ") if variant else "") + r"The knee is .*?\. From \D*(\d[\d,]*\.?\d*) "
+    found = next(filter(None, (re.match(pattern, each) for each in run.conclusions)), None)
+    return (float(found[1].replace(",", "")), "knee") if found else None
+
+
+def _split(figure: Any, run: Run, levels: list[Level]) -> str | None:
+    rows = some(levels)
+    splits = [_parts_us(level) for level in rows]
+    if not rows or run.plan.load.burst or not (any(splits) or run.routes):
+        return None
+    axes, left = figure.subplots(), np.zeros(len(rows))
+    means = np.array([level.latency_us["mean"].value for level in rows])
+    parts = {name: np.array([each.get(name, 0) for each in splits]) for name in _PARTS}
+    for name, us in (parts | {"not split": means * [not each for each in splits]}).items():
+        if us.any():
+            axes.barh(range(len(rows)), us / 1e3, 0.66, left, color=_PARTS.get(name, GREY), label=name)
+            left = left + us / 1e3
+    for row, us in enumerate(means):
+        axes.annotate(wording.duration(us), (us / 1e3, row), (4, 0), textcoords="offset points", va="center")
+    axes.set(xlabel="mean latency, ms", xlim=(0, 1.14 * means.max() / 1e3))
+    name_rows(axes, [row_name(run, level) for level in rows])
+    legend(figure, axes)
+    return (
+        "Compute, outputs and queue come from the server's counters, where outputs can include writing JSON. "
+        "Client copies include any registering. Transport is the rest of the way there and back."
+    )
+
+
+def _parts_us(level: Level) -> dict[str, float]:
+    if (parts := split_us(level)) and level.server:
+        parts["outputs"] = min(parts["compute"], level.server.compute_output_us or 0)
+        parts["compute"] -= parts["outputs"]
+    return parts
+
+
+def _percentiles(figure: Any, run: Run, levels: list[Level]) -> str | None:
+    rows = [level for level in some(levels, 10) if "latency" in level.histograms]
+    if not rows or run.plan.load.burst:
+        return None
+    axes, ordered = figure.subplots(), len({level.variant for level in rows}) == 1
+    for number, level in enumerate(rows):
+        histogram = _histogram(level)
+        nines = np.linspace(0, np.log10(2 * histogram.count), 80)  # Far enough for the last rank.
+        values = [histogram.percentile(100 * (1 - 10**-each)) / 1e6 for each in nines]
+        colour = mpl.colormaps["viridis"](0.88 * number / max(1, len(rows) - 1)) if ordered else SERIES[number]
+        axes.plot(nines, values, color=colour, label=f" {row_name(run, level)}")
+    marks = {0: "min", np.log10(2): "p50", 1: "p90", 2: "p99", 3: "p99.9", 4: "p99.99", 5: "p99.999"}
+    shown = [at for at in marks if at <= axes.get_xlim()[1]]
+    axes.set_xticks(shown, [marks[at] for at in shown])
+    if axes.dataLim.ymax > 20 * axes.dataLim.ymin > 0:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:,g}")
+    else:
+        axes.set_ylim(0, None)
+    axes.set_ylabel("latency, ms")
+    figure.legend(loc="outside right upper")
+    return "A curve ends at its slowest request, so its last stretch rests on a few requests."
+
+
+def _histogram(level: Level) -> Histogram:
+    try:
+        saved = HdrHistogram.decode(level.histograms["latency"])
+        counts = np.ctypeslib.as_array(saved.counts).astype(np.int64)
+        buckets = np.flatnonzero(counts)
+        lowest, highest = (saved.get_value_from_index(int(buckets[end])) for end in (0, -1))
+    except Exception:  # hdrh's own errors share no base, and it lets those of base64 and zlib through.
+        raise LoadgenError(f"the histogram of {level.label} is damaged. Copy the result file again.") from None
+    return Histogram(buckets, counts[buckets], int(counts.sum()), lowest=lowest, highest=highest)
+
+
+def _windows(figure: Any, run: Run, levels: list[Level]) -> str | None:
+    rows = [level for level in some(run.levels) if level.windows]
+    if all(len(level.windows) < 2 for level in rows):
+        return None
+    (top, bottom), key = figure.subplots(2, sharex=True), run.plan.statistic
+    start_s, middles = 0.0, []
+    for level in rows:
+        edges = start_s + np.cumsum([0, *(window.duration_s for window in level.windows)])
+        cut_s = sum(window.duration_s for window in level.windows if not window.pooled)
+        latencies = [window.latency_us.get(key, np.nan) / 1e3 for window in level.windows]
+        for axes, values, colour in ((top, [w.throughput for w in level.windows], BLUE), (bottom, latencies, ORANGE)):
+            axes.stairs(values, edges, baseline=None, color=colour, lw=1.4)
+            axes.axvline(edges[-1], color=GREY, lw=0.6)
+            if cut_s:
+                axes.axvspan(start_s, start_s + cut_s, color=GREY, alpha=0.3, lw=0)
+        middles.append((start_s + edges[-1]) / 2)
+        start_s = edges[-1]
+    names = top.secondary_xaxis("top")
+    names.set_xticks(middles, [row_name(run, level) for level in rows], rotation=0 if len(rows) < 7 else 30)
+    names.tick_params(length=0)
+    for axes, label in ((top, "inferences/s"), (bottom, f"{key} latency, ms")):
+        axes.set(ylabel=label, ylim=(0, 1.1 * axes.get_ylim()[1]), xlim=(0, start_s))
+        axes.grid(False, axis="x")
+    bottom.set_xlabel("seconds, with the levels laid end to end")
+    return "Each step is a window. Those on grey were cut as warm-up, and are in no other figure."
+
+
+def _batches(figure: Any, run: Run, levels: list[Level]) -> str | None:
+    servers = [
+        (row_name(run, level) + ("" if server is level.server else f" {one_line(server.model, 16)}"), server)
+        for level in levels
+        for server in wording.servers(level)
+        if server.batch_sizes and not server.steps and not server.doubt
+    ]
+    if run.plan.load.burst or not any(wording.batches_formed(server) for _, server in servers):
+        return None
+    sizes, compute = figure.subplots(1, 2, width_ratios=(3, 2))
+    for row, (_, server) in enumerate(shown := some(servers)):
+        shares = np.array(list(server.batch_sizes.values())) / max(1, sum(server.batch_sizes.values()))
+        sizes.scatter(list(server.batch_sizes), [row] * len(shares), 330 * shares, BLUE, alpha=0.7, lw=0)
+    name_rows(sizes, [name for name, _ in shown])
+    for number, model in enumerate(dict.fromkeys(server.model for _, server in servers)):
+        points = [each for _, server in servers if server.model == model for each in server.batch_compute_us.items()]
+        colour, name = SERIES[number % len(SERIES)], f" {one_line(model, 20)}"
+        compute.scatter([rows for rows, _ in points], [us / 1e3 for _, us in points], 12, colour, label=name)
+    if number:
+        compute.legend()
+    compute.set(ylabel="compute, ms", ylim=(0, 1.1 * compute.get_ylim()[1]))
+    for axes in (sizes, compute):
+        axes.set(xlabel="rows in a batch", xlim=(0, axes.get_xlim()[1] + 1))
+        axes.xaxis.get_major_locator().set_params(integer=True)
+    return "A circle's area is that size's share of the level's executions. Compute is for one whole batch."
+
+
+def _gpus(figure: Any, run: Run, levels: list[Level]) -> str | None:
+    rows = some([level for level in levels if level.gpus])
+    if not rows:
+        return None
+    uuids = list(dict.fromkeys(uuid for level in rows for uuid in level.gpus))
+    kinds = (
+        ("utilization", 100, "busy, %"),
+        ("power_watts", 1, "watts"),
+        ("max_memory_bytes", 2**-30, "most GiB used"),
+    )
+    panels, height = figure.subplots(1, 3, sharey=True), 0.7 / len(uuids)
+    for axes, (field, scale, label) in zip(panels, kinds, strict=True):
+        for number, uuid in enumerate(uuids):
+            values = np.array([getattr(level.gpus.get(uuid), field, None) for level in rows], float) * scale
+            places, colour = np.arange(len(rows)) - 0.35 + number * height, SERIES[number % len(SERIES)]
+            axes.barh(places, values, height, align="edge", color=colour, label=f" {one_line(uuid, 16)}")
+        axes.set(xlabel=label, xlim=(0, 100 if field == "utilization" else None))
+        name_rows(axes, [row_name(run, level) for level in rows])
+    legend(figure, panels[0])
+    return "From the server's metrics, over each level."
+
+
+def _changes(figure: Any, run: Run, levels: list[Level]) -> str | None:
+    rows = [(each, each.change) for each in run.comparison.changes if each.change] if run.comparison else []
+    if not rows or run.comparison is None:
+        return None
+    axes, tolerance, rows = figure.subplots(), 100 * run.comparison.tolerance, some(rows, 40)
+    axes.axvspan(-tolerance, tolerance, color=GREY, alpha=0.25, lw=0)
+    axes.axvline(0, color=GREY, lw=0.8)
+    for row, (each, change) in enumerate(rows):
+        colour = _VERDICTS[each.verdict]
+        axes.errorbar(100 * change.value, row, xerr=arms([change], 0.01), fmt="o", color=colour, label=each.verdict)
+    axes.use_sticky_edges = False
+    axes.set_xlabel("change, % of the baseline")
+    name_rows(axes, [one_line(f"{each.metric}, {each.level}", 40) for each, _ in rows])
+    legend(figure, axes)
+    return "Bars are intervals over the repeats, and the grey band is the tolerance."
+
+
+def _bursts(figure: Any, run: Run, levels: list[Level]) -> str | None:
+    rows = some([level for level in levels if level.each_latency_us])
+    if not rows:
+        return None
+    axes = figure.subplots()
+    for row, level in enumerate(rows):
+        each = np.array(some(level.each_latency_us, 200)) / 1e3
+        axes.plot(each, row + np.linspace(-0.3, 0.3, len(each)), "o", ms=4, color=BLUE)
+    axes.set(xlabel="latency, ms", xlim=(0, None))
+    name_rows(axes, [f"burst {level.repeat + 1}" for level in rows])
+    return "Each dot is a request. Those of one batch end together."

@@ -1,0 +1,65 @@
+"""A summary for a pull request (-o FILE.md), with the verdict first."""
+
+import re
+from collections.abc import Iterator
+
+from loadgen.reports import document, verdict, wording
+from loadgen.reports.document import Block
+from loadgen.reports.escaping import one_line
+from loadgen.reports.tables import Grid
+from loadgen.result import Run
+
+_MOST_REASONS = 10
+_SYNTAX = re.compile(r"[\\`*_\[\]<>&|~$#]|^[-+](?=[- ])")
+_LIST_NUMBER = re.compile(r"^(\d+)([.)] )")
+# GitHub finds mentions, issue numbers and addresses after it has undone the backslashes.
+_LINK = re.compile(r"@|#(?=\d)|:(?=//)|www(?=\.)")
+
+
+def markdown(run: Run) -> str:
+    parts = [*_verdict(run), _escape(" · ".join(wording.setting(run))), *_blocks(document.verdicts(run))]
+    parts += ["### Figures"] if run.levels else []
+    parts += _blocks(document.figures(run) + document.timers(run) + document.problems(run))
+    if details := document.details(run):
+        parts += ["<details><summary>Details</summary>", *_blocks(details), "</details>"]
+    return "\n\n".join(parts) + "\n"
+
+
+def _verdict(run: Run) -> Iterator[str]:
+    word, cases = verdict.overall(run)
+    yield f"## {word}: {_escape(wording.model(run))}"
+    reasons = [
+        f"- **{case.outcome}** {_escape(case.message if case.group == 'run' else f'{case.name}: {case.message}')}"
+        for case in cases
+    ]
+    if len(reasons) > _MOST_REASONS:
+        reasons[_MOST_REASONS:] = [f"- and {len(reasons) - _MOST_REASONS} more"]
+    if reasons:
+        yield "\n".join(reasons)
+
+
+def _blocks(blocks: list[Block]) -> Iterator[str]:
+    for block in blocks:
+        if block.title:
+            yield f"### {_escape(block.title)}"
+        if isinstance(block, Grid):
+            yield from _grid(block)
+        else:
+            items = [_escape(f"{label}: {words}" if label else words) for label, words in block.items]
+            yield from ["\n".join(f"- {item}" for item in items)] if block.title else items
+
+
+def _grid(grid: Grid) -> Iterator[str]:
+    if grid.columns:
+        rows = [
+            [f"{column.name} ({column.unit})" if column.unit else column.name for column in grid.columns],
+            [":--" if column.words else "--:" for column in grid.columns],
+            *zip(*(map(_escape, column.cells) for column in grid.columns), strict=True),
+        ]
+        yield "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    yield from map(_escape, grid.footnotes)
+
+
+def _escape(text: str) -> str:
+    escaped = _LIST_NUMBER.sub(r"\1\\\2", _SYNTAX.sub(r"\\\g<0>", one_line(text)))
+    return _LINK.sub(r"\g<0>&#8203;", escaped)

@@ -1,0 +1,310 @@
+"""perf_analyzer's text, in pieces to print as a run goes. Each piece is whole lines, or empty.
+
+Scripts grep this text. Its lines keep perf_analyzer's form, down to the trailing spaces, and every line of our own
+goes through `_ours`, so that no search for one of those finds it.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from loadgen.analysis.parts import mean_batch, target_of
+from loadgen.plan import percentile_key
+from loadgen.reports import terminal, wording
+from loadgen.reports.escaping import one_line
+from loadgen.reports.perf_analyzer.figures import (
+    client_times,
+    listed,
+    load_name,
+    load_value,
+    over_limit,
+    real,
+    server_times,
+)
+from loadgen.reports.wording import duration, number, share, value_of
+from loadgen.result import Level, Run, ServerFigures, Window
+
+_LATE_SHARE = 0.01  # Above it perf_analyzer warns.
+_BEFORE_COLON = re.compile(r"(throughput|concurrency|request rate|count|latency|client|server):", re.IGNORECASE)
+_TWO_WORDS = re.compile(r"(Avg|p[\d.]+|Request|Inference|Execution) (latency|count)")
+
+
+def report(run: Run, verbose: bool = False) -> str:
+    if run.routes or run.plan.load.burst:  # perf_analyzer has no text for these.
+        return terminal.as_text(run)
+    pieces = [header(run)]
+    for level in run.levels:
+        pieces.append(level_heading(run, level.concurrency, level.rate, level.variant))
+        if verbose:
+            pieces += [window_line(run, index, window) for index, window in enumerate(level.windows, 1)]
+        pieces.append(level_report(run, level, verbose))
+    ending = [_ours(f"Warning: {warning}") for warning in run.warnings]
+    ending += [_ours(f"The run ended early: {run.error}")] if run.error else []
+    return "".join(pieces) + summary(run) + _text(ending)
+
+
+def header(run: Run) -> str:
+    lines = []
+    if run.model.data_streams is not None:
+        steps = f" with {run.model.data_steps} step/steps" if run.model.data_steps is not None else ""
+        lines.append(f" Successfully read data for {run.model.data_streams} stream/streams{steps}.")
+    settings = [f"Batch size: {run.plan.data.batch_size}", f"Service Kind: {run.plan.service.kind.upper()}"]
+    settings += [*_rule(run), *_search(run), "Using asynchronous calls for inference"]
+    if run.model.decoupled:
+        settings.append("Detected decoupled model, using the last response for measuring latency")
+    own = run.plan.transport.client == "loadgen" and run.plan.service.kind != "triton_c_api"
+    client = ", with loadgen's own client" if own else ""
+    settings += [_ours(f"Requests go over {wording.transport(run)}{client}"), _ours(wording.timer(run))]
+    if run.plan.service.kind == "triton" and run.model.max_batch_size is None and run.model.inputs:
+        inputs = ", ".join(f"{name}={tensor}" for name, tensor in run.model.inputs.items())
+        settings.append(_ours(f"The server has no model config, so shapes are whole: {inputs}"))
+    if run.plan.service.kind == "triton" and not run.model.statistics:
+        settings.append("The server has no statistics, so all figures are the client's")
+    return _text([*lines, "*** Measurement Settings ***", *(f"  {line}" for line in settings), ""])
+
+
+def level_heading(run: Run, concurrency: int | None, rate: float | None, variant: str | None) -> str:
+    lines = [] if variant is None else [_ours(f"Target {variant}")]
+    mode = target_of(run, variant).plan.load.mode
+    if mode == "concurrency":
+        lines.append(f"Request concurrency: {concurrency}")
+    elif mode == "rate" and rate is not None:
+        lines.append(f"Request Rate: {real(rate)} inference requests per second")
+    return _text(lines)
+
+
+def window_line(run: Run, number: int, window: Window) -> str:
+    """Windows are numbered from 1."""
+    key, times = run.plan.statistic, window.latency_us
+    line = f"  Pass [{number}] throughput: {real(window.throughput)} infer/sec. "
+    if key not in times:
+        return f"{line}No request succeeded.\n"
+    if key != "mean":
+        return f"{line}{key} latency: {int(times[key])} usec\n"
+    return f"{line}Avg latency: {int(times[key])} usec (std {int(times.get('std', 0))} usec). \n"
+
+
+def level_report(run: Run, level: Level, verbose: bool) -> str:
+    lines = []
+    if listed(run, level):
+        lines += ["  Client: ", *(f"    {line}" for line in _client(run, level, verbose))]
+        if level.server is not None:
+            lines += ["  Server: ", *_server(level.server, "    ", "  ")]
+        if verbose and run.plan.measurement.metrics_url is not None:
+            lines += _gpu_block(level)
+    ours = [*_marks(run, level), *wording.errors(level), *(_details(run, level) if listed(run, level) else ())]
+    return _text(lines + [_ours(line, "  * ") for line in ours])
+
+
+def summary(run: Run) -> str:
+    key = run.plan.statistic
+    lines = [
+        f"{load_name(run, level)}: {load_value(run, level)}, throughput: {real(level.throughput.value)} infer/sec, "
+        f"latency {int(level.latency_us[key].value)} usec"
+        for level in run.levels
+        if listed(run, level) and key in level.latency_us
+    ]
+    if lines:
+        lines.insert(0, f"Inferences/Second vs. Client {'Average' if key == 'mean' else key} Batch Latency")
+    marks = [f"{wording.label(run, level)} - {mark}" for level in run.levels for mark in _marks(run, level)]
+    if any(level.variant is not None for level in run.levels):
+        order = ", ".join(str(level.variant) for level in run.levels if listed(run, level))
+        marks.insert(0, f"The summary lines are for these targets, in order: {order}")
+    lines += _section("Notes", marks)
+    if answers := wording.answers(run):
+        lines += ["", *map(_ours, answers)]
+    lines += _section("Findings", [finding.message for finding in run.findings])
+    lines += _section("Checks", [f"{c.outcome.upper()} {c.threshold} at {c.level} - {c.message}" for c in run.checks])
+    return _text(lines) + (f"\n{comparison(run)}" if run.comparison else "")
+
+
+def comparison(run: Run) -> str:
+    if run.comparison is None:
+        return ""
+    lines = [
+        f"{change.verdict.upper()} {change.metric} at {change.level}; {wording.change_figures(change)}"
+        for change in run.comparison.changes
+    ]
+    title = _ours(f"Comparison of {wording.comparison_title(run.comparison)}")
+    return _text([title, *(_ours(line, "  ") for line in (*lines, *run.comparison.notes))])
+
+
+def _rule(run: Run) -> Iterator[str]:
+    how = run.plan.measurement
+    scheduled = run.model.data_steps if run.plan.load.mode == "schedule" and run.model.data_streams == 1 else None
+    counted = max(0, scheduled - how.warmup_requests) if scheduled else how.request_count
+    for amount, kind in ((how.warmup_requests, "warmup"), (counted, "benchmark")):
+        if amount:
+            yield f"Sending {amount} {kind} request{'' if amount == 1 else 's'}"
+    if how.rule == "duration":
+        yield f"Measuring for {how.duration_s or 0:g} sec at each level"
+    elif how.rule != "count":
+        yield f'Using "{how.rule}" mode for stabilization'
+        yield f"Stabilizing using {'average ' if how.percentile is None else run.plan.statistic}latency and throughput"
+        yield {
+            "time_windows": f"Measurement window: {how.window_ms} msec",
+            "count_windows": f"Minimum number of samples in each window: {how.window_requests}",
+            "precision": f"Measuring until the 95% intervals are within {how.precision_percent:g}%, "
+            f"for at most {how.max_duration_s:g} sec at each level",
+        }[how.rule]
+
+
+def _search(run: Run) -> Iterator[str]:
+    load = run.plan.load
+    if load.mode in ("concurrency", "rate") and load.end != 1:
+        if load.latency_limit_ms or not load.slo:
+            yield f"Latency limit: {load.latency_limit_ms or 0:.10g} msec"
+        if load.end and load.mode == "concurrency":
+            yield f"Concurrency limit: {load.end:.0f} concurrent requests"
+        elif load.end:
+            yield f"Request Rate limit: {real(load.end)} requests per seconds"
+    if load.mode == "rate":
+        yield f"Using {'poisson' if load.distribution == 'poisson' else 'uniform'} distribution on request generation"
+    if load.slo:
+        yield _ours(f"Searching for the highest load that meets {wording.limit(run)}")
+    elif load.binary_search:
+        yield "Using Binary Search algorithm"
+
+
+def _client(run: Run, level: Level, verbose: bool) -> Iterator[str]:
+    yield f"Request count: {level.requests}"
+    if level.pacing and level.pacing.late_share > _LATE_SHARE:
+        yield f"Avg send request rate: {level.pacing.sent_per_s:.2f} infer/sec"
+        yield (
+            "[WARNING] Perf Analyzer was not able to keep up with the desired request rate. "
+            f"{level.pacing.late_share:.2%} of the requests were delayed. "
+        )
+    if level.sequences is not None and level.duration_s:
+        yield f"Sequence count: {level.sequences} ({real(level.sequences / level.duration_s)} seq/sec)"
+    yield f"Throughput: {real(level.throughput.value)} infer/sec"
+    if level.responses_per_s is not None:
+        yield f"Response Throughput: {real(level.responses_per_s)} infer/sec"
+    if verbose and level.client.busiest_worker is not None:
+        yield f"Avg client overhead: {level.client.busiest_worker:.2%}"
+    times = {key: int(each.value) for key, each in level.latency_us.items()}
+    if run.plan.statistic == "mean" and "mean" in times:
+        yield f"Avg latency: {times['mean']} usec (standard deviation {times.get('std', 0)} usec)"
+    yield from (
+        f"{key} latency: {times[key]} usec" for key in map(percentile_key, run.plan.percentiles) if key in times
+    )
+    yield "" if run.model.decoupled else _call_time(run, level, verbose)
+
+
+def _call_time(run: Run, level: Level, verbose: bool) -> str:
+    send, wait, recv = client_times(level)
+    protocol, out, back, both = {
+        "http": ("HTTP", "send", "receive", "send/recv"),
+        "grpc": ("gRPC", "marshal", "unmarshal", "(un)marshal request/response"),
+    }[run.plan.connection.protocol]
+    parts = {out: send, "response wait": wait, back: recv} if verbose else {both: send + recv, "response wait": wait}
+    return f"Avg {protocol} time: {int(send + wait + recv)} usec{_bracket(parts)}"
+
+
+def _server(server: ServerFigures, indent: str, title_indent: str) -> Iterator[str]:
+    yield f"{indent}Inference count: {server.inferences}"
+    yield f"{indent}Execution count: {server.executions}"
+    if server.cache:
+        yield f"{indent}Cache hit count: {server.cache.hits}"
+        yield f"{indent}Cache miss count: {server.cache.misses}"
+    yield f"{indent}Successful request count: {server.requests}"
+    if server.request_us is not None:
+        times = server_times(server)
+        compute = {name: us for name, us in times.items() if name.startswith("compute")}
+        waits = {name: times[name] for name in ("overhead", "queue") if name in times}
+        line = f"{indent}Avg request latency: {int(server.request_us)} usec"
+        if cache := server.cache:
+            hit, miss = times.get("cache hit", 0.0), {"cache lookup/insertion": times.get("cache miss", 0.0)} | compute
+            mixed = (hit * cache.hits + sum(miss.values()) * cache.misses) / max(1, cache.hits + cache.misses)
+            deeper = indent + " " * (len(indent) - 2)
+            yield line + ("" if server.steps else _bracket(waits | {"cache hit/miss": mixed}))
+            yield f"{deeper}Average Cache Hit Latency: {int(hit)} usec"
+            parts = " " if server.steps else _bracket(miss)
+            yield f"{deeper}Average Cache Miss Latency: {int(sum(miss.values()))} usec{parts}"
+        else:
+            yield line + _bracket(waits | ({"compute": sum(compute.values())} if server.steps and compute else compute))
+    if server.steps:
+        yield from ("", f"{title_indent}Composing models: ")
+        for step in server.steps:
+            yield f"{title_indent}{one_line(step.model)}, version: {one_line(step.version)}"
+            yield from _server(step, title_indent + "    ", title_indent + "  ")
+
+
+def _gpu_block(level: Level) -> Iterator[str]:
+    yield "  Server Prometheus Metrics: "
+    for title, name, scale, unit in (
+        ("Avg GPU Utilization", "utilization", 100, "%"),
+        ("Avg GPU Power Usage", "power_watts", 1, " watts"),
+        ("Max GPU Memory Usage", "max_memory_bytes", 1, " bytes"),
+        ("Total GPU Memory", "total_memory_bytes", 1, " bytes"),
+    ):
+        yield f"    {title}:"
+        for uuid, gpu in level.gpus.items():
+            if (value := getattr(gpu, name)) is not None:
+                yield f"      {one_line(uuid)} : {value if unit == ' bytes' else real(value * scale)}{unit}"
+
+
+def _marks(run: Run, level: Level) -> Iterator[str]:
+    if level.status == "unstable" and run.plan.measurement.rule in ("time_windows", "count_windows"):
+        # These words make Model Analyzer try again with longer windows.
+        yield f"Failed to obtain stable measurement, so the level is {wording.status(level)}"
+    elif not wording.settled(level):
+        yield f"The level is {wording.status(level)}"
+    if not level.requests:
+        yield "No request succeeded, so it has no figures"
+    elif level.within_limit is False:
+        key = run.plan.statistic
+        figures = f"{key} {duration(value_of(level.latency_us, key))} at {number(level.throughput.value)} inferences/s"
+        left_out = f" ({figures}), so it is left out of the summary and the -f file" if over_limit(run, level) else ""
+        yield f"It did not meet {wording.limit(run)}{left_out}"
+    if level.errors:
+        yield wording.error_total(level)
+
+
+def _details(run: Run, level: Level) -> Iterator[str]:
+    intervals = []
+    if level.throughput.low is not None and level.throughput.high is not None:
+        intervals.append(f"{number(level.throughput.low)} to {number(level.throughput.high)} inferences/s")
+    for key in [*(["mean"] if run.plan.statistic == "mean" else []), *map(percentile_key, run.plan.percentiles)]:
+        if (each := level.latency_us.get(key)) and each.low is not None and each.high is not None:
+            intervals.append(f"{key} {duration(each.low)} to {duration(each.high)}")
+    if intervals:
+        yield f"95% intervals: {'; '.join(intervals)}"
+    if lacking := wording.samples_lacking(run, level):
+        yield "Too few samples for an interval: " + ", ".join(f"{key} needs {n} more" for key, n in lacking.items())
+    if level.goodput is not None:
+        yield f"Goodput: {number(level.goodput)} inferences/s"
+    if level.pacing and level.pacing.lag_us:
+        yield f"Send lag: {wording.spread(level.pacing.lag_us)}"
+    yield from wording.detail_lines(level)
+    if (timer := wording.timer_of(run, level)) != wording.timer(run):
+        yield timer
+    for server in wording.servers(level):
+        if wording.batches_formed(server):
+            mean = mean_batch(server)
+            yield f"Batch sizes of {server.model}: mean {number(mean)}; {wording.batch_sizes(server, 8)}"
+    if level.server and level.server.doubt:
+        yield f"The server's figures are in doubt: {level.server.doubt}"
+    for each_end in level.endpoints:
+        figures = [f"{number(each_end.throughput)} inferences/s", wording.spread(each_end.latency_us)]
+        figures.append(wording.count(each_end.errors, "error"))
+        yield f"Endpoint {each_end.endpoint} - {', '.join(filter(None, figures))}"
+    for uuid, gpu in level.gpus.items():
+        figures = [] if gpu.utilization is None else [f"{share(gpu.utilization)} busy"]
+        figures += [] if gpu.power_watts is None else [f"{number(gpu.power_watts)} W"]
+        figures += [] if gpu.max_memory_bytes is None else [f"at most {number(gpu.max_memory_bytes / 2**20)} MiB used"]
+        yield f"GPU {uuid} - {', '.join(figures) or 'no figures'}"
+
+
+def _bracket(parts: dict[str, float]) -> str:
+    return f" ({' + '.join(f'{name} {int(us)} usec' for name, us in parts.items())})" if parts else ""
+
+
+def _section(title: str, lines: list[str]) -> list[str]:
+    return ["", f"{title}:", *(_ours(line, "  ") for line in lines)] if lines else []
+
+
+def _ours(text: str, prefix: str = "") -> str:
+    return prefix + _TWO_WORDS.sub(r"\1-\2", _BEFORE_COLON.sub(r"\1 -", one_line(text)))
+
+
+def _text(lines: Iterable[str]) -> str:
+    return "".join(f"{line}\n" for line in lines)

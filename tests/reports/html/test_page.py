@@ -1,0 +1,64 @@
+"""tests/peers/test_report_page.py opens the page in a browser."""
+
+import html
+import re
+import shlex
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+
+from loadgen.analysis.conclusions import conclusions
+from loadgen.analysis.parts import split_us
+from loadgen.errors import LoadgenError
+from loadgen.histogram import Histogram
+from loadgen.reports.html import charts
+from loadgen.reports.html.page import page
+from loadgen.result import Estimate
+from tests.reports.runs import HOSTILE, burst, everything, failed, level, run, times
+
+
+def test_the_knee_is_marked_where_throughput_stops_growing():
+    rates = {500: 100, 1000: 200, 1500: 300, 2000: 301, 4000: 302}
+    levels = [level(concurrency=None, rate=load, throughput=Estimate(rate)) for load, rate in rates.items()]
+    measured = run(*levels)
+    assert ">1500 (knee)<" in page(replace(measured, conclusions=conclusions(measured)))
+
+
+def test_a_percentile_curve_follows_the_samples():
+    samples_ns = np.random.default_rng(0).lognormal(16, 0.5, 20_000)
+    one, figure = level(histograms={"latency": Histogram.of(samples_ns).encode()}), Figure()
+    charts._percentiles(figure, run(one), [one])
+    nines, ms = figure.axes[0].lines[0].get_data()
+    assert ms == pytest.approx(np.percentile(samples_ns, 100 * (1 - 10**-nines), method="nearest") / 1e6, rel=0.002)
+    assert ms[-1] == pytest.approx(samples_ns.max() / 1e6, rel=0.002)
+
+
+def test_the_parts_of_a_latency_add_up_to_it():
+    parts = split_us(level(latency_us=times(mean=11739.8)))
+    assert parts == pytest.approx(
+        {"send lag": 0, "client copies": 0, "transport": 471.6, "queue": 50.7, "compute": 11217.5}
+    )
+
+
+def test_no_name_is_markup_or_mathematics():
+    text = page(everything(HOSTILE + "$x^$"))
+    assert "<b>&" not in text
+    assert text.replace("\n", "").isprintable()
+    assert {"Change against the baseline", "Batch sizes", "GPUs"} <= set(re.findall("<figure><h2>(.*?)<", text))
+
+
+def test_the_command_comes_back_through_a_shell():
+    command = ("-m", "it's  $HOME; <b>", "--slo", "p99<30ms")
+    quoted = re.search("<pre>(.*)</pre>", page(run(failed(), command=command)))[1]
+    assert shlex.split(html.unescape(quoted)) == ["loadgen", *command]
+
+
+def test_a_burst_has_a_chart_of_its_own():
+    assert re.findall("<figure><h2>(.*?)<", page(burst())) == ["Each request of a burst"]
+
+
+def test_a_damaged_histogram_is_named():
+    with pytest.raises(LoadgenError, match="histogram of concurrency 1 is damaged"):
+        page(run(level(histograms={"latency": "AAAA"})))

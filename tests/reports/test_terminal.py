@@ -1,0 +1,155 @@
+from dataclasses import replace
+
+import pytest
+
+from loadgen.plan import Service, Transport
+from loadgen.reports import terminal
+from loadgen.reports.frame import frame_csv
+from loadgen.reports.junit import junit
+from loadgen.reports.markdown import markdown
+from loadgen.reports.wording import CHUNKS
+from loadgen.result import Estimate
+from tests.reports.runs import (
+    COMPARISON,
+    HOSTILE,
+    burst,
+    chat,
+    drawn,
+    everything,
+    explained,
+    failed,
+    level,
+    run,
+    server,
+    sweep,
+    times,
+    together,
+)
+
+
+def rows(renderable, width=80):
+    return [" ".join(line.split()) for line in drawn(renderable, width).splitlines()]
+
+
+def test_a_sweep_has_one_line_for_each_level_at_80_columns():
+    lines = rows(terminal.render(sweep()))
+    assert lines[0].startswith("yolo v1 triton 2.51.0 at localhost:8001 · gRPC, system shared memory")
+    assert "conc. throughput mean p50 p99 queue compute batch status" in lines
+    assert "40 6,400 ±1.2% 6.25 6.12 11.2 0.65 5.25 21.0 stable" in lines
+    assert "40 20 (75%), 24 (25%)" in lines
+
+
+def test_a_wider_terminal_gets_more_columns():
+    header = "conc. throughput mean p50 p90 p95 p99 queue compute network batch client CPU status"
+    assert header in rows(terminal.render(sweep()), 120)
+
+
+@pytest.mark.parametrize("width", [60, 80, 100, 120])
+def test_no_figure_is_cut_to_fit(width):
+    text = drawn(terminal.render(everything("a-model-with-a-long-name/" * 3)), width)
+    assert "…" not in text
+    assert max(map(len, text.splitlines())) <= width
+
+
+def test_the_chosen_percentile_stays_where_room_is_short():
+    one = level(latency_us=level().latency_us | times(p75=11200))
+    assert "conc. throughput p75 status" in rows(terminal.render(run(one, measurement={"percentile": 75})), 34)
+
+
+@pytest.mark.parametrize(("us", "unit", "shown"), [(103.4, "us", "103"), (11740, "ms", "11.7"), (2.5e6, "s", "2.50")])
+def test_times_are_in_a_unit_that_suits_them(us, unit, shown):
+    one = level(latency_us=times(mean=us), server=None, throughput=Estimate(0.4))
+    lines = rows(terminal.render(run(one)))
+    assert lines[3].startswith(f"infer/s {unit}")
+    assert lines[5].startswith(f"1 0.40 {shown} ")
+
+
+def test_a_failed_level_shows_its_cause_and_no_figures():
+    lines = rows(terminal.render(run(failed())))
+    assert "8 100% failed" in lines
+    assert "8 8 connection reset by peer" in lines
+    assert "- concurrency 8: failed: the connection was lost" in lines
+
+
+def test_sections_appear_only_where_they_apply():
+    titles = {"Batch sizes", "Steps", "Responses", "Response cache", "Pacing", "Endpoints", "GPUs", "Errors", "Checks"}
+    assert titles <= set(rows(terminal.render(everything())))
+    assert not titles & set(rows(terminal.render(run(level()))))
+
+
+def test_a_comparison_keeps_its_intervals_at_80_columns():
+    lines = rows(terminal.comparison(run(comparison=COMPARISON)))
+    assert "conc. 1 throughput 100/s 80.0/s -20.0% -22.0% to -18.0% regressed" in lines
+    assert "p50 at concurrency 1: about 3 more repeats a side would decide" in lines
+
+
+def test_a_servers_words_are_neither_markup_nor_escapes():
+    text = drawn(terminal.render(everything(HOSTILE + "[/]")), 400)
+    assert text.replace("\n", "").isprintable()
+    assert text.count("[bold]") == text.count("=1+1") > 15
+
+
+def test_routes_show_every_column_at_80_then_those_skipped_then_the_conclusion():
+    lines = rows(terminal.render(explained()))
+    wanted = [
+        "http-json 0.971 1.03 s 21.0 ms 90.0 MB +962 ms http-binary",
+        "system-shm 16.7 60.0 ms 210 us 450 B -8.00 ms http-binary",
+        "http-json: JSON in place of binary",
+        "cuda-shm there is no GPU",
+        "JSON costs the most.",
+        "shm-register 1.50 ms 700 us 8.80 ms",
+        "most routes First byte to last.",
+        "system-shm The same. No copies.",
+        "shm-register registering too",
+    ]
+    assert [line for line in lines if line in wanted] == wanted
+
+
+def test_a_burst_shows_its_batches_each_latency_and_the_batcher():
+    text = " ".join(rows(terminal.render(burst())))
+    assert "1 1, 4 5.20 10.4 10.5 10.5 10.6 2 1, 2, 2 5.20 10.4 10.5 15.8 15.9" in text
+    assert "max_batch_size 8, max_queue_delay_microseconds 0, no preferred_batch_size, 1 instance" in text
+
+
+@pytest.mark.parametrize(("preferred", "shown"), [((8,), False), ((4,), True), ((4, 8), True)])
+def test_the_preferred_size_that_triton_fills_in_is_not_shown_as_a_setting(preferred, shown):
+    measured = replace(burst(), model=replace(burst().model, preferred_batch_sizes=preferred))
+    assert ("preferred_batch_size [" in terminal.as_text(measured)) == shown
+
+
+def test_each_of_several_models_has_its_own_load_batch_size_and_timer():
+    lines = rows(terminal.render(together()))
+    assert [line.split()[:4] for line in lines[5:7]] == [["paced", "conc.", "1", "1"], ["yolo", "50/s", "4", "84.4"]]
+    assert any(line.startswith("yolo Latency runs from when a request is due") for line in lines)
+
+
+def test_a_language_model_shows_its_tokens_and_says_when_they_are_chunks():
+    lines = rows(terminal.render(chat()))
+    assert lines[0] == "smol OpenAI API at localhost:8000 · HTTP, v1/chat/completions, streamed"
+    assert {"1 1,689 50.0 128 20.0", "1 to first token 140 ms 130 ms 250 ms"} <= set(lines)
+    assert CHUNKS not in lines
+    assert "to its last chunk with content." in terminal.as_text(chat())
+    assert CHUNKS in rows(terminal.render(chat("chunks")))
+
+
+def test_each_batch_size_shows_its_compute_time():
+    batched = server(batch_sizes={4: 1, 8: 3}, batch_compute_us={4: 5000.0, 8: 7100.0})
+    slower = server(batch_sizes={8: 1}, batch_compute_us={8: 11100.0})
+    assert "4=5.00, 8=8.10" in rows(terminal.render(run(level(server=batched), level(concurrency=2, server=slower))))
+
+
+@pytest.mark.parametrize(
+    ("plan", "words"),
+    [
+        ({}, "from a request's first byte to its reply's last"),
+        ({"transport": Transport(input_format="json")}, "JSON and all, are built beforehand"),
+        ({"transport": Transport(client="tritonclient")}, "before tritonclient builds a request"),
+        ({"transport": Transport(shared_memory="system")}, "copies into it and out are not timed"),
+        ({"transport": Transport(shared_memory="system", memory_use="copy")}, "the outputs out is timed too"),
+        ({"transport": Transport(shared_memory="cuda", memory_use="register")}, "Allocating, registering"),
+        ({"service": Service("triton_c_api")}, "There is no network"),
+    ],
+)
+def test_every_report_says_what_the_timer_covers(plan, words):
+    for report in (terminal.as_text, markdown, frame_csv, junit):
+        assert words in report(run(level(), plan=plan))
