@@ -84,3 +84,8 @@ except KeyboardInterrupt:
         assert process.communicate(timeout=60)[0] == "children: []\n"
     assert triton.regions() == regions
     assert json.loads((tmp_path / "run.json").read_text())["levels"][0]["status"] == "interrupted"
+
+
+def test_the_run_subpackage_does_not_hide_the_run_function():
+    code = "import loadgen.run.probe, loadgen.api; assert loadgen.run is loadgen.api.run"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

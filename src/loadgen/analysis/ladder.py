@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from loadgen.analysis.findings import brief
-from loadgen.measure.counters import busy_us
 from loadgen.result import Estimate, Level, Route, Run, ServerFigures
+from loadgen.targets.kserve.counters import busy_us
 
 _MATTERS = 0.05  # An interval covers noise within one level only, so a smaller share proves nothing.
 _WIDE = 0.2  # Of the mean, from one end of its interval to the other.

@@ -13,7 +13,7 @@ from loadgen.client.waiting import resume
 from loadgen.errors import Failure
 from loadgen.plan import Endpoint
 from loadgen.targets.heads import grpc_head
-from loadgen.targets.http import Line
+from loadgen.targets.kserve.http import Line
 from loadgen.wire.channel import Call, Channel
 from loadgen.wire.http1 import Head
 from loadgen.wire.link import Address, Wire

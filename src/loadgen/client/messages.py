@@ -13,10 +13,10 @@ from loadgen.client.settings import Settings
 from loadgen.errors import LoadgenError
 from loadgen.inputs.workload import Place, Tensor
 from loadgen.plan import Parameter
-from loadgen.targets.grpc_messages import RAW_INPUT, set_parameters, varint
+from loadgen.targets.base import place_parameters
 from loadgen.targets.heads import http_head, infer_path
-from loadgen.targets.http_messages import dumps, json_values
-from loadgen.targets.sending import place_parameters
+from loadgen.targets.kserve.grpc_messages import RAW_INPUT, set_parameters, varint
+from loadgen.targets.kserve.http_messages import dumps, json_values
 from loadgen.wire.grpc import PREFIX
 
 _CACHED = 4096

@@ -24,8 +24,8 @@ from loadgen.client.slots import CLOSED, Pool, Slot
 from loadgen.client.sockets import Sockets
 from loadgen.client.waiting import result_of
 from loadgen.errors import LoadgenError
-from loadgen.targets.control import Control
-from loadgen.targets.discovery import describe_model, greet
+from loadgen.targets.kserve.control import Control
+from loadgen.targets.kserve.discovery import describe_model, greet
 from loadgen.targets.tls import address
 
 T = TypeVar("T")

@@ -17,9 +17,9 @@ from loadgen.client.settings import Settings
 from loadgen.errors import CONNECTION, LoadgenError
 from loadgen.inputs.tensors import DTYPES
 from loadgen.memory import names, regions
-from loadgen.targets.control import Control, ControlError
-from loadgen.targets.registering import unregister
-from loadgen.targets.shared_memory import SharedMemory
+from loadgen.targets.kserve.control import Control, ControlError
+from loadgen.targets.kserve.request_regions import unregister
+from loadgen.targets.kserve.shared_memory import SharedMemory
 
 _UNREGISTER_S = 2.0
 _log = logging.getLogger("loadgen")

@@ -8,7 +8,7 @@ from itertools import chain, cycle, islice, repeat
 from typing import Protocol
 
 from loadgen.plan import Sequences
-from loadgen.targets.sending import SequenceStep
+from loadgen.targets.base import SequenceStep
 
 _GENERATED_LENGTH = 20
 

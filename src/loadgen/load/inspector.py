@@ -12,7 +12,7 @@ from loadgen.inputs.signature import Signature
 from loadgen.inputs.tensors import item_bytes, split_elements
 from loadgen.inputs.workload import Tensor
 from loadgen.memory.regions import Region, attach
-from loadgen.targets.sending import Job, Reply
+from loadgen.targets.base import Job, Reply
 
 
 class Inspector:

@@ -12,7 +12,7 @@ from loadgen.load.alarm import make_alarm
 from loadgen.load.feeds import Feed, Send
 from loadgen.load.reader import Reader
 from loadgen.load.samples import Samples
-from loadgen.targets.sending import Reply, Sender
+from loadgen.targets.base import Reply, Sender
 
 _SWEEP_S = 0.1
 _NEVER = 2**62

@@ -6,7 +6,7 @@ from loadgen.errors import BAD_REPLY, Failure
 from loadgen.load.feeds import Send
 from loadgen.load.inspector import Inspector
 from loadgen.load.spool import Row, write_row
-from loadgen.targets.sending import Reply, Sender
+from loadgen.targets.base import Reply, Sender
 
 
 class Reader:

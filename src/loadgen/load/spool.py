@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 from loadgen.errors import LoadgenError
-from loadgen.targets.sending import Reply
+from loadgen.targets.base import Reply
 
 
 @dataclass(frozen=True)

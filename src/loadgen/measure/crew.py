@@ -76,4 +76,4 @@ def _make_pool(plan: Plan) -> Pool:
         from loadgen.load.ray_pool import RayPool
 
         return RayPool(plan.load.ray_address, plan.connection.timeout_s)
-    return ProcessPool(f"loadgen.targets.{plan.connection.protocol}")
+    return ProcessPool(f"loadgen.targets.kserve.{plan.connection.protocol}")

@@ -5,12 +5,12 @@ from dataclasses import replace
 from loadgen.errors import LoadgenError
 from loadgen.load.schedules import Constant, Fixed, Intervals, Poisson, Schedule
 from loadgen.load.worker import Hold
-from loadgen.measure.target import Target
 from loadgen.plan import Plan
 from loadgen.result import Level
+from loadgen.run.prepare import PreparedModel
 
 
-def own_rate(target: Target) -> float | None:
+def own_rate(target: PreparedModel) -> float | None:
     """The mean rate of a load that comes from a file."""
     if target.gaps_ns:
         return 1e9 * len(target.gaps_ns) / sum(target.gaps_ns)
@@ -20,7 +20,7 @@ def own_rate(target: Target) -> float | None:
     return None
 
 
-def holds(target: Target, plan: Plan, level: Level) -> tuple[Hold | None, Hold]:
+def holds(target: PreparedModel, plan: Plan, level: Level) -> tuple[Hold | None, Hold]:
     load, warmups = plan.load, plan.measurement.warmup_requests
     hold = Hold(
         level.concurrency or target.most_slots,
@@ -38,7 +38,7 @@ def holds(target: Target, plan: Plan, level: Level) -> tuple[Hold | None, Hold]:
     return warmup if warmups else None, hold
 
 
-def _schedule(target: Target, plan: Plan, level: Level) -> Schedule | None:
+def _schedule(target: PreparedModel, plan: Plan, level: Level) -> Schedule | None:
     if level.rate is None:
         return None
     if target.gaps_ns:
@@ -48,7 +48,7 @@ def _schedule(target: Target, plan: Plan, level: Level) -> Schedule | None:
     return Constant(level.rate)
 
 
-def _scheduled_ns(target: Target) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _scheduled_ns(target: PreparedModel) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The warm-up takes the first steps. The others keep their distance from the last of those."""
     times_ns = [round((request.at_ms or 0) * 1e6) for request in target.workload.requests]
     warmups = target.plan.measurement.warmup_requests

@@ -12,20 +12,20 @@ from loadgen.load.pool import WorkerLostError
 from loadgen.load.worker import Hold, share
 from loadgen.measure.company import Company
 from loadgen.measure.ending import Ending, Summarizer, overload
-from loadgen.measure.gpus import GpuMeter
 from loadgen.measure.holds import holds
 from loadgen.measure.marks import Marks
 from loadgen.measure.precision import DurationStabilizer, PrecisionStabilizer
-from loadgen.measure.probe import broken_reply
 from loadgen.measure.scaling import saturated
 from loadgen.measure.span import History, Span, Stabilizer, join
 from loadgen.measure.summary import window_of
-from loadgen.measure.target import Target
 from loadgen.measure.ticker import Ticker
 from loadgen.measure.watch import FailureWatch, OverloadWatch, failure_reason, overloaded
 from loadgen.measure.windows import WindowStabilizer
 from loadgen.plan import Plan
 from loadgen.result import Level, Window
+from loadgen.run.gpus import GpuMeter
+from loadgen.run.prepare import PreparedModel
+from loadgen.run.probe import broken_reply
 
 _TICK_S, _LEAD_IN_TICK_S = 0.25, 0.05
 _INTERRUPTED_DRAIN_S, _FAILED_DRAIN_S, _OVERLOADED_DRAIN_S = 5.0, 1.0, 15.0
@@ -53,7 +53,7 @@ class ConcurrencyManager:
     """For one level. `level` says which: its load, variant and repeat."""
 
     def __init__(
-        self, target: Target, plan: Plan, level: Level, progress: Progress, judge: Judge, company: Company
+        self, target: PreparedModel, plan: Plan, level: Level, progress: Progress, judge: Judge, company: Company
     ) -> None:
         self._target, self._plan, self._level = target, plan, level
         self._progress, self._judge, self._company = progress, judge, company

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from loadgen.errors import LoadgenError
-from loadgen.measure.counters import CounterReader, Counters
 from loadgen.result import ServerFigures
+from loadgen.targets.kserve.counters import CounterReader, Counters
 
 _LAG_TRIES, _LAG_PAUSE_S = 5, 0.02  # Triton counts a request just after it has answered.
 _READ_S = 5.0  # A later answer says little of the moment that was asked about, and a level would wait for it.

@@ -16,17 +16,17 @@ from loadgen.load.pool import all_answers
 from loadgen.load.spool import Row, read_rows
 from loadgen.measure.capacity import find_capacity
 from loadgen.measure.company import Company
-from loadgen.measure.environment import environment
 from loadgen.measure.holds import own_rate
 from loadgen.measure.manager import ConcurrencyManager
-from loadgen.measure.probe import RefusedError
 from loadgen.measure.search import bisect, sweep
-from loadgen.measure.target import Target
 from loadgen.measure.watch import failure_reason
 from loadgen.plan import Measurement, Plan
 from loadgen.result import Estimate, Level, Run
+from loadgen.run.environment import environment
+from loadgen.run.prepare import PreparedModel
+from loadgen.run.probe import RefusedError
 from loadgen.runner.record import Observer, Record, Rows
-from loadgen.targets.shared_memory import too_small
+from loadgen.targets.kserve.shared_memory import too_small
 
 _GLANCE = Measurement("time_windows", window_ms=250, max_windows=3)  # For a search's first guess.
 
@@ -58,7 +58,7 @@ class Runner:
         self._plans, self._baseline, self._spool_folder = plans, baseline, spool_folder
         self._together, self._versus, self._command = together, len(plans) > 1 and not together, tuple(command)
         self._record = Record(plans.values(), observer)
-        self._targets: dict[str | None, Target] = {}
+        self._targets: dict[str | None, PreparedModel] = {}
         self.warn = self._record.warn
 
     @property
@@ -91,7 +91,7 @@ class Runner:
 
     async def _prepare(self, stack: AsyncExitStack) -> None:
         for variant, plan in self._plans.items():
-            target = self._targets[variant] = Target(plan, stack, lambda message: self.warn(message, message))
+            target = self._targets[variant] = PreparedModel(plan, stack, lambda message: self.warn(message, message))
             await target.describe()
         self._describe()  # To refuse a comparison before any request is sent.
         for variant, target in self._targets.items():

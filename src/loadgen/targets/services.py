@@ -7,8 +7,8 @@ from loadgen.inputs.build import build_workload
 from loadgen.inputs.signature import Document
 from loadgen.inputs.workload import Workload
 from loadgen.plan import Plan
-from loadgen.targets.control import Control
-from loadgen.targets.discovery import Composition, describe_model, greet
+from loadgen.targets.kserve.control import Control
+from loadgen.targets.kserve.discovery import Composition, describe_model, greet
 
 
 @dataclass(frozen=True)
@@ -22,14 +22,14 @@ class Description:
 async def describe_service(plan: Plan, stack: AsyncExitStack) -> Description:
     """The stack closes what is opened here."""
     if plan.service.kind == "openai":
-        from loadgen.targets.openai import describe
+        from loadgen.targets.openai.sender import describe
 
         signature, workload = describe(plan)
         return Description({}, Composition(plan.model, "", signature), workload)
     controls: list[Control] = []
     for endpoint in plan.connection.endpoints:
         if plan.service.kind == "triton_c_api":
-            from loadgen.targets.c_api import start_server
+            from loadgen.targets.c_api.sender import start_server
 
             controls.append(await start_server(plan))
         else:

@@ -4,7 +4,7 @@ from itertools import count
 
 from loadgen.inputs.vary import Variation
 from loadgen.inputs.workload import Request
-from loadgen.targets.sending import Job
+from loadgen.targets.base import Job
 from loadgen.wire.framing import Buffer
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from loadgen.targets.sending import Job, Sink
+from loadgen.targets.base import Job, Sink
 from loadgen.targets.tls import address
 from loadgen.wire.link import Wire
 

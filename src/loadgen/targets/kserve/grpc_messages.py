@@ -13,7 +13,7 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse,
 from loadgen.inputs.tensors import DTYPES, from_array
 from loadgen.inputs.workload import Request, Tensor
 from loadgen.plan import Parameter
-from loadgen.targets.sending import Job, SequenceStep, place_parameters
+from loadgen.targets.base import Job, SequenceStep, place_parameters
 from loadgen.targets.varying import Varying, without_tail
 from loadgen.wire.framing import SMALL_BYTES, Buffer
 from loadgen.wire.grpc import PREFIX

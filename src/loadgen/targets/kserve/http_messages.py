@@ -13,8 +13,8 @@ import numpy as np
 from loadgen.errors import LoadgenError
 from loadgen.inputs.tensors import DTYPES, from_array, to_array
 from loadgen.inputs.workload import Request, Tensor
+from loadgen.targets.base import Job, SequenceStep, place_parameters
 from loadgen.targets.heads import http_head, infer_path
-from loadgen.targets.sending import Job, SequenceStep, place_parameters
 from loadgen.targets.varying import Varying, without_tail
 from loadgen.wire.framing import SMALL_BYTES, Buffer
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from loadgen.errors import BAD_REPLY, CONNECTION, REFUSED, TIMEOUT, Failure
 from loadgen.plan import Connection, Endpoint
-from loadgen.targets.http_messages import refusal
+from loadgen.targets.kserve.http_messages import refusal
 from loadgen.targets.tls import address
 from loadgen.wire.link import describe
 

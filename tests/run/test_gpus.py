@@ -10,9 +10,9 @@ from aiohttp.test_utils import RawTestServer
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loadgen.measure import gpus
 from loadgen.plan import Connection, Endpoint, Measurement, Plan
 from loadgen.result import Gpu
+from loadgen.run import gpus
 from tests.load.running import gpu_page
 
 

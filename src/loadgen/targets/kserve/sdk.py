@@ -11,9 +11,9 @@ from typing import Any
 from loadgen.errors import CONNECTION, REFUSED, Failure
 from loadgen.inputs.tensors import from_array, to_array
 from loadgen.inputs.workload import Tensor
-from loadgen.targets import http_messages
-from loadgen.targets.sdk_clients import OWN_ARGUMENTS, async_client, call_headers, failure_of, grpc_options
-from loadgen.targets.sending import Job, Reply, SequenceStep, Sink
+from loadgen.targets.base import Job, Reply, SequenceStep, Sink
+from loadgen.targets.kserve import http_messages
+from loadgen.targets.kserve.sdk_clients import OWN_ARGUMENTS, async_client, call_headers, failure_of, grpc_options
 from loadgen.targets.varying import Varying
 from loadgen.wire.link import REDIAL_PAUSE_S
 
@@ -102,7 +102,7 @@ class _Sdk:
     def reply(self, result: Any) -> Reply:
         if self._http:
             return partial(_decode_http, result, self.job.output_slices is not None)
-        from loadgen.targets.grpc_messages import decode
+        from loadgen.targets.kserve.grpc_messages import decode
 
         return partial(decode, result.get_response().SerializeToString())  # Protobuf's objects do not pickle.
 

@@ -16,9 +16,9 @@ from tritonclient.grpc._utils import _get_inference_request
 from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse, ModelStreamInferResponse
 
 from loadgen.inputs.workload import Request, Tensor
-from loadgen.targets import grpc_messages, http_messages
-from loadgen.targets.grpc_messages import without_cut_field
-from loadgen.targets.sending import SequenceStep
+from loadgen.targets.base import SequenceStep
+from loadgen.targets.kserve import grpc_messages, http_messages
+from loadgen.targets.kserve.grpc_messages import without_cut_field
 from tests.support import DATATYPES
 from tests.targets.driving import HALVES, NUMPY, job_for, strings
 

@@ -11,8 +11,8 @@ from loadgen.errors import CONNECTION, TIMEOUT, Failure, LoadgenError
 from loadgen.inputs.workload import Place
 from loadgen.memory.layout import Slices, slice_bytes
 from loadgen.memory.regions import Region, create
-from loadgen.targets.control import Control, ControlError
-from loadgen.targets.sending import Job, Reply, Sink
+from loadgen.targets.base import Job, Reply, Sink
+from loadgen.targets.kserve.control import Control, ControlError
 from loadgen.wire.link import REDIAL_PAUSE_S
 
 _NO_MEMORY = "no_memory"

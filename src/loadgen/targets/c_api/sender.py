@@ -14,11 +14,11 @@ from loadgen.errors import BAD_REPLY, Failure, LoadgenError
 from loadgen.inputs.signature import Document
 from loadgen.inputs.workload import Tensor
 from loadgen.plan import Parameter, Plan, Service
-from loadgen.targets import c_api_library as c
-from loadgen.targets.c_api_library import Library, TritonError, find_layout
-from loadgen.targets.c_api_server import Flight, Server, off_loop
-from loadgen.targets.control import Control, ControlError
-from loadgen.targets.sending import Job, Reply, SequenceStep, Sink
+from loadgen.targets.base import Job, Reply, SequenceStep, Sink
+from loadgen.targets.c_api import library as c
+from loadgen.targets.c_api.library import Library, TritonError, find_layout
+from loadgen.targets.c_api.server import Flight, Server, off_loop
+from loadgen.targets.kserve.control import Control, ControlError
 from loadgen.targets.varying import Varying
 
 _JOINED_BYTES = 1 << 20  # Above it a batch's items are passed one by one, so that requests go on sharing them.

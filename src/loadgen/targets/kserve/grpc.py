@@ -10,9 +10,16 @@ from google.protobuf.message import DecodeError
 from tritonclient.grpc.service_pb2 import ModelStreamInferResponse
 
 from loadgen.errors import BAD_REPLY, CONNECTION, REFUSED, Failure
-from loadgen.targets.grpc_messages import ID_FIELD, RESPONSE, Messages, decode, decode_streamed, without_cut_field
+from loadgen.targets.base import Job, SequenceStep, Sink
 from loadgen.targets.heads import grpc_head
-from loadgen.targets.sending import Job, SequenceStep, Sink
+from loadgen.targets.kserve.grpc_messages import (
+    ID_FIELD,
+    RESPONSE,
+    Messages,
+    decode,
+    decode_streamed,
+    without_cut_field,
+)
 from loadgen.targets.wired import WiredSender
 from loadgen.wire.channel import Call, Channel
 from loadgen.wire.framing import MAX_KEPT_BYTES, SMALL_BYTES, Buffer

@@ -9,7 +9,7 @@ from loadgen.errors import Failure, LoadgenError
 from loadgen.inputs.signature import Document
 from loadgen.memory.regions import Handle
 from loadgen.plan import Connection, Endpoint
-from loadgen.targets.sdk_clients import async_client, call_headers, failure_of
+from loadgen.targets.kserve.sdk_clients import async_client, call_headers, failure_of
 from loadgen.targets.tls import address
 
 

@@ -7,9 +7,9 @@ from time import monotonic_ns
 from typing import Generic, TypeVar
 
 from loadgen.errors import CONNECTION, Failure
+from loadgen.targets.base import Job, SequenceStep, Sink
 from loadgen.targets.heads import http_url
-from loadgen.targets.http_messages import Messages, decode, refusal
-from loadgen.targets.sending import Job, SequenceStep, Sink
+from loadgen.targets.kserve.http_messages import Messages, decode, refusal
 from loadgen.targets.wired import WiredSender
 from loadgen.wire.framing import Buffer
 from loadgen.wire.http1 import Head, Http1

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from loadgen.errors import BAD_REPLY, CONNECTION, TIMEOUT, Failure, LoadgenError
 from loadgen.inputs.signature import Document, Signature, parse_signature
 from loadgen.plan import Connection, Endpoint
-from loadgen.targets.control import Control, ControlError
+from loadgen.targets.kserve.control import Control, ControlError
 from loadgen.targets.tls import address
 from loadgen.wire.link import describe
 

@@ -19,8 +19,8 @@ from loadgen.inputs.workload import Request, Tensor
 from loadgen.load.inspector import Inspector
 from loadgen.memory import regions
 from loadgen.plan import Data, Plan, Transport
-from loadgen.targets.control import Control
-from loadgen.targets.shared_memory import SharedMemory, output_sizes
+from loadgen.targets.kserve.control import Control
+from loadgen.targets.kserve.shared_memory import SharedMemory, output_sizes
 from tests.support import DATATYPES
 from tests.targets.driving import CLIENTS, described, job_for, received, sample, send_rounds
 

@@ -19,9 +19,9 @@ from time import monotonic_ns
 from typing import Any
 
 from loadgen.errors import LoadgenError
-from loadgen.targets import c_api_library as c
-from loadgen.targets.c_api_library import Layout, Library, TritonError
-from loadgen.targets.python_backend import environment_with
+from loadgen.targets.c_api import library as c
+from loadgen.targets.c_api.library import Layout, Library, TritonError
+from loadgen.targets.c_api.python_backend import environment_with
 
 _EXIT_TIMEOUT_S = 3
 _SWITCH_S = 0.0002  # How long a callback may wait for the interpreter before it reads the clock. Python's own is 5 ms.

@@ -18,8 +18,8 @@ from loadgen.analysis.figures import show
 from loadgen.analysis.parsing import parse_threshold
 from loadgen.errors import Failure
 from loadgen.plan import Connection, Endpoint, Plan, Service, Transport
-from loadgen.targets import openai
-from loadgen.targets.sending import Job, SequenceStep
+from loadgen.targets.base import Job, SequenceStep
+from loadgen.targets.openai import sender as openai
 
 KEY = "sk-0123456789abcdef"
 DROP = object()  # In a script: close the connection here.

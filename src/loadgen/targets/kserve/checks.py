@@ -9,7 +9,7 @@ from loadgen.inputs.tensors import item_bytes
 from loadgen.inputs.vary import Variation
 from loadgen.inputs.workload import Tensor, Workload
 from loadgen.plan import Plan, Sequences
-from loadgen.targets.sdk_clients import OWN_ARGUMENTS
+from loadgen.targets.kserve.sdk_clients import OWN_ARGUMENTS
 
 _NOT_IN_JSON = ("FP16", "BF16")
 

@@ -9,10 +9,10 @@ from itertools import count
 import pytest
 
 from loadgen.errors import LoadgenError
-from loadgen.measure.counters import CounterReader, busy_us
 from loadgen.plan import Connection, Endpoint
-from loadgen.targets.control import Control
-from loadgen.targets.discovery import describe_model
+from loadgen.targets.kserve.control import Control
+from loadgen.targets.kserve.counters import CounterReader, busy_us
+from loadgen.targets.kserve.discovery import describe_model
 from tests.support import echo, ensemble, start_triton
 
 

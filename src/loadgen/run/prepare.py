@@ -13,24 +13,24 @@ from loadgen.inputs.intervals import read_intervals
 from loadgen.inputs.vary import first_number
 from loadgen.inputs.workload import Tensor
 from loadgen.load.worker import Brief
-from loadgen.measure.counters import CounterReader
 from loadgen.measure.crew import Crew
-from loadgen.measure.fit import check_fit
 from loadgen.measure.marks import Marks
-from loadgen.measure.probe import Answer, RefusedError, probe
 from loadgen.memory.regions import free_bytes
 from loadgen.plan import Plan, TensorFormat
 from loadgen.result import Model
-from loadgen.targets.discovery import describe_model
-from loadgen.targets.sending import Job
+from loadgen.run.probe import Answer, RefusedError, probe
+from loadgen.targets.base import Job
+from loadgen.targets.kserve.checks import check_fit
+from loadgen.targets.kserve.counters import CounterReader
+from loadgen.targets.kserve.discovery import describe_model
+from loadgen.targets.kserve.shared_memory import SharedMemory, output_sizes
 from loadgen.targets.services import describe_service
-from loadgen.targets.shared_memory import SharedMemory, output_sizes
 
 _END_ID = 2**31  # Some models keep a correlation id in 32 bits.
 _OWN_IDS = 2**28
 
 
-class Target:
+class PreparedModel:
     """`describe` sends no request, `start` sends one, and the stack undoes both."""
 
     def __init__(self, plan: Plan, stack: AsyncExitStack, warn: Callable[[str], None]) -> None:

@@ -9,8 +9,8 @@ from loadgen.errors import BAD_REPLY, CONNECTION, TIMEOUT, Failure, LoadgenError
 from loadgen.inputs.signature import Signature
 from loadgen.inputs.workload import Tensor
 from loadgen.load.inspector import Inspector
+from loadgen.targets.base import Job, Reply, SequenceStep
 from loadgen.targets.senders import make_sender
-from loadgen.targets.sending import Job, Reply, SequenceStep
 
 _TRIES = 3  # One refusal may be chance.
 _INTERRUPTED_DRAIN_S = 5.0  # Triton can crash when a client leaves with a request in flight.

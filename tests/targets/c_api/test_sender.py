@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from loadgen.errors import LoadgenError
-from loadgen.targets.c_api_library import Library, find_layout
+from loadgen.targets.c_api.library import Library, find_layout
 from tests.support import MODELS, SCRIPTS, Model, echo
 
 

@@ -14,7 +14,7 @@ from loadgen.inputs.workload import Request, Tensor
 from loadgen.memory import names, regions
 from loadgen.memory.layout import Slices
 from loadgen.plan import Endpoint, Plan
-from loadgen.targets.staged import CopyingJob, StagedSender
+from loadgen.targets.kserve.copy_sender import CopyingJob, StagedSender
 
 KINDS = ["system", pytest.param("cuda", marks=pytest.mark.gpu)]
 WAYS = {

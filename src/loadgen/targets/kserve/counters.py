@@ -8,8 +8,8 @@ from dataclasses import replace
 from loadgen.errors import LoadgenError
 from loadgen.inputs.signature import Document
 from loadgen.result import Cache, ServerFigures
-from loadgen.targets.control import Control
-from loadgen.targets.discovery import Composition
+from loadgen.targets.kserve.control import Control
+from loadgen.targets.kserve.discovery import Composition
 
 Key = tuple[str, str]  # A model's name, and its version as it was asked for.
 # Flat, such as "queue.ns" or "batch.4.count", with the version that answered.

@@ -12,10 +12,10 @@ from loadgen.inputs.prompts import PLACEHOLDER, build_prompts, prompt_field, ran
 from loadgen.inputs.signature import Signature, TensorSpec
 from loadgen.inputs.workload import Tensor, Workload
 from loadgen.plan import Plan
+from loadgen.targets.base import Job, Reply, SequenceStep
 from loadgen.targets.heads import http_head
-from loadgen.targets.http import ResendingSlot, SlottedSender
-from loadgen.targets.http_messages import refusal
-from loadgen.targets.sending import Job, Reply, SequenceStep
+from loadgen.targets.kserve.http import ResendingSlot, SlottedSender
+from loadgen.targets.kserve.http_messages import refusal
 from loadgen.wire.events import Events
 from loadgen.wire.framing import Buffer, ProtocolError
 from loadgen.wire.http1 import Head

@@ -1,0 +1,1 @@
+"""Plan in, Run out: prepares each model, and holds and measures its levels."""

@@ -1,0 +1,1 @@
+"""A Triton inside this process, through its C API."""

@@ -1,0 +1,1 @@
+"""Triton and other servers of the KServe v2 protocol, over HTTP and gRPC."""
