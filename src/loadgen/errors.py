@@ -14,6 +14,10 @@ class LoadgenError(Exception):
     """Says what happened, with the values, and what to do. Shown to the user without a traceback."""
 
 
+class BrokenReplyError(LoadgenError):
+    """The model's first reply does not match its signature, so the run ends with no request completed."""
+
+
 @dataclass(frozen=True, slots=True)
 class Failure:
     """Why one request did not succeed."""

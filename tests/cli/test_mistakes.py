@@ -12,9 +12,9 @@ def inferences(triton):
     return sum(each["success"]["count"] + each["fail"]["count"] for each in times)
 
 
-def refused(loadgen, *args):
+def refused(loadgen, *args, code=99):
     outcome = run_here(loadgen.folder, *args, "-f", "a.csv")
-    assert (outcome.code, outcome.err[:7]) == (99, "error: "), outcome.err
+    assert (outcome.code, outcome.err[:7]) == (code, "error: "), outcome.err
     assert len(outcome.err.splitlines()) <= 5
     assert not list(loadgen.folder.iterdir())
     return outcome.err
@@ -64,7 +64,7 @@ def test_a_mistake_is_explained_before_any_load(triton, loadgen, transport, flag
 @pytest.mark.parametrize(("transport", "flags"), [("grpc", "--concurrency-range 8"), ("http", "--request-count 5000")])
 def test_a_reply_that_does_not_match_the_signature_ends_the_run(triton, loadgen, transport, flags):
     before = inferences(triton)
-    message = refused(loadgen, *arguments(triton, f"-m liar {flags}", transport))
+    message = refused(loadgen, *arguments(triton, f"-m liar {flags}", transport), code=3)
     assert all(words in message for words in ("'liar'", "'OUT'", "[4]", "--skip-reply-check"))
     assert inferences(triton) - before < (2 if transport == "grpc" else 5000)
 

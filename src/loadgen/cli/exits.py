@@ -1,6 +1,6 @@
 """Exit codes, and the words on standard error that go with them."""
 
-from loadgen.errors import BAD_REPLY, MISMATCH
+from loadgen.errors import MISMATCH
 from loadgen.reports.verdict import cases
 from loadgen.result import Run
 
@@ -9,9 +9,9 @@ OK, GATE_FAILED, UNSTABLE, NOTHING_COMPLETED, UNDECIDED, ERROR = 0, 1, 2, 3, 4, 
 
 def judge(run: Run) -> tuple[int, str | None]:
     """The code for a run that no signal ended, and the error to show with it."""
-    # A wrong answer is still an answer.
+    # A reply with wrong values has completed. A broken reply has not.
     answered = any(level.attempts > sum(level.errors.values()) or level.requests for level in run.levels)
-    if run.levels and not answered and not any({BAD_REPLY, MISMATCH} & level.errors.keys() for level in run.levels):
+    if run.levels and not answered and not any(MISMATCH in level.errors for level in run.levels):
         return NOTHING_COMPLETED, run.error
     if run.error:
         return ERROR, run.error

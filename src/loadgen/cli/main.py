@@ -13,9 +13,9 @@ from loadgen.cli.demo import make_demo
 from loadgen.cli.explain import explain
 from loadgen.cli.saved import compare, report
 from loadgen.cli.screen import complain
-from loadgen.errors import LoadgenError
+from loadgen.errors import BrokenReplyError, LoadgenError
 
-_ERROR = 99
+_NOTHING_COMPLETED, _ERROR = 3, 99
 
 
 @click.pass_context
@@ -56,7 +56,7 @@ def main() -> None:
         sys.exit(_run(sys.argv[1:]))
     except LoadgenError as error:
         complain("error", str(error))
-        sys.exit(_ERROR)
+        sys.exit(_NOTHING_COMPLETED if isinstance(error, BrokenReplyError) else _ERROR)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except BrokenPipeError:

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from time import monotonic_ns
 
-from loadgen.errors import BAD_REPLY, CONNECTION, TIMEOUT, Failure, LoadgenError
+from loadgen.errors import BAD_REPLY, CONNECTION, TIMEOUT, BrokenReplyError, Failure, LoadgenError
 from loadgen.inputs.signature import Signature
 from loadgen.inputs.workload import Tensor
 from loadgen.load.inspector import Inspector
@@ -52,7 +52,7 @@ class _Listener:
 
 
 def broken_reply(model: str, failure: Failure) -> LoadgenError:
-    return LoadgenError(
+    return BrokenReplyError(
         f"model '{model}' answers, but {failure.message}\n"
         "Its speed would mean nothing. Mend the model or its config, or measure anyway with --skip-reply-check."
     )

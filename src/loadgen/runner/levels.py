@@ -79,7 +79,8 @@ class Runner:
             message = self._record.hide(str(error))
             if self.run is not None:
                 self._record.update(error=message)
-            raise LoadgenError(message) from None
+            error.args = (message,)  # Its type decides the exit code.
+            raise error from None
         finally:
             self._record.conclude(self._baseline, self._versus)
 
