@@ -12,7 +12,7 @@ from loadgen.load.alarm import make_alarm
 from loadgen.load.feeds import Feed, Send
 from loadgen.load.reader import Reader
 from loadgen.load.samples import Samples
-from loadgen.targets.base import Reply, Sender
+from loadgen.targets.base import Reply, Sender, TokenUsage
 
 _SWEEP_S = 0.1
 _NEVER = 2**62
@@ -26,7 +26,7 @@ class Loop:
         self._sent = [0] * slots  # 0 while the slot is free.
         self._due = self._sent  # Where latency starts.
         self._sends: list[Send] = [(0, None)] * slots
-        self._first_response_at, self._last_response = [0] * slots, [0] * slots
+        self._last_response = [0] * slots
         self._in_flight = 0
         self._sweeper: asyncio.TimerHandle | None = None
         self._clear(monotonic_ns(), process_time_ns())
@@ -76,17 +76,16 @@ class Loop:
             self._gap.append(at_ns - last_ns)
         else:
             self._first_response.append(at_ns - self._due[slot])
-            self._first_response_at[slot] = at_ns
         self._last_response[slot] = at_ns
         self._responses += 1
         if reply is not None:
             self._reader.add(slot, at_ns, reply)
 
-    def tokens(self, slot: int, prompt: int | None, output: int) -> None:
-        self._tokens.update(output_tokens=output, prompt_tokens=prompt or 0, uncounted=prompt is None)
-        span_ns = self._last_response[slot] and self._last_response[slot] - self._first_response_at[slot]
-        if span_ns and output > 1:
-            self._per_token.append(span_ns // (output - 1))
+    def tokens(self, slot: int, usage: TokenUsage) -> None:
+        self._tokens.update(output_tokens=usage.output, prompt_tokens=usage.prompt or 0, uncounted=usage.prompt is None)
+        if usage.per_token_ns is not None:
+            self._per_token.append(usage.per_token_ns)
+        self._last_response[slot] = usage.finished_ns
 
     def done(self, slot: int, at_ns: int, outcome: Reply | Failure | None) -> None:
         end_ns = at_ns

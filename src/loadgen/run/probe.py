@@ -9,7 +9,7 @@ from loadgen.errors import BAD_REPLY, CONNECTION, TIMEOUT, BrokenReplyError, Fai
 from loadgen.inputs.signature import Signature
 from loadgen.inputs.workload import Tensor
 from loadgen.load.inspector import Inspector
-from loadgen.targets.base import Job, Reply, SequenceStep
+from loadgen.targets.base import Job, Reply, SequenceStep, TokenUsage
 from loadgen.targets.senders import make_sender
 
 _TRIES = 3  # One refusal may be chance.
@@ -41,7 +41,7 @@ class _Listener:
         if reply is not None:
             self.replies.append(self._inspector.keep(slot, reply))
 
-    def tokens(self, slot: int, prompt: int | None, output: int) -> None:
+    def tokens(self, slot: int, usage: TokenUsage) -> None:
         """One request's count says nothing."""
 
     def done(self, slot: int, at_ns: int, outcome: Reply | Failure | None) -> None:

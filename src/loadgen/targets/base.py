@@ -50,14 +50,27 @@ class Job:
         return dict(self.output_slices.places(self.global_slot(slot)))
 
 
+class TokenUsage(NamedTuple):
+    """The tokens of one successful request to a language model."""
+
+    prompt: int | None  # None when the server gave no count, and chunks stand in for the output's.
+    output: int  # Of all choices together. 0 for a reply with no tokens.
+    asked: int | None  # The request's max_tokens times its n. None if it set none, or the reply cannot be counted.
+    per_token_ns: int | None  # The time per token of one choice. None unless two of its tokens came apart in time.
+    finished_ns: int  # When the last finish reason came, which is where the latency ends.
+
+
 class Sink(Protocol):
     """Called on the loop's thread, never from inside `send`. A reply is None unless the sender is `reading`."""
 
     def response(self, slot: int, at_ns: int, reply: Reply | None) -> None:
-        """Each response of a decoupled model."""
+        """Each response of a decoupled model, or each chunk that carries a token.
 
-    def tokens(self, slot: int, prompt: int | None, output: int) -> None:
-        """Just before a language model's `done`. `prompt` is None when the server gave no count and chunks stand in."""
+        Of a reply with several choices only one is reported here, so that the gaps are those of one choice.
+        """
+
+    def tokens(self, slot: int, usage: TokenUsage) -> None:
+        """Just before a language model's successful `done`."""
 
     def done(self, slot: int, at_ns: int, outcome: Reply | Failure | None) -> None:
         """Exactly once for a request that was not cancelled."""

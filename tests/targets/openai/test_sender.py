@@ -2,43 +2,28 @@
 
 import asyncio
 import json
+import re
 import socket
 import threading
 import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from itertools import pairwise, repeat
+from itertools import repeat
 
 import pytest
 import uvloop
-from hypothesis import given
-from hypothesis import strategies as st
 
 from loadgen.analysis.figures import show
 from loadgen.analysis.parsing import parse_threshold
 from loadgen.errors import Failure
-from loadgen.plan import Connection, Endpoint, Plan, Service, Transport
+from loadgen.plan import Connection, Data, Endpoint, Plan, Service, Transport
 from loadgen.targets.base import Job, SequenceStep
+from loadgen.targets.openai import replies
 from loadgen.targets.openai import sender as openai
+from tests.targets.openai.chunks import DONE, GOOD, ROLE, STOP, WORD, delta, event, usage
 
 KEY = "sk-0123456789abcdef"
 DROP = object()  # In a script: close the connection here.
-
-
-def event(document):
-    return b"data: %b\n\n" % json.dumps(document, ensure_ascii=False).encode()
-
-
-def delta(finish=None, **fields):
-    return event({"choices": [{"index": 0, "delta": fields, "finish_reason": finish}]})
-
-
-def usage(prompt, output):
-    return event({"choices": [], "usage": {"prompt_tokens": prompt, "completion_tokens": output}})
-
-
-ROLE, WORD, STOP, DONE = delta(role="assistant", content=""), delta(content="é😀"), delta("stop"), b"data: [DONE]\n\n"
-GOOD = [ROLE, WORD, WORD, STOP, usage(7, 3), DONE]
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -93,22 +78,25 @@ class Heard:
     def response(self, slot, at_ns, reply):
         self.responses += 1
 
-    def tokens(self, slot, prompt, output):
-        self.counts.append((prompt, output))
+    def tokens(self, slot, usage):
+        self.counts.append(usage[:2])
+        self.usage = usage
 
     def done(self, slot, at_ns, outcome):
         self.outcomes.append(outcome)
         self.send()
 
 
-def ask(server, *scripts, steps=None, streaming=True, prefix="", **service):
+def ask(server, *scripts, steps=None, streaming=True, prefix="", files=(), **service):
     """One request for each script, in turn."""
     remaining = iter(scripts)
     server.script = lambda body: next(remaining)
     endpoint = Endpoint("127.0.0.1", server.server_port, prefix=prefix)
     connection = Connection(endpoints=(endpoint,), headers={"authorization": f"Bearer {KEY}"})
-    transport = Transport(streaming=streaming)
-    plan = Plan("m", connection=connection, transport=transport, service=Service("openai", **service))
+    transport, data = Transport(streaming=streaming), Data(files=files)
+    plan = Plan(
+        "m", connection=connection, transport=transport, data=Data(files=files), service=Service("openai", **service)
+    )
     signature, workload = openai.describe(plan)
 
     async def run():
@@ -136,7 +124,7 @@ def level(loadgen, server, *flags):
         (GOOD, 2, (7, 3)),
         ([ROLE, WORD, delta(content=" "), delta(content=None, tool_calls=[]), DONE], 2, (None, 2)),
         ([delta(reasoning="a"), delta(reasoning_content="b"), delta(tool_calls=[{"index": 0}]), STOP], 3, (None, 3)),
-        ([event({"choices": [{"text": text}]}) for text in ("a", "", "b")] + [DONE], 2, (None, 2)),
+        ([event({"choices": [{"text": text}]}) for text in ("a", "", "b")] + [DONE], 3, (None, 3)),
         ([WORD, usage(7, 1), b": alive\n\nevent: ping\ndata: x\n\n", WORD, STOP, usage(7, 2)[:-2]], 2, (7, 2)),
         ([WORD, STOP, usage(0, 0), DONE], 1, (None, 1)),
         ([ROLE, STOP, usage(7, 1), DONE], 0, (7, 1)),
@@ -148,13 +136,27 @@ def test_only_what_the_model_wrote_is_a_response(server, script, responses, coun
     assert (heard.outcomes, heard.responses, heard.counts) == ([None], responses, [counts])
 
 
-@given(st.lists(st.text(), min_size=1, max_size=5), st.lists(st.integers(0, 600)))
-def test_a_stream_says_the_same_wherever_it_is_cut(words, cuts):
-    stream = b"".join([ROLE, *(delta(content=word) for word in words), STOP, usage(7, 9), DONE])
-    answer = openai._Answer(remembers=True)
-    chunks = [each for start, end in pairwise(sorted([0, *cuts, 10**6])) for each in answer.chunks(stream[start:end])]
-    answer.end_stream()
-    assert (len(chunks), "".join(answer.text), answer.tokens()) == (sum(map(bool, words)), "".join(words), (7, 9))
+@pytest.mark.parametrize(
+    ("limits", "asked"),
+    [
+        ({}, None),
+        ({"max_tokens": 7}, 7),
+        ({"max_tokens": 7, "max_completion_tokens": 5, "n": 3}, 15),
+        ({"max_tokens": -1}, None),
+        ({"max_tokens": "7", "n": 2}, None),
+    ],
+)
+def test_the_length_that_a_files_body_asks_for_is_reported(server, tmp_path, limits, asked):
+    (tmp_path / "in.jsonl").write_text(json.dumps({"prompt": "a"} | limits))
+    assert ask(server, GOOD, files=(str(tmp_path / "in.jsonl"),)).usage.asked == asked
+
+
+def test_two_choices_give_the_responses_of_one_and_the_export_holds_both(server, loadgen):
+    chunks = [event({"choices": [{"index": i, "delta": {"content": f"<{i}{n}>"}}]}) for n in range(3) for i in (0, 1)]
+    assert ask(server, [*chunks, DONE]).responses == 3
+    server.script = lambda body: [*chunks, DONE]
+    level(loadgen, server, "--streaming", "--request-count", 1, "--profile-export-file", "export.json")
+    assert re.findall(r"<(\d\d)>", (loadgen.folder / "export.json").read_text()) == ["00", "10", "01", "11", "02", "12"]
 
 
 @pytest.mark.parametrize(
@@ -180,8 +182,8 @@ def test_a_stream_says_the_same_wherever_it_is_cut(words, cuts):
     ],
 )
 def test_a_fault_fails_one_request_in_the_words_of_the_server(server, monkeypatch, script, cause, words):
-    monkeypatch.setattr(openai, "MAX_STREAM_CHUNKS", 1000)
-    monkeypatch.setattr(openai, "MAX_STREAM_BYTES", 500_000)
+    monkeypatch.setattr(replies, "MAX_STREAM_CHUNKS", 1000)
+    monkeypatch.setattr(replies, "MAX_STREAM_BYTES", 500_000)
     heard = ask(server, GOOD, script, GOOD, output_tokens=3)
     before, failure, after = heard.outcomes
     assert (before, failure.cause, after, heard.counts) == (None, cause, None, [(7, 3)] * 2)

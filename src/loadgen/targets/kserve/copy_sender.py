@@ -18,7 +18,7 @@ from loadgen.inputs.tensors import item_bytes, split_elements
 from loadgen.inputs.workload import Request, Tensor
 from loadgen.memory.layout import Slices
 from loadgen.memory.regions import attach
-from loadgen.targets.base import Job, Reply, Sender, SequenceStep, Sink
+from loadgen.targets.base import Job, Reply, Sender, SequenceStep, Sink, TokenUsage
 from loadgen.targets.kserve.request_regions import OwnRegions, Pair, Registrar
 from loadgen.targets.varying import Varying
 
@@ -136,8 +136,8 @@ class StagedSender:
         reply = reply and self._copy_out(slot, reply)
         self._sink.response(slot, monotonic_ns(), reply)
 
-    def tokens(self, slot: int, prompt: int | None, output: int) -> None:
-        self._sink.tokens(slot, prompt, output)
+    def tokens(self, slot: int, usage: TokenUsage) -> None:
+        self._sink.tokens(slot, usage)
 
     def done(self, slot: int, at_ns: int, outcome: Reply | Failure | None) -> None:
         if callable(outcome):

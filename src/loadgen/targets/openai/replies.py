@@ -1,0 +1,192 @@
+"""Reads an OpenAI reply, whole or streamed, and counts and times its tokens. See docs/language-models.md."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import msgspec
+
+from loadgen.errors import BAD_REPLY, REFUSED
+from loadgen.targets.base import TokenUsage
+from loadgen.wire.events import Events
+from loadgen.wire.framing import Buffer, ProtocolError
+
+MAX_STREAM_BYTES, MAX_STREAM_CHUNKS = 256 << 20, 1_000_000
+MAX_CHOICES = 1024
+EVIDENCE_BYTES = 3000  # How much of a reply that makes no sense is kept for the error message.
+
+
+class _Message(msgspec.Struct):
+    role: Any = None
+    content: Any = None
+    reasoning: Any = None
+    reasoning_content: Any = None
+    refusal: Any = None
+    tool_calls: Any = None
+    function_call: Any = None
+
+
+class _Choice(msgspec.Struct):
+    index: int | None = None
+    delta: _Message | None = None
+    message: _Message | None = None
+    text: str | None = None
+    finish_reason: str | None = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] | None = None
+    completion_tokens: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] | None = None
+
+
+class _Document(msgspec.Struct):
+    """A whole reply, or one chunk of a stream."""
+
+    object: Any = None
+    choices: list[_Choice] | None = None
+    data: list[msgspec.Raw] | None = None  # Embeddings, whose numbers are skipped.
+    usage: _Usage | None = None
+    error: Any = None
+
+
+_decode = msgspec.json.Decoder(_Document).decode
+
+
+class ReplyError(ProtocolError):
+    """Ends a request whose status was 200, and its connection too if the body is still arriving."""
+
+    def __init__(self, cause: str, problem: str, evidence: bytes = b"") -> None:
+        self.cause, self.problem, self.evidence = cause, problem, evidence
+
+
+def error_message(body: bytes) -> str:
+    """The message in an error's body, under whichever key this server puts it."""
+    with suppress(ValueError, RecursionError):
+        found = msgspec.json.decode(body)
+        for key in ("error", "detail", "message"):
+            if isinstance(found, dict) and found.get(key):
+                found = found[key]
+        if isinstance(found, str):
+            return found
+    return body.decode(errors="replace")
+
+
+@dataclass(slots=True)
+class _Progress:
+    """How far one choice of a reply has come."""
+
+    chunks: int = 0  # Those that carried a token.
+    first_ns: int = 0
+    last_ns: int = 0
+    finished_ns: int | None = None
+
+
+class ReplyReader:
+    """Follows the reply to one request. Its methods raise ProtocolError."""
+
+    def __init__(self, asked: int | None, keeps_text: bool) -> None:
+        self.text: list[str] | None = [] if keeps_text else None  # Of the first choice, for a chat's history.
+        self._asked = asked
+        self._usage = _Usage()
+        self._choices: dict[int, _Progress] = {}
+        self._timed: _Progress | None = None  # The choice that gave the first token.
+        self._has_content = False
+        self._chunks = self._size = 0
+        self._done_ns: int | None = None
+        self._events, self._start = Events(), b""
+
+    def read_whole(self, body: bytes, embeds: bool, at_ns: int) -> TokenUsage:
+        document = self._parse(body)
+        messages = (choice.message is not None or choice.text is not None for choice in document.choices or ())
+        if not (document.data if embeds else any(messages)):
+            raise ReplyError(BAD_REPLY, f"the reply holds no {'embedding' if embeds else 'completion'}", body)
+        self._note(document, at_ns)
+        prompt, output = self._usage.prompt_tokens, self._usage.completion_tokens
+        if self._has_content and not output:  # The server does not count, so the length is unknown, not short.
+            return TokenUsage(None, 0, None, None, at_ns)
+        return TokenUsage(prompt, output or 0, self._asked, None, at_ns)
+
+    def feed(self, piece: Buffer, at_ns: int) -> list[tuple[bytes, bool]]:
+        """The chunks with a token that this piece of a stream completes, and whether each is of the timed choice."""
+        if not self._choices and self._size < EVIDENCE_BYTES:
+            self._start += piece[:EVIDENCE_BYTES]
+        self._size += len(piece)
+        found = []
+        for name, data in self._events.feed(piece):
+            if name == b"error":
+                raise ReplyError(REFUSED, "the server reported an error", data)
+            if data.strip() == b"[DONE]":
+                self._done_ns = at_ns
+            elif data and name != b"ping" and (timed := self._note(self._parse(data), at_ns)) is not None:
+                found.append((data, timed))
+        self._chunks += len(found)
+        if self._size > MAX_STREAM_BYTES or self._chunks > MAX_STREAM_CHUNKS:
+            raise ProtocolError(f"a stream of more than {MAX_STREAM_BYTES} bytes or {MAX_STREAM_CHUNKS} chunks")
+        return found
+
+    def end_stream(self) -> TokenUsage:
+        choices = self._choices.values()
+        if not choices:
+            raise ReplyError(BAD_REPLY, "the reply is not a stream of completions", self._start)
+        ends = []
+        for choice in choices:
+            finished_ns = self._done_ns if choice.finished_ns is None else choice.finished_ns
+            if finished_ns is None:
+                problem = f"the stream stopped after {self._chunks:,} chunks, with no finish_reason and no [DONE]"
+                raise ReplyError(BAD_REPLY, problem)
+            ends.append(max(finished_ns, choice.last_ns))
+
+        shown = sum(choice.chunks for choice in choices)
+        prompt, output = self._usage.prompt_tokens, self._usage.completion_tokens
+        if output is None or (self._has_content and not output):  # The server does not count.
+            prompt, output = None, shown
+        # Tokens that no chunk showed, such as the end token, were made by the time of the finish reason.
+        spans_ns = [
+            (end_ns if output > shown else choice.last_ns) - choice.first_ns
+            for choice, end_ns in zip(choices, ends, strict=True)
+            if choice.chunks
+        ]
+        timeable = output > len(spans_ns) and any(choice.last_ns > choice.first_ns for choice in choices)
+        per_token_ns = sum(spans_ns) // (output - len(spans_ns)) if timeable else None
+        return TokenUsage(prompt, output, self._asked, per_token_ns, max(ends))
+
+    def _parse(self, text: bytes) -> _Document:
+        try:
+            document = _decode(text)
+        except (ValueError, RecursionError) as error:
+            raise ReplyError(BAD_REPLY, f"the reply cannot be read ({error})", text) from None
+        if document.error or document.object == "error":
+            raise ReplyError(REFUSED, "the server reported an error", text)
+        return document
+
+    def _note(self, document: _Document, at_ns: int) -> bool | None:
+        """None if the document carries no token. Otherwise, whether it has one of the timed choice."""
+        self._usage = document.usage or self._usage
+        timed = None
+        for choice in document.choices or ():
+            finish = choice.finish_reason
+            if finish in ("error", "abort"):
+                raise ReplyError(REFUSED, f"the server gave up, with the finish_reason {finish!r}")
+            message = choice.delta or choice.message or _Message(content=choice.text)
+            progress, opening = self._choices.get(choice.index or 0), False
+            if progress is None:
+                if len(self._choices) == MAX_CHOICES:
+                    raise ProtocolError(f"more than {MAX_CHOICES} choices")
+                progress = self._choices[choice.index or 0] = _Progress()
+                opening = message.role is not None
+            written = msgspec.structs.astuple(message)[1:]
+            if token := any(written):
+                self._has_content = True
+            else:  # A special token, or part of a character, comes as empty text.
+                token = "" in written and not (opening or finish) and progress.finished_ns is None
+            if token:
+                if not progress.chunks:
+                    progress.first_ns, self._timed = at_ns, self._timed or progress
+                progress.chunks += 1
+                progress.last_ns = at_ns
+                timed = timed or progress is self._timed
+            if finish and progress.finished_ns is None:
+                progress.finished_ns = at_ns
+            if self.text is not None and not choice.index and isinstance(message.content, str):
+                self.text.append(message.content)
+        return timed

@@ -1,0 +1,83 @@
+"""Streams with the arrival time of each chunk written down, so that no clock is involved."""
+
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from loadgen.targets.base import TokenUsage
+from loadgen.targets.openai.replies import ReplyError, ReplyReader
+from tests.targets.openai.chunks import DONE, ROLE, STOP, WORD, delta, usage
+
+MS = 10**6
+TEXT_FIRST, EMPTY_FIRST = ["a"] * 20 + [""] * 80, [""] * 80 + ["a"] * 20
+
+
+def read(*timed_chunks):
+    """The times in ms of the responses, and the usage."""
+    reader = ReplyReader(None, keeps_text=False)
+    responses = [ms for ms, chunk in timed_chunks for _, timed in reader.feed(chunk, ms * MS) if timed]
+    return responses, reader.end_stream()
+
+
+@pytest.mark.parametrize("texts", [TEXT_FIRST, EMPTY_FIRST], ids=["text first", "empty first"])
+@pytest.mark.parametrize("choices", [1, 2])
+@pytest.mark.parametrize("counted", [True, False])
+@pytest.mark.parametrize("more", [{}, {"role": "assistant"}], ids=["one role", "a role in every chunk"])
+def test_tokens_with_no_text_are_counted_and_timed_like_the_others(texts, choices, counted, more):
+    times, indexes = range(82, 1271, 12), range(choices)
+    responses, found = read(
+        *((5, delta(index=i, role="assistant", content="")) for i in indexes),
+        *((ms, delta(index=i, content=text, **more)) for ms, text in zip(times, texts, strict=True) for i in indexes),
+        *((1270, delta("length", i, content="")) for i in indexes),
+        *[(1500, usage(7, 100 * choices))] * counted,
+        (1600, DONE),
+    )
+    assert responses == list(times)
+    assert found == TokenUsage(7 if counted else None, 100 * choices, None, 12 * MS, 1270 * MS)
+
+
+def test_choices_of_different_lengths_end_at_the_last_finish_reason():
+    short = [(10, delta(index=1, content="a")), (20, delta("stop", 1, content="a"))]
+    long = [(ms, WORD) for ms in range(30, 101, 10)]
+    assert read(*short, *long, (100, STOP), (100, usage(7, 10))) == ([10, 20], (7, 10, None, 10 * MS, 100 * MS))
+
+
+def test_tokens_that_no_chunk_shows_take_the_time_up_to_the_finish_reason():
+    _, found = read((10, WORD), (20, WORD), (100, STOP), (300, usage(7, 10)))
+    assert (found.per_token_ns, found.finished_ns) == (10 * MS, 100 * MS)
+
+
+def test_a_late_finish_reason_adds_to_the_latency_and_not_to_the_time_per_token():
+    _, found = read((10, WORD), (20, WORD), (100, STOP), (110, delta(content="")), (300, usage(7, 2)))
+    assert (found.per_token_ns, found.finished_ns) == (10 * MS, 100 * MS)
+
+
+def test_a_reply_in_one_chunk_has_no_time_per_token():
+    assert read((10, WORD), (11, STOP), (11, usage(7, 50)))[1].per_token_ns is None
+
+
+@pytest.mark.parametrize(("closing", "prompt"), [(usage(7, 0), 7), (DONE, None)])
+def test_a_reply_with_no_tokens_has_an_output_of_zero(closing, prompt):
+    assert read((5, ROLE), (9, STOP), (12, closing)) == ([], (prompt, 0, None, None, 9 * MS))
+
+
+def test_a_stream_that_leaves_one_choice_unfinished_is_broken():
+    with pytest.raises(ReplyError) as raised:
+        read((1, WORD), (1, delta(index=1, content="a")), (2, STOP))
+    assert "no finish_reason" in raised.value.problem
+
+
+@pytest.mark.parametrize(("text", "asked"), [(b"", 32), (b"a b", None)])
+def test_an_uncounted_whole_reply_is_short_only_if_it_is_empty(text, asked):
+    found = ReplyReader(32, keeps_text=False).read_whole(b'{"choices":[{"text":"%b"}]}' % text, False, 5)
+    assert found == (None, 0, asked, None, 5)
+
+
+@given(st.lists(st.text(), min_size=1, max_size=5), st.lists(st.integers(0, 600)))
+def test_a_stream_says_the_same_wherever_it_is_cut(words, cuts):
+    stream = b"".join([ROLE, *(delta(content=word) for word in words), STOP, usage(7, 9), DONE])
+    reader = ReplyReader(None, keeps_text=True)
+    chunks = [each for start, end in pairwise(sorted([0, *cuts, 10**6])) for each in reader.feed(stream[start:end], 1)]
+    assert (len(chunks), "".join(reader.text), reader.end_stream()[:2]) == (len(words), "".join(words), (7, 9))
