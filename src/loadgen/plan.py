@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from loadgen.metrics import split_key
 from loadgen.secrecy import HIDDEN, without_secrets
 
 Protocol = Literal["http", "grpc"]
@@ -108,13 +109,14 @@ class Sequences:
     variation_percent: float = 20.0
     first_id: int | None = None  # None picks a range that no other run is likely to use.
     end_id: int | None = None  # Excluded.
+    count_given: bool = False  # By the user. A search may raise only the default.
 
 
 @dataclass(frozen=True)
 class Threshold:
     """Such as p99<30ms. The limit is in microseconds, inferences a second, or a share of all requests."""
 
-    figure: Literal["latency", "first_response", "response_gap", "time_per_token", "throughput", "tokens", "errors"]
+    figure: str  # A name in the metric table.
     statistic: str | None  # Of a time: "mean", or a percentile's key.
     operator: Literal["<", "<=", ">", ">="]
     limit: float
@@ -140,6 +142,7 @@ class Load:
     ray_address: str | None = None
     repeats: int = 1
     burst: bool = False  # Each level is `start` requests released at once.
+    max_in_flight_given: bool = False  # By the user. A search may raise only the default.
 
 
 @dataclass(frozen=True)
@@ -160,6 +163,7 @@ class Measurement:
     composing_models: tuple[tuple[str, str], ...] = ()  # Name, and version or "".
     metrics_url: str | None = None
     metrics_interval_ms: int = 1000
+    discard_s: float | None = None  # The warm-up. None finds it from the figures.
 
 
 @dataclass(frozen=True)
@@ -167,7 +171,7 @@ class Gates:
     max_error_rate: float = 0.0  # A share of all requests.
     requirements: tuple[Threshold, ...] = ()
     tolerance: float = 0.05  # A share of the baseline.
-    metrics: tuple[str, ...] = ("throughput", "p50")  # "throughput", "mean", or a percentile's key.
+    metrics: tuple[str, ...] = ("throughput", "p50")  # Keys of the metric table.
 
 
 @dataclass(frozen=True)
@@ -194,7 +198,7 @@ class Plan:
     @property
     def percentiles(self) -> tuple[float, ...]:
         """The usual ones, and every other that a flag names."""
-        keys = [self.statistic, *self.gates.metrics]
+        keys = [self.statistic, *(split_key(key)[1] or "" for key in self.gates.metrics)]
         keys += [threshold.statistic or "" for threshold in (*self.load.slo, *self.gates.requirements)]
         return tuple(sorted({*DEFAULT_PERCENTILES, *(float(key[1:]) for key in keys if key.startswith("p"))}))
 

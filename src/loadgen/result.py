@@ -6,6 +6,7 @@ A figure that is not known is None, never 0.
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
+from loadgen.metrics import METRICS
 from loadgen.plan import Plan
 
 if TYPE_CHECKING:
@@ -23,10 +24,37 @@ class Estimate:
     value: float
     low: float | None = None
     high: float | None = None
+    at_least: bool = False  # Unanswered requests count at their age, so the true time is longer. It has no `high`.
 
 
 # By "mean", "p50" and the other percentiles, "std", "min" and "max". Empty when there was no sample.
 Times = dict[str, Estimate]
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """The fate of every request of a level. The last five add up to the first."""
+
+    sent: int = 0
+    warm_up: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    unanswered: int = 0  # Timed out, or given up.
+    cool_down: int = 0  # Sent to keep the load on while the measured requests ended.
+
+    @property
+    def measured(self) -> int:
+        """The requests that the level's figures come from."""
+        return self.succeeded + self.failed + self.unanswered
+
+
+@dataclass(frozen=True)
+class Breaches:
+    """How the measured requests stand to one limit on a time."""
+
+    samples: int
+    over: int  # Unanswered requests included.
+    by_send_lag: int = 0  # Of those over, the ones that were over only because loadgen sent them late.
 
 
 @dataclass(frozen=True)
@@ -88,6 +116,8 @@ class ClientFigures:
     loop_lag_us: float | None = None  # How late the slowest worker's timers ran, at the median.
     bound: bool = False  # A worker was at its limit, and no other could be added.
     network_us: float | None = None  # The mean latency less send lag, these two and the server's queue and compute.
+    longest_pause_s: float = 0.0  # For which a worker did not run, as when it is stopped or the host is busy.
+    paused_s: float = 0.0  # All such pauses of a tenth of a second or more.
 
 
 @dataclass(frozen=True)
@@ -97,6 +127,8 @@ class Pacing:
     sent_per_s: float
     late_share: float  # Of requests, sent more than 1 ms after they were due.
     lag_us: Times
+    own_lag_us: float | None = None  # The median of the lag that was not a wait for a free slot.
+    cap: int | None = None  # The most in flight, where that cap held requests back from a server that had room.
 
 
 @dataclass(frozen=True)
@@ -109,6 +141,7 @@ class Tokens:
     output_per_s: Estimate
     output_per_s_per_user: float | None  # One over the mean time per token.
     time_per_token_us: Times  # For each request, (last - first) / (tokens - 1).
+    asked: int | None = None  # Output tokens, where every request named a length.
 
 
 @dataclass(frozen=True)
@@ -142,8 +175,13 @@ class Level:
     errors: dict[str, int] = field(default_factory=dict)  # By cause, from the level's first request to its last.
     error_samples: dict[str, str] = field(default_factory=dict)  # One message for each cause.
     attempts: int = 0  # Every request over that same time, warm-up included.
+    ledger: Ledger | None = None  # None in files that were saved without one.
+    given_up: int = 0  # Of the ledger's unanswered requests, those that had not reached --timeout.
+    warm_up_s: float = 0.0  # Left out at the start.
+    trace_played: float | None = None  # How many times over the measured requests cover --request-intervals.
+    breaches: dict[str, Breaches] = field(default_factory=dict)  # By the text of a threshold on a time.
     throughput: Estimate  # Successful requests times the batch size, a second.
-    goodput: float | None = None  # The part of it that was answered within the SLO's latency.
+    goodput: float | None = None  # The part of it from requests that met every limit of the SLO on a time.
     latency_us: Times
     first_response_us: Times | None = None  # This and the next two are for decoupled models.
     response_gap_us: Times | None = None
@@ -168,16 +206,34 @@ class Level:
         load = f"concurrency {self.concurrency}" if self.concurrency is not None else f"rate {self.load:.6g}/s"
         return load if self.variant is None else f"{self.variant}, {load}"
 
-    def times(self, figure: str) -> Times:
-        """By a threshold's name for them. Empty for those that the level lacks."""
-        per_token = self.tokens.time_per_token_us if self.tokens else None
-        known = {"latency": self.latency_us, "first_response": self.first_response_us}
-        return (known | {"response_gap": self.response_gap_us, "time_per_token": per_token}).get(figure) or {}
+    def times(self, metric: str) -> Times:
+        """By a name in the metric table. Empty for a time that the level lacks, and for any other metric."""
+        return (METRICS[metric].read(self) or {}) if METRICS[metric].is_time else {}
+
+    def estimate(self, metric: str, statistic: str | None = None) -> Estimate | None:
+        """By a name in the metric table."""
+        if METRICS[metric].is_time:
+            return self.times(metric).get(statistic or "")
+        found = METRICS[metric].read(self)
+        return found if found is None or isinstance(found, Estimate) else Estimate(found)
+
+    @property
+    def error_counts(self) -> tuple[int, int]:
+        """The measured requests that failed or timed out, and all measured requests. With no ledger, all requests."""
+        if self.ledger is not None:
+            return self.ledger.failed + self.ledger.unanswered - self.given_up, self.ledger.measured
+        errors = sum(self.errors.values())
+        return errors, max(self.attempts, errors + self.requests)
 
     @property
     def error_rate(self) -> float:
-        errors = sum(self.errors.values())
-        return errors / max(self.attempts, errors + self.requests, 1)
+        errors, requests = self.error_counts
+        return errors / max(requests, 1)
+
+    @property
+    def output_length(self) -> float | None:
+        """The mean number of tokens in a reply."""
+        return self.tokens.output / self.requests if self.tokens and self.requests else None
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,80 @@
+"""The metric table: what each figure is called, what it means, and where it lies in a `Level`.
+
+A key names one figure: a metric, and for a time its statistic too, as in "throughput" or "ttft.p99". Latency's keys
+are the statistic alone, as in "p50".
+"""
+
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str  # As result files hold it.
+    label: str
+    unit: Literal["us", "infer/s", "tokens/s", "tokens", "share"]
+    better: Literal["lower", "higher"] | None
+    formula: str
+    path: str  # Attributes, from a Level.
+    alias: str | None = None  # A shorter name, which keys use.
+
+    @property
+    def is_time(self) -> bool:
+        """A time has a mean and percentiles. Every other metric is one number."""
+        return self.unit == "us"
+
+    def read(self, level: object) -> Any:
+        """What lies at the path, or None where the level lacks it."""
+        return reduce(lambda part, name: getattr(part, name, None), self.path.split("."), level)
+
+    def key(self, statistic: str | None = None) -> str:
+        if statistic is None:
+            return self.name
+        return statistic if self.name == "latency" else f"{self.alias or self.name}.{statistic}"
+
+
+METRICS = {
+    metric.name: metric
+    for metric in (
+        Metric("throughput", "throughput", "infer/s", "higher", "successes * batch size / time", "throughput"),
+        Metric("latency", "latency", "us", "lower", "done - sent, or in an open loop done - due", "latency_us"),
+        Metric("errors", "error rate", "share", "lower", "(failed + timed out) / measured requests", "error_rate"),
+        Metric(
+            "first_response",
+            "time to the first response",
+            "us",
+            "lower",
+            "first response - the start of the latency",
+            "first_response_us",
+            "ttft",
+        ),
+        Metric(
+            "response_gap",
+            "gap between responses",
+            "us",
+            "lower",
+            "a response - the one before it",
+            "response_gap_us",
+            "itl",
+        ),
+        Metric(
+            "time_per_token",
+            "time per output token",
+            "us",
+            "lower",
+            "(last token - first token) / (tokens - 1), of one choice",
+            "tokens.time_per_token_us",
+            "tpot",
+        ),
+        Metric("tokens", "token throughput", "tokens/s", "higher", "output tokens / time", "tokens.output_per_s"),
+        Metric("output_length", "output length", "tokens", None, "output tokens / successes", "output_length"),
+    )
+}
+BY_ANY_NAME = METRICS | {metric.alias: metric for metric in METRICS.values() if metric.alias}
+
+
+def split_key(key: str) -> tuple[Metric, str | None]:
+    """The metric and the statistic that a key names."""
+    name, _, statistic = key.partition(".")
+    return (BY_ANY_NAME[name], statistic or None) if name in BY_ANY_NAME else (METRICS["latency"], key)
