@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from tests.measure import simulation as sim
+from tests.stats import simulation as sim
 
 # A name, a server, its true figures (None takes them from a long run), and the rule's options.
 POISSON = {"judge_throughput": False}

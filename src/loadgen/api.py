@@ -16,7 +16,7 @@ from loadgen.cli.profiles import read_flags
 from loadgen.cli.recording import Recorder
 from loadgen.errors import LoadgenError
 from loadgen.result import Run
-from loadgen.runner import Runner
+from loadgen.run.runner import Runner
 
 
 def run(model: str | None = None, **flags: object) -> Run:

@@ -5,7 +5,7 @@ import pytest
 import loadgen
 from loadgen.inputs.tensors import DTYPES
 from loadgen.load import process_pool
-from loadgen.measure import scaling
+from loadgen.run import scaling
 
 SHAPES = [f"{name}:16" for name in DTYPES]
 

@@ -5,8 +5,7 @@ from statistics import fmean
 
 from loadgen.analysis import figures
 from loadgen.analysis.figures import number, show
-from loadgen.analysis.thresholds import straddled
-from loadgen.measure.search import passes
+from loadgen.analysis.thresholds import passes, straddled
 from loadgen.plan import Threshold
 from loadgen.result import Level, Run
 

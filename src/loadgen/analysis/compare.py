@@ -13,8 +13,8 @@ from typing import Literal
 
 from loadgen.analysis import figures
 from loadgen.analysis.workloads import cautions, check_comparable, counterparts
-from loadgen.measure.intervals import RESOLUTION
 from loadgen.result import Change, Comparison, Estimate, Level, Run
+from loadgen.stats.intervals import RESOLUTION
 
 _RISK = 0.05
 _MOST_REPEATS = 200

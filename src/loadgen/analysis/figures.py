@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable
 from decimal import Decimal
 
-from loadgen.measure.intervals import samples_needed
 from loadgen.plan import Threshold
 from loadgen.result import Estimate, Level, Run
+from loadgen.stats.intervals import samples_needed
 
 SETTLED = ("stable", "counted")
 

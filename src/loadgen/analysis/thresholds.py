@@ -8,8 +8,7 @@ from typing import Literal
 
 from loadgen.analysis import figures
 from loadgen.analysis.figures import SETTLED, name, show
-from loadgen.measure.capacity import short_of_samples
-from loadgen.plan import Threshold
+from loadgen.plan import Load, Threshold
 from loadgen.result import Check, Estimate, Level, Run
 
 Judgement = tuple[Literal["passed", "failed", "undecided"], str]
@@ -65,6 +64,27 @@ def check(threshold: Threshold, *repeats: Level) -> Check:
         if outcome == "passed":
             outcome, message = "undecided", message + ", so it cannot pass"
     return Check(threshold.text, repeats[0].label, outcome, message)
+
+
+def passes(level: Level) -> bool:
+    return bool(level.within_limit) and level.status in ("stable", "counted")
+
+
+def short_of_samples(load: Load, level: Level) -> bool:
+    """Whether the level is inside its limits but lacks the samples to show it, which less load would not cure."""
+    found = [level.times(one.figure).get(one.statistic or "") for one in load.slo]
+    lacking = any(one is not None and one.high is None for one in found)
+    return lacking and level.status == "stable" and not level.errors and (room(load, level) or 0) > 1
+
+
+def room(load: Load, level: Level) -> float | None:
+    """The tightest limit on a time, as a multiple of what was measured."""
+    ratios = []
+    for threshold in load.slo:
+        found = level.times(threshold.figure).get(threshold.statistic or "")
+        if found and found.value and threshold.operator[0] == "<":
+            ratios.append(threshold.limit / found.value)
+    return min(ratios, default=None)
 
 
 def straddled(thresholds: Sequence[Threshold], level: Level) -> str | None:

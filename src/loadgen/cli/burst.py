@@ -28,7 +28,7 @@ def burst(ctx: click.Context, /, **_: object) -> int:
     from loadgen.cli.experiments import run_experiment
     from loadgen.cli.given import Given
     from loadgen.cli.planning import make_plan
-    from loadgen.explain import Bursts
+    from loadgen.run.explain import Bursts
 
     given = Given.from_context(ctx)
     count = given.get("requests", _REQUESTS)

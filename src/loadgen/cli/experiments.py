@@ -9,13 +9,13 @@ from loadgen.cli import screen
 from loadgen.cli.conduct import conduct
 from loadgen.cli.given import Given
 from loadgen.cli.recording import checked_outputs
-from loadgen.explain import Bursts, Explainer
 from loadgen.reports import terminal
 from loadgen.reports.files import Outputs
 from loadgen.reports.live import LiveView
 from loadgen.reports.perf_analyzer import text as perf_text
 from loadgen.result import Level, Run, Window
-from loadgen.runner import Observer
+from loadgen.run.explain import Bursts, Explainer
+from loadgen.run.record import Observer
 
 
 class _Observer(Observer):

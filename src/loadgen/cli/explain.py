@@ -52,8 +52,8 @@ def explain(ctx: click.Context, /, **_: object) -> int:
     """
     from loadgen.cli.experiments import run_experiment
     from loadgen.cli.given import Given
-    from loadgen.explain import Explainer
     from loadgen.reports.wording import timer
+    from loadgen.run.explain import Explainer
 
     given = Given.from_context(ctx)
     plans, command = starts(given), ["explain", *given.arguments()]

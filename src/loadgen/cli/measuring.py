@@ -7,11 +7,11 @@ from loadgen.cli import screen
 from loadgen.cli.conduct import conduct
 from loadgen.cli.given import Given
 from loadgen.cli.recording import Recorder
+from loadgen.load.spool import Rows
 from loadgen.reports import terminal
 from loadgen.reports.live import LiveView
 from loadgen.reports.perf_analyzer import text as perf_text
 from loadgen.result import Level, Run, Window
-from loadgen.runner import Rows
 
 
 class _Shown(Recorder):

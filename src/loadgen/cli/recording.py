@@ -7,11 +7,13 @@ from pathlib import Path
 from loadgen.cli.given import Given
 from loadgen.cli.planning import make_plans
 from loadgen.errors import LoadgenError
+from loadgen.load.spool import Rows
 from loadgen.reports.files import Outputs
 from loadgen.reports.perf_analyzer.export import ProfileExport
 from loadgen.reports.result_file import load_run
 from loadgen.result import Run
-from loadgen.runner import Observer, Rows, Runner
+from loadgen.run.record import Observer
+from loadgen.run.runner import Runner
 
 
 def checked_outputs(given: Given) -> Outputs:

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from time import monotonic_ns, process_time_ns
 
 from loadgen.errors import TIMEOUT, Failure
-from loadgen.histogram import Histogram
 from loadgen.load.alarm import make_alarm
 from loadgen.load.feeds import Feed, Send
 from loadgen.load.reader import Reader
-from loadgen.load.samples import Samples
+from loadgen.stats.histogram import Histogram
+from loadgen.stats.samples import Samples
 from loadgen.targets.base import Reply, Sender, TokenUsage
 
 _SWEEP_S = 0.1

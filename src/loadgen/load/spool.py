@@ -1,11 +1,12 @@
 """Raw rows on disk, for an export. Replies are decoded when the rows are read, so that the load does not pay for it."""
 
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO
 
 from loadgen.errors import LoadgenError
+from loadgen.inputs.workload import Request
 from loadgen.targets.base import Reply
 
 
@@ -17,6 +18,15 @@ class Row:
     sequence_id: int | None
     sent_ns: int
     responses: list[tuple[int, Reply]]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A level's raw rows, which can be read once."""
+
+    rows: Iterator[Row]
+    requests: Sequence[Request]
+    started_ns: int  # On the monotonic clock, where the windows' times start.
 
 
 def write_row(file: BinaryIO, row: Row | None) -> None:

@@ -14,9 +14,9 @@ from loadgen.load.feeds import Feed, SequenceFeed, SequenceSource, Steps
 from loadgen.load.inspector import Inspector
 from loadgen.load.loops import ClosedLoop, Loop, OpenLoop, PausingLoop, PeriodicLoop
 from loadgen.load.reader import Reader
-from loadgen.load.samples import Samples
 from loadgen.load.schedules import Schedule
 from loadgen.load.spool import write_row
+from loadgen.stats.samples import Samples
 from loadgen.targets.base import Job
 from loadgen.targets.senders import make_sender
 

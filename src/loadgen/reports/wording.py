@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from loadgen.analysis.figures import SETTLED
 from loadgen.analysis.parts import named_targets, steps, target_of
-from loadgen.measure.intervals import samples_needed
 from loadgen.plan import percentile_key
 from loadgen.result import Change, Comparison, Estimate, Level, Model, Run, ServerFigures, Times
+from loadgen.stats.intervals import samples_needed
 
 UNKNOWN = "-"
 CHUNKS = "The server counts no tokens, so each chunk stands for one."

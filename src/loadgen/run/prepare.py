@@ -13,12 +13,12 @@ from loadgen.inputs.intervals import read_intervals
 from loadgen.inputs.vary import first_number
 from loadgen.inputs.workload import Tensor
 from loadgen.load.worker import Brief
-from loadgen.measure.crew import Crew
-from loadgen.measure.marks import Marks
 from loadgen.memory.regions import free_bytes
 from loadgen.plan import Plan, TensorFormat
 from loadgen.result import Model
+from loadgen.run.crew import Crew
 from loadgen.run.probe import Answer, RefusedError, probe
+from loadgen.run.snapshots import Marks
 from loadgen.targets.base import Job
 from loadgen.targets.kserve.checks import check_fit
 from loadgen.targets.kserve.counters import CounterReader

@@ -12,10 +12,10 @@ from matplotlib.figure import Figure
 from loadgen.analysis.conclusions import conclusions
 from loadgen.analysis.parts import split_us
 from loadgen.errors import LoadgenError
-from loadgen.histogram import Histogram
 from loadgen.reports.html import charts
 from loadgen.reports.html.page import page
 from loadgen.result import Estimate
+from loadgen.stats.histogram import Histogram
 from tests.reports.runs import HOSTILE, burst, everything, failed, level, run, times
 
 

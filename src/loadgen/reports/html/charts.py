@@ -12,7 +12,6 @@ from hdrh.histogram import HdrHistogram
 from loadgen.analysis import figures
 from loadgen.analysis.parts import split_us
 from loadgen.errors import LoadgenError
-from loadgen.histogram import Histogram
 from loadgen.reports import tables, wording
 from loadgen.reports.escaping import one_line
 from loadgen.reports.html.canvas import (
@@ -32,6 +31,7 @@ from loadgen.reports.html.canvas import (
     svg,
 )
 from loadgen.result import Level, Run
+from loadgen.stats.histogram import Histogram
 
 _PARTS = {
     "compute": BLUE,

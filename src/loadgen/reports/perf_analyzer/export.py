@@ -15,10 +15,9 @@ import msgspec
 from loadgen.errors import LoadgenError
 from loadgen.inputs.tensors import FLOATS, to_array
 from loadgen.inputs.workload import Tensor
-from loadgen.load.spool import Row
+from loadgen.load.spool import Row, Rows
 from loadgen.plan import Service
 from loadgen.result import Level, Run
-from loadgen.runner import Rows
 
 _encode = msgspec.json.encode  # It writes NaN and infinity as null, which keeps the file valid.
 

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from loadgen.measure import intervals
-from loadgen.measure.span import Span, join
 from loadgen.result import Estimate
-from tests.measure.simulation import one_at_a_time, span_of
+from loadgen.stats import intervals
+from loadgen.stats.spans import Span, join
+from tests.stats.simulation import one_at_a_time, span_of
 
 
 def latency(spans, *percentiles):

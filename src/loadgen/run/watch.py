@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from loadgen.errors import CONNECTION, TIMEOUT
-from loadgen.load.samples import Samples
-from loadgen.measure.span import Span, join
+from loadgen.stats.samples import Samples
+from loadgen.stats.spans import Span, join
 
 _REFUSED_S, _LEAST_REFUSALS = 2.0, 3
 _LEAST_LATER_REFUSALS = 10  # After a success. At a low rate, a few in a row come by chance.

@@ -4,11 +4,11 @@ from itertools import chain, cycle, repeat
 import numpy as np
 import pytest
 
-from loadgen.measure.precision import DurationStabilizer, PrecisionStabilizer
-from loadgen.measure.span import join
 from loadgen.plan import Measurement
-from tests.measure import simulation as sim
-from tests.measure.simulation import elapsed_s, one_at_a_time, settle, span_of, trial
+from loadgen.stats.spans import join
+from loadgen.stats.stabilizers import DurationStabilizer, PrecisionStabilizer
+from tests.stats import simulation as sim
+from tests.stats.simulation import elapsed_s, one_at_a_time, settle, span_of, trial
 
 STEADY = span_of([10] * 25)
 SLOW = span_of([25] * 10)

@@ -2,8 +2,8 @@
 
 import math
 
-from loadgen.measure.span import Span, Verdict
 from loadgen.plan import Measurement
+from loadgen.stats.spans import Span, Verdict
 
 _COMPARED = 3
 _STRETCH = 1.2  # perf_analyzer's windows last this many times -p.

@@ -10,7 +10,8 @@ from loadgen.analysis.ladder import burst_conclusions, with_steps
 from loadgen.errors import BAD_REPLY, MISMATCH, LoadgenError
 from loadgen.plan import Plan
 from loadgen.result import Level, Model, Route, Run
-from loadgen.runner import Observer, Runner
+from loadgen.run.record import Observer
+from loadgen.run.runner import Runner
 
 _REST_S = 0.2  # Between bursts.
 _ANY_WIRE = ("grpc", "http-binary", "grpc-stream")

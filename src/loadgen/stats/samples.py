@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field, fields
 
-from loadgen.histogram import EMPTY, Histogram
+from loadgen.stats.histogram import EMPTY, Histogram
 
 
 @dataclass(frozen=True)

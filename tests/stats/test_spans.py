@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from loadgen.histogram import Histogram
-from loadgen.load.samples import Samples
-from loadgen.measure.scaling import saturated
-from loadgen.measure.span import MOST_SPANS, History, Span, join
+from loadgen.run.scaling import saturated
+from loadgen.stats.histogram import Histogram
+from loadgen.stats.samples import Samples
+from loadgen.stats.spans import MOST_SPANS, History, Span, join
 
 SECOND = 10**9
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import pytest
 
-from loadgen.measure.capacity import find_capacity
 from loadgen.plan import Load, Threshold
 from loadgen.result import Estimate, Level
+from loadgen.run.capacity import find_capacity
 
 P99 = Threshold("latency", "p99", "<", 30_000, "p99<30ms")
 ANY_RATE = Load("rate", end=None, slo=(P99,))

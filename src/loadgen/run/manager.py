@@ -10,22 +10,22 @@ from typing import Protocol
 from loadgen.errors import LoadgenError
 from loadgen.load.pool import WorkerLostError
 from loadgen.load.worker import Hold, share
-from loadgen.measure.company import Company
-from loadgen.measure.ending import Ending, Summarizer, overload
-from loadgen.measure.holds import holds
-from loadgen.measure.marks import Marks
-from loadgen.measure.precision import DurationStabilizer, PrecisionStabilizer
-from loadgen.measure.scaling import saturated
-from loadgen.measure.span import History, Span, Stabilizer, join
-from loadgen.measure.summary import window_of
-from loadgen.measure.ticker import Ticker
-from loadgen.measure.watch import FailureWatch, OverloadWatch, failure_reason, overloaded
-from loadgen.measure.windows import WindowStabilizer
 from loadgen.plan import Plan
 from loadgen.result import Level, Window
+from loadgen.run.company import Company
+from loadgen.run.ending import Ending, Summarizer, overload
 from loadgen.run.gpus import GpuMeter
+from loadgen.run.holds import holds
 from loadgen.run.prepare import PreparedModel
 from loadgen.run.probe import broken_reply
+from loadgen.run.scaling import saturated
+from loadgen.run.snapshots import Marks
+from loadgen.run.summary import window_of
+from loadgen.run.ticker import Ticker
+from loadgen.run.watch import FailureWatch, OverloadWatch, failure_reason, overloaded
+from loadgen.stats.spans import History, Span, Stabilizer, join
+from loadgen.stats.stabilizers import DurationStabilizer, PrecisionStabilizer
+from loadgen.stats.windows import WindowStabilizer
 
 _TICK_S, _LEAD_IN_TICK_S = 0.25, 0.05
 _INTERRUPTED_DRAIN_S, _FAILED_DRAIN_S, _OVERLOADED_DRAIN_S = 5.0, 1.0, 15.0

@@ -13,19 +13,19 @@ from loadgen.analysis.limits import decides, within_limit
 from loadgen.analysis.workloads import check_comparable
 from loadgen.errors import CONNECTION, LoadgenError
 from loadgen.load.pool import all_answers
-from loadgen.load.spool import Row, read_rows
-from loadgen.measure.capacity import find_capacity
-from loadgen.measure.company import Company
-from loadgen.measure.holds import own_rate
-from loadgen.measure.manager import ConcurrencyManager
-from loadgen.measure.search import bisect, sweep
-from loadgen.measure.watch import failure_reason
+from loadgen.load.spool import Row, Rows, read_rows
 from loadgen.plan import Measurement, Plan
 from loadgen.result import Estimate, Level, Run
+from loadgen.run.capacity import find_capacity
+from loadgen.run.company import Company
 from loadgen.run.environment import environment
+from loadgen.run.holds import own_rate
+from loadgen.run.manager import ConcurrencyManager
 from loadgen.run.prepare import PreparedModel
 from loadgen.run.probe import RefusedError
-from loadgen.runner.record import Observer, Record, Rows
+from loadgen.run.record import Observer, Record
+from loadgen.run.search import bisect, sweep
+from loadgen.run.watch import failure_reason
 from loadgen.targets.kserve.shared_memory import too_small
 
 _GLANCE = Measurement("time_windows", window_ms=250, max_windows=3)  # For a search's first guess.

@@ -7,12 +7,12 @@ from statistics import NormalDist
 
 import numpy as np
 
-from loadgen.histogram import Histogram
-from loadgen.load.samples import Samples
-from loadgen.measure import intervals
-from loadgen.measure.precision import PrecisionStabilizer
-from loadgen.measure.span import Span
 from loadgen.plan import Measurement
+from loadgen.stats import intervals
+from loadgen.stats.histogram import Histogram
+from loadgen.stats.samples import Samples
+from loadgen.stats.spans import Span
+from loadgen.stats.stabilizers import PrecisionStabilizer
 
 TICK_S = 0.25
 LENGTH_S = 40

@@ -7,7 +7,7 @@ from hdrh.histogram import HdrHistogram
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from loadgen.histogram import EMPTY, Histogram
+from loadgen.stats.histogram import EMPTY, Histogram
 
 seeded = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 edges = st.builds(lambda power, offset: 2**power + offset, st.integers(1, 49), st.integers(-2, 2))

@@ -3,10 +3,10 @@ from itertools import cycle, repeat
 import numpy as np
 import pytest
 
-from loadgen.measure.span import join
-from loadgen.measure.windows import WindowStabilizer
 from loadgen.plan import Measurement
-from tests.measure.simulation import elapsed_s, one_at_a_time, settle, span_of
+from loadgen.stats.spans import join
+from loadgen.stats.windows import WindowStabilizer
+from tests.stats.simulation import elapsed_s, one_at_a_time, settle, span_of
 
 
 def stabilizer(statistic="mean", least=1, rule="time_windows", **settings):

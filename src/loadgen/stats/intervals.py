@@ -8,11 +8,11 @@ from operator import add
 import numpy as np
 from numpy.typing import NDArray
 
-from loadgen.histogram import EMPTY, Histogram
-from loadgen.load.samples import Samples
-from loadgen.measure.span import Span
 from loadgen.plan import percentile_key
 from loadgen.result import Estimate, Times
+from loadgen.stats.histogram import EMPTY, Histogram
+from loadgen.stats.samples import Samples
+from loadgen.stats.spans import Span
 
 Floats = NDArray[np.float64]
 

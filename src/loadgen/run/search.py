@@ -3,14 +3,11 @@
 from collections.abc import Awaitable, Callable
 from decimal import Decimal
 
+from loadgen.analysis.thresholds import passes
 from loadgen.plan import Load
 from loadgen.result import Level
 
 Hold = Callable[[float], Awaitable[Level]]  # Measures one level, and sets its `within_limit`.
-
-
-def passes(level: Level) -> bool:
-    return bool(level.within_limit) and level.status in ("stable", "counted")
 
 
 async def sweep(load: Load, hold: Hold) -> None:

@@ -1,26 +1,16 @@
 """The Run as it grows, without secrets, and the observer that hears of each change."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from loadgen.analysis.compare import compare, compare_variants
 from loadgen.analysis.conclusions import conclusions
 from loadgen.analysis.findings import findings
 from loadgen.analysis.thresholds import check_run
-from loadgen.inputs.workload import Request
-from loadgen.load.spool import Row
+from loadgen.load.spool import Rows
 from loadgen.plan import Plan
 from loadgen.result import Level, Run, Window
-
-
-@dataclass(frozen=True)
-class Rows:
-    """A level's raw rows, which can be read once."""
-
-    rows: Iterator[Row]
-    requests: Sequence[Request]
-    started_ns: int  # On the monotonic clock, where the windows' times start.
 
 
 class Observer:

@@ -6,8 +6,8 @@ from functools import cached_property, reduce
 from operator import add
 from typing import Any, Literal, Protocol
 
-from loadgen.histogram import Histogram
-from loadgen.load.samples import Samples
+from loadgen.stats.histogram import Histogram
+from loadgen.stats.samples import Samples
 
 MOST_SPANS = 128  # A level that has this many merges them in pairs, so its memory is bounded.
 

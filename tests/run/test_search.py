@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from loadgen.measure.search import bisect, sweep
 from loadgen.plan import Load
 from loadgen.result import Estimate, Level
+from loadgen.run.search import bisect, sweep
 
 
 def run(search, load, most=None, unstable=()):

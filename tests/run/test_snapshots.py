@@ -3,8 +3,8 @@ import time
 
 import pytest
 
-from loadgen.measure.marks import Marks
 from loadgen.result import ServerFigures
+from loadgen.run.snapshots import Marks
 
 
 class Reader:

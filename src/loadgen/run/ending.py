@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from loadgen.measure.marks import Marks
-from loadgen.measure.span import Span, join
-from loadgen.measure.summary import with_details, with_figures, with_server
-from loadgen.measure.ticker import Ticker
-from loadgen.measure.watch import overloaded
 from loadgen.plan import Plan
 from loadgen.result import Level, Model, Status
+from loadgen.run.snapshots import Marks
+from loadgen.run.summary import with_details, with_figures, with_server
+from loadgen.run.ticker import Ticker
+from loadgen.run.watch import overloaded
+from loadgen.stats.spans import Span, join
 
 _CUT_SHORT = ("failed", "interrupted")
 

@@ -10,10 +10,11 @@ from bisect import bisect_right
 from collections.abc import Awaitable, Callable
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 
-from loadgen.measure.intervals import samples_needed
-from loadgen.measure.search import Hold, passes
+from loadgen.analysis.thresholds import passes, room, short_of_samples
 from loadgen.plan import Load
 from loadgen.result import Level
+from loadgen.run.search import Hold
+from loadgen.stats.intervals import samples_needed
 
 Closed = Callable[[int], Awaitable[Level]]  # A short closed-loop level at a concurrency.
 
@@ -105,18 +106,8 @@ def _hint(load: Load, level: Level) -> float | None:
     if load.mode != "concurrency":
         return 0.99 * _delivered(level) if level.status == "overloaded" else None
     # On a busy server, latency is in proportion to concurrency. One with room may be idle, and take far more.
-    room = _room(load, level) or 1
-    return level.load * (room if room < 1 else max(room, 2))
-
-
-def _room(load: Load, level: Level) -> float | None:
-    """The tightest limit on a time, as a multiple of what was measured."""
-    ratios = []
-    for threshold in load.slo:
-        found = level.times(threshold.figure).get(threshold.statistic or "")
-        if found and found.value and threshold.operator[0] == "<":
-            ratios.append(threshold.limit / found.value)
-    return min(ratios, default=None)
+    ratio = room(load, level) or 1
+    return level.load * (ratio if ratio < 1 else max(ratio, 2))
 
 
 def _starved(load: Load, level: Level) -> bool:
@@ -124,14 +115,7 @@ def _starved(load: Load, level: Level) -> bool:
     reached = {"throughput": level.throughput.low or level.throughput.value}
     reached |= {"tokens": level.tokens.output_per_s.low or level.tokens.output_per_s.value} if level.tokens else {}
     short = any(one.operator[0] == ">" and reached.get(one.figure, math.inf) <= one.limit for one in load.slo)
-    return short and level.status in ("stable", "counted") and (_room(load, level) or 1) >= 1
-
-
-def short_of_samples(load: Load, level: Level) -> bool:
-    """Whether the level is inside its limits but lacks the samples to show it, which less load would not cure."""
-    found = [level.times(one.figure).get(one.statistic or "") for one in load.slo]
-    lacking = any(one is not None and one.high is None for one in found)
-    return lacking and level.status == "stable" and not level.errors and (_room(load, level) or 0) > 1
+    return short and level.status in ("stable", "counted") and (room(load, level) or 1) >= 1
 
 
 def _delivered(level: Level) -> float:

@@ -5,10 +5,10 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from loadgen.histogram import Histogram
-from loadgen.load.samples import Samples
-from loadgen.measure.span import Span
-from loadgen.measure.watch import FailureWatch, OverloadWatch, overloaded
+from loadgen.run.watch import FailureWatch, OverloadWatch, overloaded
+from loadgen.stats.histogram import Histogram
+from loadgen.stats.samples import Samples
+from loadgen.stats.spans import Span
 
 TICK_S = 0.25
 SEEDS = range(20)

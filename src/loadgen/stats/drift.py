@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from loadgen.measure.intervals import STUDENT_T, Floats
-from loadgen.measure.span import Span
+from loadgen.stats.intervals import STUDENT_T, Floats
+from loadgen.stats.spans import Span
 
 _EARLY_S = 1.0  # Whatever happens this soon may be warm-up, even after an ordinary start.
 _LONGEST_WARMUP_S = 60.0  # A soak that changes after this has changed.

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from loadgen.histogram import Histogram
-from loadgen.load.samples import Samples
-from loadgen.measure import intervals
-from loadgen.measure.scaling import saturated
-from loadgen.measure.span import Span, join
 from loadgen.plan import Plan
 from loadgen.result import ClientFigures, EndpointFigures, Estimate, Level, Model, Pacing, ServerFigures, Tokens, Window
+from loadgen.run.scaling import saturated
+from loadgen.stats import intervals
+from loadgen.stats.histogram import Histogram
+from loadgen.stats.samples import Samples
+from loadgen.stats.spans import Span, join
 from loadgen.targets.kserve.counters import busy_us
 
 _LATE_NS = 1_000_000

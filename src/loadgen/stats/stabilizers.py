@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from loadgen.measure import drift, intervals
-from loadgen.measure.span import MOST_SPANS, Span, Verdict, in_pairs
 from loadgen.plan import Measurement
 from loadgen.result import Estimate
+from loadgen.stats import drift, intervals
+from loadgen.stats.spans import MOST_SPANS, Span, Verdict, in_pairs
 
 MINIMUM_S = 3.5  # Long enough to see a cold start of 3 s end.
 _LEAST_POOLED_S = 2.9  # Twelve ticks, less their jitter.

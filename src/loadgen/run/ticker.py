@@ -7,8 +7,8 @@ from collections import Counter
 from loadgen.errors import Failure
 from loadgen.load.pool import Pool, call_all
 from loadgen.load.worker import Hold, Report
-from loadgen.measure.marks import Mark, Marks
-from loadgen.measure.span import Span
+from loadgen.run.snapshots import Mark, Marks
+from loadgen.stats.spans import Span
 
 _START_DELAY_NS = 2_000_000  # Time for every worker to hear of a schedule's zero before it comes.
 _STALL_S = 0.5

@@ -1,6 +1,6 @@
 """When the workers, not the server, are what a level measures."""
 
-from loadgen.measure.span import Span
+from loadgen.stats.spans import Span
 
 _FULL, _BUSY = 0.85, 0.5  # Shares of one core.
 _LATE_NS = 5_000_000

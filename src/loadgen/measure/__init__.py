@@ -1,1 +1,0 @@
-"""The concurrency manager: levels, windows, the stabilizer and server statistics."""
