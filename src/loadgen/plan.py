@@ -93,7 +93,7 @@ class Data:
 class Service:
     """What answers the requests."""
 
-    kind: Literal["triton", "triton_c_api", "openai"] = "triton"
+    kind: str = "triton"  # A key of `targets.KINDS`.
     server_directory: str | None = None  # This and the next are for the C API.
     model_repository: str | None = None
     path: str = "v1/chat/completions"  # This and the rest are for OpenAI endpoints.

@@ -16,7 +16,7 @@ from loadgen.inputs.workload import Request, Tensor
 from loadgen.load.inspector import Inspector
 from loadgen.load.reader import Reader
 from loadgen.plan import Data, Plan, Transport
-from loadgen.targets.kserve.checks import check_fit
+from loadgen.targets.kserve.target import check_fit
 from tests.support import DATATYPES
 from tests.targets.driving import NUMPY, job_for, strings
 

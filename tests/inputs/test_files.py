@@ -15,9 +15,9 @@ from tritonclient import utils
 from loadgen.errors import LoadgenError
 from loadgen.inputs import limits
 from loadgen.inputs.build import build_workload
-from loadgen.inputs.replies import validate
 from loadgen.inputs.signature import Signature, TensorSpec
 from loadgen.inputs.tensors import DTYPES, from_array, to_array
+from loadgen.inputs.validation import validate
 from loadgen.plan import Data
 
 JPEG = b"\xff\xd8\xff\xe0\0\x10JFIF\0\n\xff\xd9"

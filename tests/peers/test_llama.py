@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.tools import report
 from loadgen.demo.cache import cached
-from loadgen.inputs.prompts import random_prompt
+from loadgen.targets.openai.prompts import random_prompt
 from tests.peers.install import conda_environment, pinned_environment, running
 
 KEY = "sk-only-for-this-test"

@@ -11,8 +11,8 @@ import uvloop
 from loadgen.errors import Failure
 from loadgen.inputs.workload import Tensor
 from loadgen.plan import Connection, Data, Endpoint, Plan, Transport
+from loadgen.targets import make_sender
 from loadgen.targets.base import Job
-from loadgen.targets.senders import make_sender
 
 NUMPY = {
     "BOOL": np.bool_,

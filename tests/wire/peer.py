@@ -7,8 +7,8 @@ import socket
 
 import uvloop
 
-from loadgen.wire.channel import Call
-from loadgen.wire.link import Address, Wire
+from loadgen.wire.grpc import Call
+from loadgen.wire.link import Address, LinkPool
 from tests.wire import frames as f
 
 
@@ -41,7 +41,7 @@ async def serving(protocol, tls=(None, None), timeout_s=10):
     listener = socket.socket()
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 128 << 10)  # So that a slow reader soon holds us up.
     listener.bind(("127.0.0.1", 0))
-    wire = Wire(Address(*listener.getsockname(), tls[1], "localhost"), timeout_s)
+    wire = LinkPool(Address(*listener.getsockname(), tls[1], "localhost"), timeout_s)
     server = await asyncio.get_running_loop().create_server(protocol, sock=listener, ssl=tls[0])
     try:
         yield wire, server

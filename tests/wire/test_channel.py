@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from loadgen.wire.channel import Channel
+from loadgen.wire.grpc import Channel
 from loadgen.wire.link import DialError
 from tests.wire import frames as f
 from tests.wire.peer import GrpcPeer, Owner, echo, ended, hold, on_uvloop, serving, until
@@ -151,7 +151,7 @@ async def test_a_refused_call_that_has_sent_a_second_message_is_not_sent_again()
 )
 @on_uvloop
 async def test_a_peer_that_refuses_for_ever_gets_a_few_tries_with_pauses(refusal, monkeypatch):
-    monkeypatch.setattr("loadgen.wire.channel._RETRY_PAUSES_S", (0, 0.01, 0.03), raising=False)
+    monkeypatch.setattr("loadgen.wire.grpc._RETRY_PAUSES_S", (0, 0.01, 0.03), raising=False)
     async with channel_to(lambda peer, stream_id, _: peer.write(refusal(stream_id))) as (channel, peers):
         started, call = time.monotonic(), Owner(channel)
         [[status]] = await ended(call)
@@ -164,7 +164,7 @@ async def test_a_peer_that_refuses_for_ever_gets_a_few_tries_with_pauses(refusal
 
 @on_uvloop
 async def test_a_call_cancelled_between_tries_is_not_sent_again(monkeypatch):
-    monkeypatch.setattr("loadgen.wire.channel._RETRY_PAUSES_S", (0.02,), raising=False)
+    monkeypatch.setattr("loadgen.wire.grpc._RETRY_PAUSES_S", (0.02,), raising=False)
     async with channel_to(hold) as (channel, peers):
         await channel.reserve(2)
         refused, other = Owner(channel), Owner(channel)

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 
 from loadgen.errors import Failure
-from loadgen.wire.channel import Channel
-from loadgen.wire.link import Address, Wire
+from loadgen.wire.grpc import Channel
+from loadgen.wire.link import Address, LinkPool
 from tests.wire import frames as f
 from tests.wire.peer import Owner, ended, on_uvloop, until
 
@@ -26,7 +26,7 @@ def channel_to_grpcio(**options):
     options = [(f"grpc.{name}", value) for name, value in options.items()]
     with ThreadPoolExecutor(4) as threads:
         server = grpc.server(threads, [handlers], options=options)
-        wire = Wire(Address("127.0.0.1", server.add_insecure_port("127.0.0.1:0")), 10)
+        wire = LinkPool(Address("127.0.0.1", server.add_insecure_port("127.0.0.1:0")), 10)
         server.start()
         try:
             yield Channel(wire, f.REQUEST)

@@ -10,7 +10,7 @@ import pytest
 
 from loadgen.wire.http1 import Http1
 from loadgen.wire.http2 import Http2
-from loadgen.wire.link import Address, DialError, Wire
+from loadgen.wire.link import Address, DialError, LinkPool
 from tests.wire import frames as f
 from tests.wire.peer import on_uvloop, serving, until
 
@@ -62,7 +62,7 @@ async def test_large_bodies_arrive_whole_and_the_loop_turns_meanwhile(tls):
     async with serving(lambda: peer, tls) as (wire, _):
         link, heard = await connect(wire, peer)
         ask(link, LARGE)
-        assert link.framing._backlog.size >= len(LARGE) - (128 << 10 if tls[0] else 2 << 20)
+        assert link.framing._unsent.size >= len(LARGE) - (128 << 10 if tls[0] else 2 << 20)
         await until(lambda: len(peer.received) == len(LARGE))
         peer.transport.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(LARGE), peer.received))
         await until(lambda: heard)
@@ -78,7 +78,7 @@ async def test_send_time_runs_while_the_peer_does_not_read_and_stops_at_the_last
         started_ns = monotonic_ns()
         ask(link, LARGE)
         await asyncio.sleep(0.15)
-        assert link.framing._backlog.size > len(LARGE) // 4  # It was not all copied into the transport.
+        assert link.framing._unsent.size > len(LARGE) // 4  # It was not all copied into the transport.
         stalled_ns = monotonic_ns() - started_ns
         peer.transport.resume_reading()
         await until(lambda: len(peer.received) == len(LARGE))
@@ -172,6 +172,6 @@ async def test_an_untrusted_certificate_is_refused(contexts):
 @on_uvloop
 async def test_a_server_name_that_no_host_could_have_is_a_dial_error(contexts):
     async with serving(Peer, contexts) as (wire, _):
-        misnamed = Wire(Address("127.0.0.1", wire.address.port, contexts[1], "a..b"), 1)
+        misnamed = LinkPool(Address("127.0.0.1", wire.address.port, contexts[1], "a..b"), 1)
         with pytest.raises(DialError):
             await misnamed.dial(Http1(f.Listener()))

@@ -10,7 +10,7 @@ import numpy as np
 
 from loadgen.client.settings import Settings
 from loadgen.errors import LoadgenError
-from loadgen.inputs.layout import fits
+from loadgen.inputs.shapes import fits
 from loadgen.inputs.signature import Signature, TensorSpec
 from loadgen.inputs.tensors import DTYPES, from_array, item_bytes, show_shape
 from loadgen.memory.layout import aligned

@@ -12,11 +12,11 @@ from loadgen.client.slots import CLOSED, GIVEN_UP, LATE_S, Outcome, Slot, grpc_o
 from loadgen.client.waiting import resume
 from loadgen.errors import Failure
 from loadgen.plan import Endpoint
-from loadgen.targets.heads import grpc_head
-from loadgen.targets.kserve.http import Line
-from loadgen.wire.channel import Call, Channel
+from loadgen.targets.connection import grpc_head
+from loadgen.targets.senders import HttpConnection
+from loadgen.wire.grpc import Call, Channel
 from loadgen.wire.http1 import Head
-from loadgen.wire.link import Address, Wire
+from loadgen.wire.link import Address, LinkPool
 
 _SLOW_TO_COPY_BYTES = 256 << 10  # Such a request leaves at once, so that the server works while the next is copied.
 
@@ -39,8 +39,8 @@ class _GrpcLine(Call):
         self._done(grpc_outcome(failure, reply))
 
 
-class _HttpLine(Line):
-    def __init__(self, wire: Wire, endpoint: Endpoint, done: Callable[[Outcome], None]) -> None:
+class _HttpLine(HttpConnection):
+    def __init__(self, wire: LinkPool, endpoint: Endpoint, done: Callable[[Outcome], None]) -> None:
         super().__init__(wire)
         self._endpoint, self._done = endpoint, done
 
@@ -126,7 +126,7 @@ class _Exchange:
 class _Home:
     def __init__(self, settings: Settings, address: Address) -> None:
         self.settings, self.loop = settings, asyncio.get_running_loop()
-        self.wire = Wire(address, settings.connection.timeout_s)
+        self.wire = LinkPool(address, settings.connection.timeout_s)
         self.channel = Channel(self.wire, grpc_head(settings.connection, settings.endpoint))
         self.exchanges: dict[Slot, _Exchange] = {}
         self.in_flight = 0

@@ -14,9 +14,9 @@ from loadgen.errors import LoadgenError
 from loadgen.inputs.workload import Place, Tensor
 from loadgen.plan import Parameter
 from loadgen.targets.base import place_parameters
-from loadgen.targets.heads import http_head, infer_path
-from loadgen.targets.kserve.grpc_messages import RAW_INPUT, set_parameters, varint
-from loadgen.targets.kserve.http_messages import dumps, json_values
+from loadgen.targets.connection import http_head
+from loadgen.targets.kserve.grpc import RAW_INPUT, set_parameters, varint
+from loadgen.targets.kserve.http import dumps, infer_path, json_values
 from loadgen.wire.grpc import PREFIX
 
 _CACHED = 4096

@@ -12,8 +12,9 @@ from loadgen.client.slices import Device, Slice
 from loadgen.client.slots import Reply
 from loadgen.inputs.tensors import DTYPES, item_bytes, to_array
 from loadgen.inputs.workload import Tensor
-from loadgen.targets.kserve import grpc_messages, http_messages
-from loadgen.targets.kserve.grpc_messages import varint
+from loadgen.targets.kserve import grpc as grpc_messages
+from loadgen.targets.kserve import http as http_messages
+from loadgen.targets.kserve.grpc import varint
 
 _RAW_OUTPUT = b"\x32"  # Field 6, length-delimited.
 _SHORT_BYTES = 4096

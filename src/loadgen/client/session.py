@@ -24,9 +24,8 @@ from loadgen.client.slots import CLOSED, Pool, Slot
 from loadgen.client.sockets import Sockets
 from loadgen.client.waiting import result_of
 from loadgen.errors import LoadgenError
-from loadgen.targets.kserve.control import Control
-from loadgen.targets.kserve.discovery import describe_model, greet
-from loadgen.targets.tls import address
+from loadgen.targets.connection import address
+from loadgen.targets.kserve.control import Control, describe_model, read_server_metadata
 
 T = TypeVar("T")
 
@@ -137,7 +136,7 @@ class Session:
         control = self._control = self._control or Control(settings.connection, settings.endpoint)
         if settings.memory is not None:
             self._registry = Registry(settings, settings.memory, control)
-        server = await greet(control)
+        server = await read_server_metadata(control)
         signature = (await describe_model(control, settings.model, settings.version)).signature
         if signature.decoupled:
             raise LoadgenError(f"model '{settings.model}' is decoupled, and Client takes one response to a request.")

@@ -13,8 +13,7 @@ from loadgen.client.slices import Slice
 from loadgen.client.waiting import result_of
 from loadgen.errors import BAD_REPLY, CONNECTION, TIMEOUT, Failure
 from loadgen.plan import Endpoint
-from loadgen.targets.heads import http_url
-from loadgen.targets.kserve.http_messages import refusal
+from loadgen.targets.connection import http_url, refusal
 from loadgen.wire.http1 import Head
 
 Reply = tuple[bytes, bytes | None]  # The body, and over HTTP the header that gives the size of its JSON.

@@ -12,7 +12,7 @@ from time import monotonic
 from loadgen.client.settings import Settings
 from loadgen.client.slots import CLOSED, GIVEN_UP, LATE_S, Outcome, Slot, grpc_outcome, http_outcome
 from loadgen.errors import BAD_REPLY, CONNECTION, Failure
-from loadgen.targets.heads import grpc_head
+from loadgen.targets.connection import grpc_head
 from loadgen.wire.framing import ProtocolError
 from loadgen.wire.grpc import GrpcStream
 from loadgen.wire.http1 import Head, Http1

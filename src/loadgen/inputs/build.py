@@ -1,17 +1,18 @@
-"""From a model's signature and the data flags to the requests that are sent."""
+"""Builds the requests of a tensor model, from generated data or from the steps of data files."""
 
 import math
+import string
 from collections.abc import Sequence
 from itertools import accumulate, groupby, pairwise
 
+import numpy as np
+
 from loadgen.errors import LoadgenError
 from loadgen.inputs import limits
-from loadgen.inputs.files import read_streams
-from loadgen.inputs.generate import generate
-from loadgen.inputs.layout import Layout, check_request_size
+from loadgen.inputs.files import Step, check_step, read_streams
+from loadgen.inputs.shapes import ShapeRules, check_request_size
 from loadgen.inputs.signature import Signature
-from loadgen.inputs.steps import Step, check_step
-from loadgen.inputs.tensors import show_shape
+from loadgen.inputs.tensors import DTYPES, FLOATS, item_bytes, join_elements, show_shape
 from loadgen.inputs.workload import Request, Tensor, Workload
 from loadgen.plan import Data
 
@@ -20,32 +21,32 @@ TIMES = 'Give each step of a JSON file its milliseconds from the start: "timesta
 
 def build_workload(signature: Signature, data: Data, seed: int, scheduled: bool = False) -> Workload:
     """When scheduled, there is one request for each step, in the order of their times."""
-    layout = Layout(signature, data)
+    rules = ShapeRules(signature, data)
     if not data.files:
         if scheduled:
             raise LoadgenError(f"--fixed-schedule needs --input-data.\n{TIMES}")
-        return Workload((generate(layout, data, seed),), (range(1),), warnings=tuple(layout.warnings))
+        return Workload((generate(rules, data, seed),), (range(1),), warnings=tuple(rules.warnings))
     if scheduled and data.batch_size > 1:
         raise LoadgenError(f"-b {data.batch_size}: --fixed-schedule sends each step once, at its own time.\nUse -b 1.")
-    written, nested = read_streams(data.files, signature, layout.warnings)
-    steps = [check_step(step, layout) for stream in written for step in stream]
-    lengths = [len(stream) for stream in written]
-    del written  # Parsed JSON takes several times the room of the tensors.
+    raw, nested = read_streams(data.files, signature, rules.warnings)
+    steps = [check_step(step, rules) for stream in raw for step in stream]
+    lengths = [len(stream) for stream in raw]
+    del raw  # Parsed JSON takes several times the room of the tensors.
     if scheduled:
         if nested and signature.sequences:
             raise LoadgenError("--fixed-schedule cannot follow streams.\nGive a flat list of steps.")
         if untimed := next((step for step in steps if step.at_ms is None), None):
             raise LoadgenError(f"{_origin([untimed])} has no timestamp, which --fixed-schedule needs.\n{TIMES}")
         steps.sort(key=lambda step: step.at_ms or 0)
-    requests = _requests(steps, layout)
+    requests = _requests(steps, rules)
     ends = [len(requests)] if scheduled or data.batch_size > 1 else accumulate(lengths)
     streams = tuple(range(start, end) for start, end in pairwise([0, *ends]))
-    return Workload(requests, streams, len(steps) if len(streams) == 1 else lengths[0], tuple(layout.warnings))
+    return Workload(requests, streams, len(steps) if len(streams) == 1 else lengths[0], tuple(rules.warnings))
 
 
-def _requests(steps: list[Step], layout: Layout) -> tuple[Request, ...]:
+def _requests(steps: list[Step], rules: ShapeRules) -> tuple[Request, ...]:
     """Consecutive steps, wrapping around, until the batches repeat."""
-    size = layout.batch_size
+    size = rules.batch_size
     total = math.lcm(len(steps), size)
     if total > limits.BATCHED_STEPS:
         raise LoadgenError(
@@ -53,21 +54,21 @@ def _requests(steps: list[Step], layout: Layout) -> tuple[Request, ...]:
             f"over the limit of {limits.BATCHED_STEPS:,}.\nGive a number of steps that is a multiple of {size}."
         )
     if size > 1 and any(step.expected.keys() != steps[0].expected.keys() for step in steps):
-        layout.warnings.append("with -b, an output is validated only where every step of the batch gives its values.")
+        rules.warnings.append("with -b, an output is validated only where every step of the batch gives its values.")
     cycle = steps * (total // len(steps))
-    return tuple(_request(cycle[start : start + size], layout) for start in range(0, total, size))
+    return tuple(_request(cycle[start : start + size], rules) for start in range(0, total, size))
 
 
-def _request(batch: Sequence[Step], layout: Layout) -> Request:
+def _request(batch: Sequence[Step], rules: ShapeRules) -> Request:
     first, origin = batch[0], _origin(batch)
     for step in batch[1:]:
-        if problem := _disagreement(first, step, layout):
+        if problem := _disagreement(first, step, rules):
             raise LoadgenError(
                 f"-b {len(batch)} cannot join {_origin([first])} and {_origin([step])}: {problem}.\n"
                 "Make them agree, or use -b 1."
             )
     inputs = tuple(
-        layout.join(item.spec, item.shape, tuple(step.inputs[name].data for step in batch))
+        rules.join(item.spec, item.shape, tuple(step.inputs[name].data for step in batch))
         for name, item in first.inputs.items()
     )
     check_request_size(sum(tensor.size for tensor in inputs), origin)
@@ -80,7 +81,7 @@ def _request(batch: Sequence[Step], layout: Layout) -> Request:
     return Request(inputs, tuple(expected), origin, first.at_ms)
 
 
-def _disagreement(first: Step, other: Step, layout: Layout) -> str | None:
+def _disagreement(first: Step, other: Step, rules: ShapeRules) -> str | None:
     if first.inputs.keys() != other.inputs.keys():
         return f"only one of them has input {min(first.inputs.keys() ^ other.inputs.keys())!r}"
     for name, (spec, shape, data) in first.inputs.items():
@@ -88,7 +89,7 @@ def _disagreement(first: Step, other: Step, layout: Layout) -> str | None:
         if item.shape != shape or item.spec.datatype != spec.datatype:
             forms = spec.datatype + show_shape(shape), item.spec.datatype + show_shape(item.shape)
             return f"input {name!r} is {forms[0]} in one and {forms[1]} in the other"
-        if not layout.batches(spec) and item.data != data:
+        if not rules.batches(spec) and item.data != data:
             return f"input {name!r} is sent once for the whole batch, but its values differ"
     return None
 
@@ -100,3 +101,74 @@ def _origin(batch: Sequence[Step]) -> str:
         listed = ", ".join(map(str, numbers if len(numbers) <= 4 else [*numbers[:2], "...", numbers[-1]]))
         parts.append(f"{source}, step{'s' * (len(numbers) > 1)} {listed}")
     return "; ".join(parts if len(parts) <= 3 else [parts[0], "...", parts[-1]])
+
+
+ALPHABET = np.frombuffer((string.ascii_letters + string.digits).encode(), np.uint8)
+ORIGIN = "generated data"
+
+
+def generate(rules: ShapeRules, data: Data, seed: int) -> Request:
+    """One request. The items of its batch are all the same."""
+    _check_inputs(rules)
+    if data.string_length < 0:
+        raise LoadgenError(f"--string-length {data.string_length} is negative. Give 0 or more.")
+    text = None if data.string_data is None else data.string_data.encode(errors="surrogateescape")
+    string_bytes = 4 + (data.string_length if text is None else len(text))
+    specs = rules.signature.inputs
+    counts = [math.prod(rules.item_shape(spec)) for spec in specs]
+    sizes = (
+        count * (item_bytes(spec.datatype) or string_bytes) * (data.batch_size if rules.batches(spec) else 1)
+        for spec, count in zip(specs, counts, strict=True)
+    )
+    check_request_size(sum(sizes), ORIGIN)
+    random = np.random.default_rng(seed % 2**64)
+    tensors = []
+    for spec, count in zip(specs, counts, strict=True):
+        if spec.datatype == "BYTES":
+            item = _strings(random, count, data.string_length) if text is None else join_elements([text]) * count
+        elif data.generated == "zero":
+            item = bytes(count * DTYPES[spec.datatype].itemsize)
+        else:
+            item = _numbers(random, count, spec.datatype)
+        tensors.append(rules.join(spec, rules.item_shape(spec), (item,) * data.batch_size))
+    return Request(tuple(tensors), origin=ORIGIN)
+
+
+def _check_inputs(rules: ShapeRules) -> None:
+    specs, model = rules.signature.inputs, f"model {rules.signature.name!r}"
+    if rules.whole and not specs:
+        raise LoadgenError(
+            f"the metadata of {model} lists no inputs, so none can be generated.\n"
+            'Give them with --input-data: {"data": [{"NAME": {"datatype": "FP32", "content": [[1, 2]]}}]}'
+        )
+    if shape_tensors := [repr(spec.name) for spec in specs if spec.is_shape_tensor]:
+        raise LoadgenError(
+            f"{model} has shape tensors, whose values cannot be made up: {', '.join(shape_tensors)}.\n"
+            "Give the inputs in a file, with --input-data."
+        )
+    if variable := [spec for spec in specs if -1 in rules.item_shape(spec)]:
+        raise LoadgenError(rules.ask_for_shapes(variable))
+    for spec in specs:
+        if rules.whole and rules.batch_size > 1 and not rules.item_shape(spec):
+            raise LoadgenError(f"input {spec.name!r} of {model} has no shape to hold a batch.\nGive one with --shape.")
+
+
+def _numbers(random: np.random.Generator, count: int, datatype: str) -> bytes:
+    dtype = DTYPES[datatype]
+    if datatype not in FLOATS:
+        # Only 0 and 1 suit a mask, a token type and an index alike.
+        return random.integers(0, 2, count, np.uint8).astype(dtype, copy=False).tobytes()
+    if dtype.itemsize > 2:
+        return random.random(count, dtype).tobytes()
+    # Rounding a finer value could reach 1, so draw from fractions that the type holds exactly.
+    steps = 2**11 if datatype == "FP16" else 2**8
+    fractions = (np.arange(steps) / steps).astype(dtype)
+    return np.asarray(fractions[random.integers(0, steps, count, np.uint16)]).tobytes()
+
+
+def _strings(random: np.random.Generator, count: int, length: int) -> bytes:
+    if not count:
+        return b""
+    rows = ALPHABET[random.integers(0, len(ALPHABET), (count, 4 + length), np.uint8)]
+    rows[:, :4] = list(length.to_bytes(4, "little"))
+    return bytes(rows.data)

@@ -1,21 +1,23 @@
-"""Finds the steps in what --input-data names: JSON files, folders, and numpy's files."""
+"""Reads the steps of --input-data (JSON files, folders and numpy's files), and checks each against the model."""
 
 import json
+import math
 import reprlib
 import zipfile
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from loadgen.errors import LoadgenError
 from loadgen.inputs import limits
-from loadgen.inputs.signature import Signature
-from loadgen.inputs.tensors import Array
-from loadgen.inputs.values import Spelt
+from loadgen.inputs.shapes import Shape, ShapeRules, fits
+from loadgen.inputs.signature import Signature, TensorSpec
+from loadgen.inputs.tensors import Array, show_shape
+from loadgen.inputs.values import NonFinite, Value, read_datatype, read_value
 
 NUMPY = (".npy", ".npz")
 CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")  # Left by file managers, as are names that start with a dot.
@@ -23,7 +25,7 @@ FORM = 'Expected {"data": [step, ...]} or {"data": [[step, ...], ...]}, where a 
 
 
 @dataclass(slots=True)
-class Written:
+class RawStep:
     """A step as its file has it. Tensors are JSON values, arrays, or the bytes of a folder's file."""
 
     source: str
@@ -49,18 +51,18 @@ def read_bytes(path: Path, limit: int) -> bytes:
     raise LoadgenError(f"{path} is over the limit of {limit:,} bytes. Give a smaller file.")
 
 
-def read_streams(files: Sequence[str], signature: Signature, warnings: list[str]) -> tuple[list[list[Written]], bool]:
+def read_streams(files: Sequence[str], signature: Signature, warnings: list[str]) -> tuple[list[list[RawStep]], bool]:
     """The streams, and whether the files nest them. Files that do not are joined into one."""
-    nested: list[list[Written]] = []
-    flat: list[Written] = []
-    loose: list[Written] = []  # Of numpy's files in a row. Those for different tensors make up one step.
+    nested: list[list[RawStep]] = []
+    flat: list[RawStep] = []
+    loose: list[RawStep] = []  # Of numpy's files in a row. Those for different tensors make up one step.
     for path in map(Path, files):
         if path.suffix.lower() in NUMPY and not path.is_dir():
             arrays = _read_arrays(path, signature, alone=True)
             if loose and not arrays.keys() & {*loose[-1].inputs, *loose[-1].expected}:
                 loose[-1].source += f" and {path}"
             else:
-                loose.append(Written(str(path), 1, {}))
+                loose.append(RawStep(str(path), 1, {}))
             _add(loose[-1], arrays, signature)
             continue
         flat += [row for step in loose for row in _rows(step, signature)]
@@ -84,7 +86,7 @@ def _check_steps(count: int, source: str) -> None:
         raise LoadgenError(f"{source} has {count:,} steps, over the limit of {limits.STEPS:,}. Give fewer.")
 
 
-def _read_json(path: Path, flat: list[Written], nested: list[list[Written]], warnings: list[str]) -> None:
+def _read_json(path: Path, flat: list[RawStep], nested: list[list[RawStep]], warnings: list[str]) -> None:
     document = _parse_json(path)
     if not isinstance(document, dict) or "data" not in document:
         raise LoadgenError(f'{path} has no "data" at its top.\n{FORM}')
@@ -103,7 +105,7 @@ def _parse_json(path: Path) -> Any:
     if len(text) > limits.JSON_VALUES and sum(map(text.count, b",[{")) > limits.JSON_VALUES:
         raise LoadgenError(f'{path} is over the limit of {limits.JSON_VALUES:,} values. Use "b64" or .npy files.')
     try:
-        return json.loads(text, parse_constant=Spelt, object_pairs_hook=without_repeats)
+        return json.loads(text, parse_constant=NonFinite, object_pairs_hook=without_repeats)
     except RecursionError:
         raise LoadgenError(f"{path} nests deeper than the limit of {limits.DIMENSIONS} lists in a tensor.") from None
     except ValueError as error:
@@ -131,8 +133,8 @@ def _pair(source: str, data: Any, validation: Any) -> list[tuple[Any, Any]]:
     return list(zip(data, validation, strict=True))
 
 
-def _steps(source: str, pairs: list[tuple[Any, Any]]) -> list[Written]:
-    steps = [Written(source, number, data, {} if v is None else v) for number, (data, v) in enumerate(pairs, 1)]
+def _steps(source: str, pairs: list[tuple[Any, Any]]) -> list[RawStep]:
+    steps = [RawStep(source, number, data, {} if v is None else v) for number, (data, v) in enumerate(pairs, 1)]
     for step in steps:
         for key, part in (("data", step.inputs), ("validation_data", step.expected)):
             if not isinstance(part, dict):
@@ -140,8 +142,8 @@ def _steps(source: str, pairs: list[tuple[Any, Any]]) -> list[Written]:
     return steps
 
 
-def _read_folder(folder: Path, signature: Signature) -> Written:
-    step = Written(str(folder), 1, {})
+def _read_folder(folder: Path, signature: Signature) -> RawStep:
+    step = RawStep(str(folder), 1, {})
     names = {spec.name for spec in (*signature.inputs, *signature.outputs)}
     try:
         paths = sorted(folder.iterdir())
@@ -162,7 +164,7 @@ def _read_folder(folder: Path, signature: Signature) -> Written:
     return step
 
 
-def _add(step: Written, tensors: dict[str, Any], signature: Signature) -> None:
+def _add(step: RawStep, tensors: dict[str, Any], signature: Signature) -> None:
     outputs = {spec.name for spec in signature.outputs} - {spec.name for spec in signature.inputs}
     for name, tensor in tensors.items():
         part = step.expected if name in outputs else step.inputs
@@ -210,7 +212,7 @@ def _check_size(size: int) -> None:
         raise ValueError(f"they take {size:,} bytes, over the limit of {limits.FILE_BYTES:,}")
 
 
-def _rows(step: Written, signature: Signature) -> list[Written]:
+def _rows(step: RawStep, signature: Signature) -> list[RawStep]:
     """Arrays that were saved with the batch dimension give a step for each row."""
     whole = {spec.name for spec in (*signature.inputs, *signature.outputs) if spec.is_shape_tensor}
     ranks = {spec.name: len(spec.shape) + 1 for spec in (*signature.inputs, *signature.outputs)}
@@ -226,4 +228,121 @@ def _rows(step: Written, signature: Signature) -> list[Written]:
     def row(tensors: dict[str, Any], index: int) -> dict[str, Any]:
         return {name: tensor if name in whole else tensor[index, ...] for name, tensor in tensors.items()}
 
-    return [Written(step.source, n + 1, row(step.inputs, n), row(step.expected, n)) for n in range(count)]
+    return [RawStep(step.source, n + 1, row(step.inputs, n), row(step.expected, n)) for n in range(count)]
+
+
+NOT_INPUTS = ("timestamp", "model")
+
+
+class Item(NamedTuple):
+    spec: TensorSpec
+    shape: Shape  # Flat, for an expected output.
+    data: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    source: str
+    number: int
+    inputs: dict[str, Item]
+    expected: dict[str, Item]
+    at_ms: float | None
+
+
+def check_step(raw: RawStep, rules: ShapeRules) -> Step:
+    signature = rules.signature
+    specs = rules.inputs
+    if rules.whole and not specs:  # The metadata lists none, so the file decides.
+        specs = {name: TensorSpec(name, "", ()) for name in raw.inputs if name not in NOT_INPUTS}
+    unknown = [name for name in raw.inputs if name not in specs and name not in NOT_INPUTS]
+    missing = [name for name, spec in specs.items() if name not in raw.inputs and not spec.optional]
+    if unknown or missing:
+        problem = f"input {reprlib.repr(unknown[0])} is unknown" if unknown else f"input {missing[0]!r} is missing"
+        takes = ", ".join(repr(name) + " (optional)" * spec.optional for name, spec in specs.items())
+        raise LoadgenError(f"{raw.origin}: {problem}.\nModel {signature.name!r} takes {takes or 'no inputs'}.")
+    inputs, expected = {}, {}
+    side = name = ""
+    try:
+        side = "input"
+        for name, spec in specs.items():
+            if name in raw.inputs:
+                inputs[name] = _input(raw.inputs[name], spec, rules)
+        side = "output"
+        for name, given in raw.expected.items():
+            expected[name] = _output(given, name, rules)
+    except ValueError as error:
+        raise LoadgenError(f"{raw.origin}, {side} {name!r}: {error}.") from None
+    return Step(raw.source, raw.number, inputs, expected, None if "timestamp" in specs else _time(raw))
+
+
+def _count(shape: Shape) -> int | None:
+    return None if -1 in shape else math.prod(shape)
+
+
+def _input(given: Any, spec: TensorSpec, rules: ShapeRules) -> Item:
+    if (datatype := read_datatype(given, spec.datatype)) != spec.datatype:
+        spec = replace(spec, datatype=datatype)
+    patterns = [rules.item_shape(spec)]
+    if rules.whole and spec.name not in rules.given:  # A flat list may hold several rows.
+        patterns = [patterns[0], spec.shape] if spec.shape else [(-1,)]
+    value = read_value(given, datatype, None if patterns[-1] == (-1,) else _count(patterns[0]))
+    shape = _flat_shape(value, patterns, spec, rules) if value.shape is None else _own_shape(value.shape, spec, rules)
+    if rules.whole and rules.batch_size > 1 and rules.batches(spec) and shape[:1] != (1,):
+        raise ValueError(f"its shape is {show_shape(shape)}, expected a leading 1, so that -b can join steps along it")
+    return Item(spec, shape, value.data)
+
+
+def _own_shape(shape: Shape, spec: TensorSpec, rules: ShapeRules) -> Shape:
+    if fits(shape, spec.shape):
+        return shape
+    if not shape and fits((1,), spec.shape):
+        return (1,)
+    if rules.whole:
+        if spec.shape[:1] == (-1,) and fits(shape, spec.shape[1:]):
+            return (1, *shape)
+        if spec.shape in ((), (-1,)) or shape == rules.given.get(spec.name):  # The metadata says little.
+            return shape
+    elif rules.batches(spec) and fits(shape, (1, *spec.shape)):
+        return shape[1:]
+    hint = ", without the batch dimension" if rules.signature.max_batch_size else ""
+    raise ValueError(f"its shape is {show_shape(shape)}, expected {show_shape(spec.shape)}{hint}")
+
+
+def _flat_shape(value: Value, patterns: list[Shape], spec: TensorSpec, rules: ShapeRules) -> Shape:
+    if patterns[0].count(-1) > 1:
+        raise ValueError(f'{rules.ask_for_shapes([spec])}, or a "shape" in the step')
+    for pattern in patterns:
+        row = math.prod(size for size in pattern if size != -1)
+        shape = tuple(value.count // max(row, 1) if size == -1 else size for size in pattern)
+        if math.prod(shape) == value.count:
+            return shape
+    wanted = f"{'a multiple of ' * (-1 in pattern)}{row:,} for {spec.datatype}{show_shape(pattern)}"
+    flag = " (from --shape)" * (spec.name in rules.given)
+    raise ValueError(f"it has {value.count:,} values ({len(value.data):,} bytes), expected {wanted}{flag}")
+
+
+def _output(given: Any, name: str, rules: ShapeRules) -> Item:
+    specs = rules.signature.outputs
+    spec = next((spec for spec in specs if spec.name == name), None)
+    if spec is None and not rules.whole:
+        raise ValueError(f"the model has no such output, expected one of {[spec.name for spec in specs]}")
+    spec = spec or TensorSpec(name, "", ())
+    if (datatype := read_datatype(given, spec.datatype)) != spec.datatype:
+        spec = replace(spec, datatype=datatype)
+    count = None if rules.whole or spec.is_shape_tensor else _count(spec.shape)
+    value = read_value(given, datatype, count)
+    if count not in (None, value.count):
+        raise ValueError(f"it has {value.count:,} values, expected {count:,} for {datatype}{show_shape(spec.shape)}")
+    return Item(spec, (value.count,), value.data)
+
+
+def _time(raw: RawStep) -> float | None:
+    if (given := raw.inputs.get("timestamp")) is None:
+        return None
+    time = given[0] if isinstance(given, list) and len(given) == 1 else given
+    if type(time) not in (int, float) or not 0 <= time <= limits.TIMESTAMP_MS:
+        raise LoadgenError(
+            f'{raw.origin}: "timestamp" is {reprlib.repr(given)}, '
+            f"expected [milliseconds from the start], from 0 to {limits.TIMESTAMP_MS:,}."
+        )
+    return float(time)

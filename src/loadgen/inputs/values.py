@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from loadgen.inputs import limits
-from loadgen.inputs.layout import Shape
+from loadgen.inputs.shapes import Shape
 from loadgen.inputs.tensors import DTYPES, FLOATS, Array, item_bytes, join_elements, show_shape, split_elements
 
 KEYS = ("content", "b64", "shape", "datatype")
 
 
-class Spelt(float):
+class NonFinite(float):
     """NaN or Infinity written out in JSON, as against a number such as 1e999 that only overflows to one."""
 
 
@@ -168,7 +168,7 @@ def _strings(values: list[Any], kinds: set[type]) -> bytes:
 
 
 def _numbers(values: list[Any], kinds: set[type], datatype: str) -> bytes:
-    allowed: set[type] = {bool, int, float} if datatype == "BOOL" else {int, float, Spelt}
+    allowed: set[type] = {bool, int, float} if datatype == "BOOL" else {int, float, NonFinite}
     _require(values, kinds, allowed, _expected(datatype))
     if datatype in FLOATS:
         try:
@@ -177,7 +177,7 @@ def _numbers(values: list[Any], kinds: set[type], datatype: str) -> bytes:
             index = max(range(len(values)), key=lambda index: type(values[index]) is int and abs(values[index]))
             raise _wrong(index, values[index], _expected(datatype)) from None
         for index in np.isinf(array).nonzero()[0].tolist():
-            if type(values[index]) is not Spelt:
+            if type(values[index]) is not NonFinite:
                 raise ValueError(f"the value at index {index} overflows, expected {_expected(datatype)}")
         return _cast(array, datatype)
     low, high = _range(datatype)

@@ -1,6 +1,7 @@
 """Requests as plain values, built once and the same for every way of sending them."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,16 @@ class Tensor:
 
     def __str__(self) -> str:
         return f"{self.datatype}[{','.join(map(str, self.shape))}]"
+
+
+class TensorHeader(NamedTuple):
+    """All that a request says of a tensor apart from its data."""
+
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    size: int  # In bytes.
+    place: Place | None = None
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from functools import cached_property, partial
 from itertools import islice
 
 from loadgen.errors import BAD_REPLY, MISMATCH, Failure
-from loadgen.inputs.replies import check_reply, validate
 from loadgen.inputs.signature import Signature
 from loadgen.inputs.tensors import item_bytes, split_elements
+from loadgen.inputs.validation import check_reply, validate
 from loadgen.inputs.workload import Tensor
 from loadgen.memory.regions import Region, attach
 from loadgen.targets.base import Job, Reply

@@ -17,8 +17,8 @@ from loadgen.load.reader import Reader
 from loadgen.load.schedules import Schedule
 from loadgen.load.spool import write_row
 from loadgen.stats.samples import Samples
+from loadgen.targets import make_sender
 from loadgen.targets.base import Job
-from loadgen.targets.senders import make_sender
 
 _OPEN_LOOP_CONNECTIONS = 64  # Made before the clock starts. More follow if they are needed.
 

@@ -14,6 +14,7 @@ from loadgen.load.pool import LocalPool, Pool
 from loadgen.load.process_pool import ProcessPool
 from loadgen.load.worker import Brief
 from loadgen.plan import Plan
+from loadgen.targets import traits_of, worker_module
 
 
 class Crew:
@@ -70,10 +71,10 @@ class Crew:
 
 
 def _make_pool(plan: Plan) -> Pool:
-    if plan.service.kind == "triton_c_api":
+    if traits_of(plan).in_process:
         return LocalPool()
     if plan.load.ray_address is not None:
         from loadgen.load.ray_pool import RayPool
 
         return RayPool(plan.load.ray_address, plan.connection.timeout_s)
-    return ProcessPool(f"loadgen.targets.kserve.{plan.connection.protocol}")
+    return ProcessPool(worker_module(plan))

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from loadgen.plan import Endpoint, Plan
 from loadgen.result import Gpu
-from loadgen.targets.tls import address
+from loadgen.targets.connection import address
 from loadgen.wire.link import describe
 
 _SERIES = ("nv_gpu_utilization", "nv_gpu_power_usage", "nv_gpu_memory_used_bytes", "nv_gpu_memory_total_bytes")

@@ -1,7 +1,6 @@
 """One real request before the clock starts. It catches a broken server, sizes outputs and times the cold start."""
 
 import asyncio
-from collections import Counter
 from dataclasses import dataclass, field
 from time import monotonic_ns
 
@@ -9,20 +8,11 @@ from loadgen.errors import BAD_REPLY, CONNECTION, TIMEOUT, BrokenReplyError, Fai
 from loadgen.inputs.signature import Signature
 from loadgen.inputs.workload import Tensor
 from loadgen.load.inspector import Inspector
-from loadgen.targets.base import Job, Reply, SequenceStep, TokenUsage
-from loadgen.targets.senders import make_sender
+from loadgen.targets import make_sender
+from loadgen.targets.base import Job, RefusedError, Reply, SequenceStep, TokenUsage
 
 _TRIES = 3  # One refusal may be chance.
 _INTERRUPTED_DRAIN_S = 5.0  # Triton can crash when a client leaves with a request in flight.
-
-
-class RefusedError(Exception):
-    """No request gets through, so there is nothing to measure."""
-
-    def __init__(self, failures: list[Failure]) -> None:
-        self.counts = dict(Counter(failure.cause for failure in failures))
-        self.messages = {failure.cause: failure.message for failure in failures}
-        self.last = failures[-1]
 
 
 @dataclass

@@ -22,10 +22,10 @@ from loadgen.run.environment import environment
 from loadgen.run.holds import own_rate
 from loadgen.run.manager import ConcurrencyManager
 from loadgen.run.prepare import PreparedModel
-from loadgen.run.probe import RefusedError
 from loadgen.run.record import Observer, Record
 from loadgen.run.search import bisect, sweep
 from loadgen.run.watch import failure_reason
+from loadgen.targets.base import RefusedError
 from loadgen.targets.kserve.shared_memory import too_small
 
 _GLANCE = Measurement("time_windows", window_ms=250, max_windows=3)  # For a search's first guess.

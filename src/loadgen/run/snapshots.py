@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from loadgen.errors import LoadgenError
 from loadgen.result import ServerFigures
-from loadgen.targets.kserve.counters import CounterReader, Counters
+from loadgen.targets.base import CounterReader
 
 _LAG_TRIES, _LAG_PAUSE_S = 5, 0.02  # Triton counts a request just after it has answered.
 _READ_S = 5.0  # A later answer says little of the moment that was asked about, and a level would wait for it.
@@ -16,7 +16,7 @@ _SKEW_S = 0.01  # Between the workers' collecting and the parent's mark.
 
 @dataclass(frozen=True)
 class _Reading:
-    counters: Counters
+    counters: object
     asked_s: float
     answered_s: float
 
@@ -93,7 +93,7 @@ class Marks:
             self._reading = None
 
 
-async def _counters(*marks: Mark) -> list[Counters]:
+async def _counters(*marks: Mark) -> list[object]:
     counters = []
     for mark in marks:
         reading = await mark.reading

@@ -1,14 +1,24 @@
-"""The sending half of a target: what a worker is given, and how it hears of each request's end."""
+"""The interface between a run and a kind of service.
 
+A `Target` is the control half, and runs in the parent. A `Sender` is built in each worker from a picklable `Job`.
+"""
+
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from itertools import count
+from typing import Any, NamedTuple, Protocol
 
 from loadgen.errors import Failure
-from loadgen.inputs.workload import Place, Request, Tensor
+from loadgen.inputs.signature import Document, Signature
+from loadgen.inputs.vary import Variation
+from loadgen.inputs.workload import Place, Request, Tensor, Workload
 from loadgen.memory.layout import Slices
 from loadgen.plan import Endpoint, Plan
+from loadgen.result import ServerFigures
+from loadgen.wire.framing import Buffer
 
 # Decodes a reply's outputs when something needs them. Raises ValueError for a broken body.
 Reply = Callable[[], list[Tensor]]
@@ -98,9 +108,97 @@ class Sender(Protocol):
     async def close(self) -> None: ...
 
 
+class RefusedError(Exception):
+    """No request gets through, so there is nothing to measure."""
+
+    def __init__(self, failures: list[Failure]) -> None:
+        self.counts = dict(Counter(failure.cause for failure in failures))
+        self.messages = {failure.cause: failure.message for failure in failures}
+        self.last = failures[-1]
+
+
+# Sends one request of a job and gives its outputs. Raises RefusedError.
+Probe = Callable[[Job], Awaitable[list[Tensor]]]
+
+
+class CounterReader(Protocol):
+    """Reads the server's own counters. A snapshot means something only to the reader that took it."""
+
+    async def read(self) -> Any:
+        """A snapshot. Raises LoadgenError."""
+
+    def answered(self, before: Any, after: Any) -> int:
+        """How many requests the model ended between two snapshots, well or badly."""
+
+    def figures(self, before: Any, after: Any) -> ServerFigures:
+        """Raises LoadgenError when the counters went backwards."""
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a target finds out before any request is sent."""
+
+    signature: Signature
+    workload: Workload
+    server: Document = field(default_factory=dict)  # Its "name" and "version". Empty if the server was not asked.
+    counters: CounterReader | None = None
+
+
+class Target(ABC):
+    """One model on one kind of service. A run calls `describe`, then `prepare`, and then builds senders."""
+
+    def __init__(self, plan: Plan, stack: AsyncExitStack, warn: Callable[[str], None]) -> None:
+        self.plan = plan  # `describe` and `prepare` may fill in settings that the user left open.
+        self.stack = stack  # Undoes what the target opens or registers, when the run ends.
+        self.warn = warn
+
+    @abstractmethod
+    async def describe(self) -> Description:
+        """Describes the model and builds its requests, without sending one. Raises LoadgenError."""
+
+    async def prepare(self, job: Job, slots: int, probe: Probe) -> Job:
+        """Readies the server for up to `slots` requests in flight, and gives the job as the workers will send it."""
+        return job
+
+    def setup_error(self, messages: Iterable[str]) -> str | None:
+        """The error to end the run with, if these messages of failed requests show that a flag is wrong."""
+        return None
+
+    @staticmethod
+    @abstractmethod
+    def make_sender(job: Job) -> Sender:
+        """Called in each worker, which has no instance of the target."""
+
+
 def place_parameters(place: Place) -> dict[str, str | int]:
     return {
         "shared_memory_region": place.region,
         "shared_memory_byte_size": place.size,
         "shared_memory_offset": place.offset,
     }
+
+
+class Varying:
+    """A job's requests as an encoder needs them under --vary-inputs: a fixed part, and a new tail for each send."""
+
+    def __init__(self, job: Job) -> None:
+        self.active = job.first_variation is not None
+        self.variations = [Variation(request, job.shape_tensors) for request in job.requests] if self.active else []
+        self.requests: list[Request] = [each.request for each in self.variations] or list(job.requests)
+        self.numbers = count((job.first_variation or 0) + job.worker, job.workers)
+
+    def tail(self, request: int) -> bytes:
+        return self.variations[request].tail(next(self.numbers)) if self.active else b""
+
+    def tail_size(self, request: int) -> int:
+        return self.variations[request].size if self.active else 0
+
+
+def without_tail(parts: list[Buffer], size: int) -> list[Buffer]:
+    parts = list(parts)
+    while size:
+        last = memoryview(parts.pop())
+        if len(last) > size:
+            return [*parts, last[:-size]]
+        size -= len(last)
+    return parts

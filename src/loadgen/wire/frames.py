@@ -1,8 +1,13 @@
-"""The layout of HTTP/2's frames (RFC 9113, sections 4 and 6)."""
+"""The encodings inside HTTP/2: frames (RFC 9113, sections 4 and 6), header blocks (RFC 7541) and repeated replies."""
 
+import re
 import struct
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
-from loadgen.wire.framing import ProtocolError
+import hpack
+
+from loadgen.wire.framing import MAX_HEAD_BYTES, ProtocolError
 
 DATA, HEADERS, PRIORITY, RST_STREAM, SETTINGS, PUSH_PROMISE, PING, GOAWAY, WINDOW_UPDATE, CONTINUATION = range(10)
 END_STREAM, ACK, END_HEADERS, PADDED, HAS_PRIORITY = 0x1, 0x1, 0x4, 0x8, 0x20
@@ -63,3 +68,117 @@ def strip(payload: memoryview, flags: int) -> memoryview:
     if end < start:
         raise ProtocolError("a frame shorter than its padding")
     return payload[start:end]
+
+
+Headers = Mapping[bytes, bytes]
+
+_DEFAULT_TABLE_BYTES = 4096
+_MAX_REMEMBERED = 64
+
+
+def _state(coder: hpack.Encoder | hpack.Decoder) -> object:
+    table = coder.header_table
+    return table.maxsize, tuple(table.dynamic_entries)
+
+
+class BlockEncoder:
+    """Encodes the same headers again and again. `steady` is the block, once it has stopped changing.
+
+    HPACK costs more than all the rest of a request. A block that leaves the dynamic table as it was means the same
+    until the table next changes, so the encoder and the decoder both remember such blocks.
+    """
+
+    def __init__(self, headers: Sequence[tuple[bytes, bytes]]) -> None:
+        self._headers = list(headers)
+        self._encoder = hpack.Encoder()
+        self._sizes: list[int] = []
+        self.steady = b""
+
+    def limit_table(self, size: int) -> None:
+        self._sizes.append(min(size, _DEFAULT_TABLE_BYTES))
+        self._sizes = [min(self._sizes), self._sizes[-1]]  # RFC 7541 section 4.2: the smallest, then the last.
+        self.steady = b""
+
+    def encode(self) -> bytes:
+        before = _state(self._encoder)
+        sizes, self._sizes = self._sizes, []
+        for size in sizes:
+            if size != self._encoder.header_table_size:
+                self._encoder.header_table_size = size
+        block = self._encoder.encode(self._headers)
+        if not sizes and _state(self._encoder) == before:
+            self.steady = block
+        return block
+
+
+class BlockDecoder:
+    """Look a block up in `known` first, and call `decode` when it is not there."""
+
+    def __init__(self) -> None:
+        self._decoder = hpack.Decoder(max_header_list_size=MAX_HEAD_BYTES)
+        self.known: dict[bytes, Headers] = {}
+
+    def decode(self, block: bytes) -> Headers:
+        before = _state(self._decoder)
+        try:
+            fields = self._decoder.decode(block, raw=True)
+        except hpack.HPACKError as error:
+            raise ProtocolError(f"a header block that cannot be decoded ({error})") from None
+        headers = {bytes(name): bytes(value) for name, value in fields}
+        if _state(self._decoder) != before or len(self.known) >= _MAX_REMEMBERED:
+            self.known.clear()
+        else:
+            self.known[block] = headers
+        return headers
+
+
+START_BYTES = 5  # Of the data, which must be the same too. They are gRPC's prefix.
+
+_FORM = ((HEADERS, END_HEADERS), (DATA, 0), (HEADERS, END_HEADERS | END_STREAM))
+
+
+@dataclass(frozen=True, slots=True)
+class ReplyPattern:
+    """Recognizes in one step the reply that a connection gives again and again.
+
+    Reading a reply frame by frame costs more than all the rest of a request. Most replies are the same three frames
+    (headers, data of one length, trailers), and differ only in the stream's id and the data.
+    """
+
+    match: Callable[[memoryview, int], "re.Match[bytes] | None"]  # Its one group is the stream's id.
+    size: int
+    data_size: int
+
+
+def learn_pattern(
+    data: memoryview,
+    position: int,
+    known: Mapping[bytes, Headers],
+    is_plain_success: Callable[[Headers, bytes, Headers], bool],
+) -> ReplyPattern | None:
+    """From the reply that starts here, if it has that form. It holds for as long as the `known` blocks do."""
+    payloads, ids, start = [], set(), position
+    for kind, flags in _FORM:
+        if position + HEADER.size > len(data):
+            return None
+        word, found_flags, stream_id = HEADER.unpack_from(data, position)
+        position += HEADER.size + (word >> 8)
+        if (word & 0xFF, found_flags) != (kind, flags) or position > len(data):
+            return None
+        payloads.append(bytes(data[position - (word >> 8) : position]))
+        ids.add(stream_id)
+    head, body, trailers = payloads
+    if (
+        len(ids) > 1
+        or head not in known
+        or trailers not in known
+        or not is_plain_success(known[head], body, known[trailers])
+    ):
+        return None
+    first, second, third = (
+        re.escape(HEADER.pack(len(payload) << 8 | kind, flags, 0)[:-4])
+        for payload, (kind, flags) in zip(payloads, _FORM, strict=True)
+    )
+    rest = b"%b.{%d}" % (re.escape(body[:START_BYTES]), len(body[START_BYTES:]))
+    pattern = rb"%b(....)%b%b(?:\1)%b%b(?:\1)%b" % (first, re.escape(head), second, rest, third, re.escape(trailers))
+    return ReplyPattern(re.compile(pattern, re.DOTALL).match, position - start, len(body))

@@ -39,7 +39,7 @@ class Framing(Protocol):
         """Ends whatever is open. Called once, last."""
 
 
-class Backlog:
+class SendQueue:
     """Bytes that wait to be written, cut to size without copying."""
 
     __slots__ = ("_parts", "size")

@@ -14,7 +14,7 @@ from typing import Protocol
 import httptools
 
 from loadgen.errors import Failure
-from loadgen.wire.framing import MAX_HEAD_BYTES, MAX_KEPT_BYTES, SMALL_BYTES, Backlog, Buffer, ProtocolError
+from loadgen.wire.framing import MAX_HEAD_BYTES, MAX_KEPT_BYTES, SMALL_BYTES, Buffer, ProtocolError, SendQueue
 
 _PARSER_ERRORS = (httptools.HttpParserError, httptools.HttpParserUpgrade)
 _MAX_INTERIM_REPLIES = 100
@@ -116,7 +116,7 @@ class Http1:
         self._open = False
         self._keep = False
         self._small: bytes | None = None
-        self._backlog = Backlog()
+        self._unsent = SendQueue()
         self._begun = 0
 
         self._first_ns = 0
@@ -134,7 +134,7 @@ class Http1:
         if size <= SMALL_BYTES:
             self._small = b"".join(parts)
         else:
-            self._backlog.add(parts, size)
+            self._unsent.add(parts, size)
             self._begun = 1
 
     def abandon(self) -> None:
@@ -145,11 +145,11 @@ class Http1:
         if self._small is not None:
             small, self._small = self._small, None
             return [small], 1, 1, False
-        if not self._backlog.size:
+        if not self._unsent.size:
             return [], 0, 0, False
-        buffers = self._backlog.cut(min(limit, self._backlog.size))
+        buffers = self._unsent.cut(min(limit, self._unsent.size))
         begun, self._begun = self._begun, 0
-        return buffers, begun, int(not self._backlog.size), bool(self._backlog.size)
+        return buffers, begun, int(not self._unsent.size), bool(self._unsent.size)
 
     def feed(self, data: memoryview, at_ns: int) -> None:
         if not self._open or self._begun or self._small is not None:
@@ -160,7 +160,7 @@ class Http1:
                 self._first_ns = at_ns
                 head = self._last_head
             if head is not None and data[: len(head.raw)].tobytes() == head.raw:
-                if len(data) == head.plain_size and not self._keep and not self._backlog.size:
+                if len(data) == head.plain_size and not self._keep and not self._unsent.size:
                     self._open, self._interim_replies = False, 0
                     self._listener.on_reply(head, b"", at_ns, at_ns)
                     return
@@ -224,7 +224,7 @@ class Http1:
         if self._body:
             body, self._body = bytes(self._body), bytearray()
         self._open, self._head, self._chunks = False, None, None
-        if not head.keep_alive or self._backlog.size:  # A refusal may come before the request is all written.
+        if not head.keep_alive or self._unsent.size:  # A refusal may come before the request is all written.
             self.spent = True
         self._listener.on_reply(head, body, self._first_ns, at_ns)
 

@@ -12,16 +12,28 @@ from collections.abc import Sequence
 
 from loadgen.errors import CONNECTION, Failure
 from loadgen.wire import frames
-from loadgen.wire.frames import DATA, END_HEADERS, END_STREAM, HAS_PRIORITY, HEADERS, MAX_31_BITS, PADDED, frame
-from loadgen.wire.framing import MAX_HEAD_BYTES, SMALL_BYTES, Backlog, Buffer, ProtocolError
-from loadgen.wire.header_blocks import BlockDecoder, BlockEncoder, Headers
-from loadgen.wire.usual import Usual, learn
+from loadgen.wire.frames import (
+    DATA,
+    END_HEADERS,
+    END_STREAM,
+    HAS_PRIORITY,
+    HEADERS,
+    MAX_31_BITS,
+    PADDED,
+    BlockDecoder,
+    BlockEncoder,
+    Headers,
+    ReplyPattern,
+    frame,
+    learn_pattern,
+)
+from loadgen.wire.framing import MAX_HEAD_BYTES, SMALL_BYTES, Buffer, ProtocolError, SendQueue
 
 _OUR_FRAME_BYTES = 128 << 10
 _REFILL_BYTES = 1 << 30
 _MAX_QUEUED_REPLIES = 10_000  # To pings and settings, from a peer that does not read them.
 _MAX_BLOCK_FRAMES = 1024
-_MAX_FAREWELL_BYTES = 200
+_MAX_REASON_BYTES = 200
 _LEARN_EVERY = 199  # Learning costs as much as twenty replies, and some models never repeat a length.
 
 _pack, _unpack = frames.HEADER.pack, frames.HEADER.unpack_from
@@ -34,21 +46,21 @@ class Stream:
     """Subclass it to hear what arrives. The attributes belong to the connection."""
 
     # With its subclasses' it has more attributes than Python keeps inline, and a dictionary is slower.
-    __slots__ = ("backlog", "ending", "id", "takes_usual", "unacknowledged", "window")
+    __slots__ = ("accepts_repeated", "ending", "id", "unacknowledged", "unsent", "window")
 
     def __init__(self) -> None:
         self.id = 0
         self.window = 0
         self.unacknowledged = 0
-        self.backlog = Backlog()
-        self.ending = False  # No more will be sent after the backlog.
-        self.takes_usual = False  # Set it for a request that may get `on_usual` in place of all the other calls.
+        self.unsent = SendQueue()
+        self.ending = False  # No more will be sent after the unsent.
+        self.accepts_repeated = False  # Whether one call of `on_repeated_reply` may replace all the others.
 
-    def is_good(self, head: Headers, data: bytes, trailers: Headers) -> bool:
-        """Whether `on_usual` can stand for this reply, and for all that differ from it only late in the data."""
+    def is_plain_success(self, head: Headers, data: bytes, trailers: Headers) -> bool:
+        """Whether `on_repeated_reply` can stand for this reply, and for all that differ from it only late in the data."""
         return False
 
-    def on_usual(self, at_ns: int) -> None:
+    def on_repeated_reply(self, at_ns: int) -> None:
         raise NotImplementedError
 
     def on_headers(self, headers: Headers, at_ns: int) -> None:
@@ -73,7 +85,7 @@ class Http2:
         self.room = 0  # How many more streams may open now.
         self.streams: dict[int, Stream] = {}
         self.last_processed = MAX_31_BITS  # The peer has promised to do nothing with the streams above it.
-        self._farewell = ""  # The reason that its GOAWAY gave, as a clause to end a message with.
+        self._goaway_reason = ""  # The reason that its GOAWAY gave, as a clause to end a message with.
         self._next_id, self._last_id = 1, last_stream_id
         self._encoder, self._decoder = BlockEncoder(headers), BlockDecoder()
 
@@ -85,9 +97,9 @@ class Http2:
         self._partial = bytearray()  # The start of a frame whose end has not arrived.
         self._block: tuple[int, int, bytes] | None = None  # Headers that await CONTINUATION: stream, flags, bytes.
         self._block_frames = 0
-        self._usual: Usual | None = None
-        self._unusual = 0  # Replies read frame by frame that could have been usual.
-        self._waiting: dict[int, Stream] = {}  # Those with a backlog, oldest first.
+        self._pattern: ReplyPattern | None = None
+        self._parsed_replies = 0  # Replies read frame by frame that could have been pattern.
+        self._waiting: dict[int, Stream] = {}  # Those with a unsent, oldest first.
         self._begun = self._ended = self._queued_replies = 0
         ours = {frames.ENABLE_PUSH: 0, frames.INITIAL_WINDOW_SIZE: MAX_31_BITS, frames.MAX_FRAME_SIZE: _OUR_FRAME_BYTES}
         self._out: list[Buffer] = [
@@ -130,7 +142,7 @@ class Http2:
             self._ended += 1
         else:
             self._begun += stream.id not in self._waiting
-            stream.backlog.add(parts, size)
+            stream.unsent.add(parts, size)
             self._waiting[stream.id] = stream
 
     def request(self, stream: Stream, message: bytes) -> bool:
@@ -153,7 +165,7 @@ class Http2:
 
     def finish(self, stream: Stream) -> None:
         """Says that nothing more will be sent on the stream."""
-        if not stream.ending and not stream.backlog.size:
+        if not stream.ending and not stream.unsent.size:
             self._out.append(frame(DATA, END_STREAM, stream.id))
         stream.ending = True
 
@@ -167,21 +179,21 @@ class Http2:
             buffers.append(b"".join(self._out))
             self._out.clear()
             self._queued_replies = 0
-        more = bool(self._waiting) and self._take_backlogs(buffers, limit)
+        more = bool(self._waiting) and self._take_unsent(buffers, limit)
         begun, ended = self._begun, self._ended
         self._begun = self._ended = 0
         return buffers, begun, ended, more
 
-    def _take_backlogs(self, buffers: list[Buffer], limit: int) -> bool:
+    def _take_unsent(self, buffers: list[Buffer], limit: int) -> bool:
         for stream in list(self._waiting.values()):
-            backlog = stream.backlog
-            while (size := min(backlog.size, stream.window, self._window, self._frame_bytes, limit)) > 0:
+            unsent = stream.unsent
+            while (size := min(unsent.size, stream.window, self._window, self._frame_bytes, limit)) > 0:
                 stream.window -= size
                 self._window -= size
                 limit -= size
-                buffers.append(_pack(size << 8, stream.ending and size == backlog.size, stream.id))
-                buffers += backlog.cut(size)
-            if not backlog.size:
+                buffers.append(_pack(size << 8, stream.ending and size == unsent.size, stream.id))
+                buffers += unsent.cut(size)
+            if not unsent.size:
                 del self._waiting[stream.id]
                 self._ended += 1
             if not limit or not self._window:
@@ -214,16 +226,20 @@ class Http2:
         """Handles every whole frame, and returns how many bytes they took."""
         position, size, streams = 0, len(data), self.streams
         while position + 9 <= size:
-            if (usual := self._usual) is not None and (found := usual.match(data, position)):
+            if (pattern := self._pattern) is not None and (found := pattern.match(data, position)):
                 stream = streams.get(stream_id := _from_bytes(found[1]))
-                if stream is not None and stream.takes_usual and not (self._waiting or self._block or self.draining):
-                    position += usual.size
-                    self._unacknowledged += usual.data_size
+                if (
+                    stream is not None
+                    and stream.accepts_repeated
+                    and not (self._waiting or self._block or self.draining)
+                ):
+                    position += pattern.size
+                    self._unacknowledged += pattern.data_size
                     if self._unacknowledged >= _REFILL_BYTES:
                         self._refill()
                     del streams[stream_id]
                     self.room += 1
-                    stream.on_usual(at_ns)
+                    stream.on_repeated_reply(at_ns)
                     continue
             word, flags, stream_id = _unpack(data, position)
             if word == _WINDOW_WORD and position + 13 <= size and self.ready and self._block is None:
@@ -259,11 +275,14 @@ class Http2:
             if stream is None and (stream_id >= self._next_id or not stream_id & 1):
                 raise ProtocolError(f"a frame for stream {stream_id}, which was never opened")
             if kind == HEADERS:
-                if stream is not None and stream.takes_usual:
-                    stream.takes_usual = False
-                    self._unusual += 1
-                    if self._unusual % _LEARN_EVERY == 0:
-                        self._usual = learn(data, end - length - 9, self._decoder.known, stream.is_good) or self._usual
+                if stream is not None and stream.accepts_repeated:
+                    stream.accepts_repeated = False
+                    self._parsed_replies += 1
+                    if self._parsed_replies % _LEARN_EVERY == 0:
+                        self._pattern = (
+                            learn_pattern(data, end - length - 9, self._decoder.known, stream.is_plain_success)
+                            or self._pattern
+                        )
                 if flags & END_HEADERS:
                     self._read_headers(stream, flags, bytes(payload), at_ns)
                 else:
@@ -282,7 +301,7 @@ class Http2:
     def _read_headers(self, stream: Stream | None, flags: int, block: bytes, at_ns: int) -> None:
         headers = self._decoder.known.get(block)
         if headers is None:
-            headers, self._usual = self._decoder.decode(block), None
+            headers, self._pattern = self._decoder.decode(block), None
         if stream is not None:
             stream.on_headers(headers, at_ns)
             if flags & END_STREAM:
@@ -375,8 +394,8 @@ class Http2:
     def _go_away(self, payload: memoryview, at_ns: int) -> None:
         self.draining, self.room, self.spent = True, 0, not self.streams
         if code := int.from_bytes(payload[4:8]):
-            words = str(payload[8 : 8 + _MAX_FAREWELL_BYTES], "utf-8", "replace")
-            self._farewell = f"; it sent GOAWAY with {frames.error_name(code)} {words}".rstrip()
+            words = str(payload[8 : 8 + _MAX_REASON_BYTES], "utf-8", "replace")
+            self._goaway_reason = f"; it sent GOAWAY with {frames.error_name(code)} {words}".rstrip()
         last_processed = int.from_bytes(payload[:4]) & MAX_31_BITS
         if last_processed < self.last_processed:
             self.last_processed = last_processed
@@ -392,13 +411,13 @@ class Http2:
         self._abort_above(0, failure, False, at_ns)
 
     def _abort_above(self, last_id: int, failure: Failure, unprocessed: bool, at_ns: int) -> None:
-        failure = Failure(failure.cause, failure.message + self._farewell)
+        failure = Failure(failure.cause, failure.message + self._goaway_reason)
         for stream_id in list(self.streams):
             if stream_id > last_id and stream_id in self.streams:  # One stream's callback may cancel another.
                 self._abort(self.streams[stream_id], failure, unprocessed, at_ns)
 
     def _end(self, stream: Stream, at_ns: int) -> None:
-        if stream.ending and not stream.backlog.size:
+        if stream.ending and not stream.unsent.size:
             self._forget(stream)
         else:
             self.cancel(stream)  # Otherwise our half would stay open, and count against the peer's limit.
@@ -412,7 +431,7 @@ class Http2:
         del self.streams[stream.id]
         if stream.id in self._waiting:
             del self._waiting[stream.id]
-            stream.backlog.clear()
+            stream.unsent.clear()
             self._ended += 1
         if self.draining:
             self.spent = not self.streams

@@ -50,7 +50,7 @@ def describe(error: BaseException) -> str:
     return str(error) or "closed by the server"
 
 
-class Wire:
+class LinkPool:
     def __init__(self, address: Address, timeout_s: float) -> None:
         self.address = address
         self.buffer = memoryview(bytearray(_READ_BYTES))  # A framing consumes each read whole, so one serves all.
@@ -107,14 +107,14 @@ class Wire:
 
 
 class Link(asyncio.BufferedProtocol, Generic[F]):
-    def __init__(self, wire: Wire, framing: F) -> None:
+    def __init__(self, wire: LinkPool, framing: F) -> None:
         self.framing = framing
         self.settled = asyncio.Event()  # The framing is ready, or never will be.
         self.failure: Failure | None = None
         self._wire = wire
         self._transport: asyncio.Transport | None = None
         self._turn_bytes = _TLS_TURN_BYTES if wire.address.tls else _TURN_BYTES
-        self._greeting = True
+        self._handshaking = True
         self._paused = False
         self._scheduled = False
         self._writing = 0  # Requests that are partly written.
@@ -128,11 +128,11 @@ class Link(asyncio.BufferedProtocol, Generic[F]):
             self._transport.set_write_buffer_limits(0)
         self._wire.links.add(self)
         self.flush()
-        self._note_greeting()
+        self._note_handshake()
 
-    def _note_greeting(self) -> None:
+    def _note_handshake(self) -> None:
         if self.framing.ready:
-            self._greeting = False
+            self._handshaking = False
             self.settled.set()
 
     def get_buffer(self, sizehint: int) -> memoryview:
@@ -151,8 +151,8 @@ class Link(asyncio.BufferedProtocol, Generic[F]):
         self.flush()
         if wire.unflushed:
             wire.flush()
-        if self._greeting:
-            self._note_greeting()
+        if self._handshaking:
+            self._note_handshake()
 
     def flush(self) -> None:
         transport = self._transport

@@ -10,9 +10,8 @@ import pytest
 
 from loadgen.errors import LoadgenError
 from loadgen.plan import Connection, Endpoint
-from loadgen.targets.kserve.control import Control
-from loadgen.targets.kserve.counters import CounterReader, busy_us
-from loadgen.targets.kserve.discovery import describe_model
+from loadgen.targets.kserve.control import Control, describe_model
+from loadgen.targets.kserve.counters import StatisticsReader, busy_us
 from tests.support import echo, ensemble, start_triton
 
 
@@ -48,7 +47,7 @@ def figures(server, model, during, protocol="grpc"):
         endpoint = Endpoint("127.0.0.1", int(server.url(protocol).rpartition(":")[2]))
         control = Control(Connection(protocol, (endpoint,)), endpoint)
         try:
-            reader = CounterReader([control], await describe_model(control, model, ""), [])
+            reader = StatisticsReader([control], await describe_model(control, model, ""), [])
             before = await reader.read()
             during()
             return reader.figures(before, await reader.read())

@@ -17,8 +17,8 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse,
 
 from loadgen.inputs.workload import Request, Tensor
 from loadgen.targets.base import SequenceStep
-from loadgen.targets.kserve import grpc_messages, http_messages
-from loadgen.targets.kserve.grpc_messages import without_cut_field
+from loadgen.targets.kserve import grpc, http
+from loadgen.targets.kserve.grpc import without_cut_field
 from tests.support import DATATYPES
 from tests.targets.driving import HALVES, NUMPY, job_for, strings
 
@@ -87,8 +87,8 @@ def unframe(parts, size, compression):
     st.sampled_from(["none", "gzip", "deflate"]),
 )
 def test_a_grpc_request_is_the_one_that_tritonclient_builds(inputs, outputs, own, step, compression):
-    messages = grpc_messages.Messages(job_of("grpc", inputs, outputs, own, compression=compression))
-    frame = messages.frame(0, messages.outputs(0) + grpc_messages.ID_FIELD % 0x42, step)
+    messages = grpc.Messages(job_of("grpc", inputs, outputs, own, compression=compression))
+    frame = messages.frame(0, messages.outputs(0) + grpc.ID_FIELD % 0x42, step)
     asked = list(map(tritonclient.grpc.InferRequestedOutput, outputs))
     assert unframe(*frame, compression) == _get_inference_request(
         "a/b c",
@@ -106,7 +106,7 @@ def test_a_grpc_request_is_the_one_that_tritonclient_builds(inputs, outputs, own
 @pytest.mark.parametrize("compression", ["gzip", "deflate"])
 def test_a_compressed_request_may_name_thousands_of_outputs(compression):
     outputs = [f"an output with a long name {number}" for number in range(5000)]
-    messages = grpc_messages.Messages(job_of("grpc", {}, outputs, {}, compression=compression))
+    messages = grpc.Messages(job_of("grpc", {}, outputs, {}, compression=compression))
     sent = unframe(*messages.frame(0, messages.outputs(0), None), compression)
     assert [each.name for each in sent.outputs] == outputs
 
@@ -117,7 +117,7 @@ def test_an_http_request_is_the_one_that_tritonclient_builds(data, binary_in, bi
     datatypes = [each for each in DATATYPES if binary_in or each not in HALVES]
     inputs = data.draw(st.dictionaries(names, arrays(datatypes), max_size=3))
     way = "-".join("binary" if each else "json" for each in (binary_in, binary_out))
-    messages = http_messages.Messages(job_of(way, inputs, outputs, own))
+    messages = http.Messages(job_of(way, inputs, outputs, own))
     parts, size = messages.frame(0, messages.outputs(0), step)
     head, _, body = b"".join(parts).partition(b"\r\n\r\n")
     start, *lines = head.decode().split("\r\n")
@@ -171,13 +171,13 @@ def test_replies_decode_to_their_tensors(data, spelt):
     datatypes = [each for each in DATATYPES if not spelt or each not in HALVES]
     outputs = data.draw(st.dictionaries(names, arrays(datatypes), max_size=3))
     expected = whole(tensor(name, *value) for name, value in outputs.items())
-    assert whole(grpc_messages.decode(grpc_reply(outputs, spelt))) == expected
-    assert whole(http_messages.decode(*http_reply(outputs, spelt))) == expected
+    assert whole(grpc.decode(grpc_reply(outputs, spelt))) == expected
+    assert whole(http.decode(*http_reply(outputs, spelt))) == expected
 
 
 def test_typed_contents_keep_every_bit_of_a_uint64():
     array = np.array([1, 2**64 - 1, 2**63 + 1], np.uint64)
-    assert grpc_messages.decode(grpc_reply({"N": ("UINT64", array)}, True))[0].data == array.tobytes()
+    assert grpc.decode(grpc_reply({"N": ("UINT64", array)}, True))[0].data == array.tobytes()
 
 
 def assert_tensors_or_value_error(decode, *arguments):
@@ -192,8 +192,8 @@ def test_damaged_replies_raise_only_value_error(spelt):
     outputs = {name: (name, np.arange(3).astype(NUMPY[name])) for name in ("FP32", "INT8", "BOOL", "UINT64")}
     outputs["T"] = "BYTES", np.array([b"a", b"bc"], object)
     for decode, body, *more in (
-        (grpc_messages.decode, grpc_reply(outputs, spelt)),
-        (http_messages.decode, *http_reply(outputs, spelt)),
+        (grpc.decode, grpc_reply(outputs, spelt)),
+        (http.decode, *http_reply(outputs, spelt)),
     ):
         for position in range(len(body)):
             assert_tensors_or_value_error(decode, body[:position], *more)
@@ -216,7 +216,7 @@ anything = st.recursive(
 )
 def test_json_of_any_form_raises_only_value_error(datatype, changes):
     output = {"name": "A", "datatype": datatype, "shape": [1], "data": [1e300]} | changes
-    assert_tensors_or_value_error(http_messages.decode, json.dumps({"outputs": [output]}).encode(), None)
+    assert_tensors_or_value_error(http.decode, json.dumps({"outputs": [output]}).encode(), None)
 
 
 @pytest.mark.parametrize(("size", "split"), [(5, None), (-1, None), (4, b"-4"), (4, b"999"), (4, b"many")])
@@ -224,7 +224,7 @@ def test_sizes_that_point_outside_the_body_are_refused(size, split):
     output = {"name": "A", "datatype": "INT32", "shape": [1], "parameters": {"binary_data_size": size}}
     head = json.dumps({"outputs": [output]}).encode()
     with pytest.raises(ValueError, match="not a KServe inference response"):
-        http_messages.decode(head + b"    ", split or b"%d" % len(head))
+        http.decode(head + b"    ", split or b"%d" % len(head))
 
 
 @pytest.mark.parametrize("sizes", [[200_000], [10, 70_000, 5], [65_400, 65_400], [65_490, 1000]])

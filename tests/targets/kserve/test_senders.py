@@ -9,7 +9,7 @@ import pytest
 from loadgen.errors import LoadgenError
 from loadgen.inputs.workload import Request, Tensor
 from loadgen.plan import Endpoint
-from loadgen.targets.senders import make_sender
+from loadgen.targets import make_sender
 from tests.support import DATATYPES
 from tests.targets.driving import (
     CLIENTS,

@@ -1,16 +1,22 @@
-"""The control half of a target: everything that is asked of one server, apart from inference."""
+"""Everything that is asked of a KServe server apart from inference, with an explanation for the usual mistakes."""
 
 import asyncio
 import base64
+import difflib
+import socket
+import ssl
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
-from loadgen.errors import Failure, LoadgenError
-from loadgen.inputs.signature import Document
+from loadgen.errors import BAD_REPLY, CONNECTION, TIMEOUT, Failure, LoadgenError
+from loadgen.inputs.signature import Document, Signature, parse_signature
 from loadgen.memory.regions import Handle
 from loadgen.plan import Connection, Endpoint
-from loadgen.targets.kserve.sdk_clients import async_client, call_headers, failure_of
-from loadgen.targets.tls import address
+from loadgen.targets.connection import address
+from loadgen.targets.kserve.sdk import async_client, call_headers, failure_of
+from loadgen.wire.link import describe
 
 
 class ControlError(LoadgenError):
@@ -88,3 +94,126 @@ def _entries(answer: object, key: str) -> list[Document]:
     entries = answer.get(key, []) if isinstance(answer, dict) else answer
     entries = list(entries.values()) if isinstance(entries, dict) else entries
     return [entry for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else []
+
+
+_UNAUTHORIZED = {"http_401": "401", "http_403": "403", "grpc_unauthenticated": "401", "grpc_permission_denied": "403"}
+_GLANCE_S = 3.0
+_MAX_DEPTH = 16
+
+
+@dataclass(frozen=True)
+class ModelTree:
+    """A model, and those that serve it."""
+
+    name: str
+    version: str  # Empty for the latest.
+    signature: Signature
+    steps: "tuple[ModelTree, ...]" = ()  # Of an ensemble, once for each time that they appear.
+
+
+async def read_server_metadata(control: Control) -> Document:
+    """The server's metadata."""
+    try:
+        return await control.server()
+    except ControlError as error:
+        _refuse_unauthorized(control, error.failure)
+        reason = await _diagnose(control.connection, control.endpoint, error.failure)
+        raise LoadgenError(reason or str(error)) from None
+
+
+def _refuse_unauthorized(control: Control, failure: Failure) -> None:
+    restricted = failure.cause == "grpc_unavailable" and "is restricted" in failure.message  # Triton's own way.
+    if status := "403" if restricted else _UNAUTHORIZED.get(failure.cause):
+        advice = "Check the credentials given with -H." if control.connection.headers else "Give credentials"
+        advice += "" if control.connection.headers else ", such as: -H 'Authorization: Bearer TOKEN'"
+        raise LoadgenError(f"{control.endpoint} refused access ({status}): {failure.message}\n{advice}")
+
+
+async def _diagnose(connection: Connection, endpoint: Endpoint, failure: Failure) -> str | None:
+    """Looks at what the port answers to a plain GET."""
+    where, grpc = endpoint.authority, connection.protocol == "grpc"
+    if failure.cause == TIMEOUT:
+        return f"{where} did not answer within {connection.timeout_s:g} s.\nIs it frozen? --timeout sets the wait."
+    if failure.cause not in (CONNECTION, BAD_REPLY, "grpc_unavailable"):
+        return None  # The server answered, and its own words say more.
+    target = address(connection, endpoint)
+    try:
+        async with asyncio.timeout(_GLANCE_S):
+            reader, writer = await asyncio.open_connection(target.host, target.port, ssl=target.tls)
+    except ssl.SSLCertVerificationError as error:
+        ca = "--ssl-grpc-root-certifications-file" if grpc else "--ssl-https-ca-certificates-file"
+        return f"cannot trust {where}: {describe(error)}\nGive its CA with {ca}, or its name with --tls-server-name."
+    except socket.gaierror:
+        return f"cannot find the host '{endpoint.host}'.\nCheck the address given with -u."
+    except (ssl.SSLError, ConnectionResetError) as error:
+        return f"cannot set up TLS with {where}: {describe(error)}\nDoes this port use TLS, and for this protocol?"
+    except TimeoutError:
+        return None
+    except OSError as error:
+        return (
+            f"nothing is listening at {where} ({describe(error)}).\n"
+            "Start the server, or give its address with -u. `loadgen demo --serve` starts one to try."
+        )
+    first = b""
+    with suppress(OSError):
+        async with asyncio.timeout(_GLANCE_S):
+            writer.write(f"GET /v2 HTTP/1.1\r\nhost: {where}\r\n\r\n".encode())
+            first = await reader.read(9)
+    writer.transport.abort()
+    if first.startswith(b"HTTP/") and grpc and failure.cause in (CONNECTION, "grpc_unavailable"):
+        return f"{where} speaks HTTP, not gRPC.\nUse -i http, or give the gRPC port (Triton's is 8001) with -u."
+    if first[3:4] == b"\x04" and not grpc:  # HTTP/2's SETTINGS frame.
+        return f"{where} speaks gRPC, not HTTP.\nUse -i grpc, or give the HTTP port (Triton's is 8000) with -u."
+    if failure.cause != BAD_REPLY and not first.startswith(b"HTTP/") and first[3:4] != b"\x04":
+        guess = "a client certificate" if endpoint.secure else "TLS: https://, or --ssl-grpc-use-ssl"
+        return f"{where} closed the connection without an answer.\nIt may want {guess}."
+    return None
+
+
+async def describe_model(control: Control, name: str, version: str, depth: int = 0) -> ModelTree:
+    try:
+        metadata = await control.metadata(name, version)
+    except ControlError as error:
+        _refuse_unauthorized(control, error.failure)
+        if error.failure.cause in (CONNECTION, TIMEOUT, BAD_REPLY):
+            raise
+        raise LoadgenError(await _explain_absence(control, name, version) or str(error)) from None
+    try:
+        config = await control.config(name, version)
+    except ControlError as error:
+        _refuse_unauthorized(control, error.failure)
+        # Only a server that lacks the extension may go without: guessing would send the wrong shapes.
+        if error.failure.cause not in ("http_400", "http_404", "http_405", "http_501", "grpc_unimplemented"):
+            raise
+        config = None
+    signature = parse_signature(metadata, config)
+    steps = [await describe_model(control, *step, depth + 1) for step in signature.steps if depth < _MAX_DEPTH]
+    signature = replace(
+        signature,
+        sequences=signature.sequences or any(step.signature.sequences for step in steps),
+        decoupled=signature.decoupled or any(step.signature.decoupled for step in steps),
+        response_cache=signature.response_cache or any(step.signature.response_cache for step in steps),
+    )
+    return ModelTree(name, version, signature, tuple(steps))
+
+
+async def _explain_absence(control: Control, name: str, version: str) -> str | None:
+    try:
+        index = await control.index()
+    except ControlError:
+        return None
+    entries = [entry for entry in index if entry.get("name") == name]
+    ready = [str(entry.get("version")) for entry in entries if entry.get("state") == "READY"]
+    if ready and not version:
+        return f"model '{name}' is ready, but not found by its URL.\nFor a name with special characters, use -i grpc."
+    if ready:
+        return f"model '{name}' has no version {version} ready.\nChoose with -x from: {', '.join(ready)}"
+    if entries:
+        reason = entries[-1].get("reason") or str(entries[-1].get("state") or "not loaded").lower()
+        reason = str(reason).strip().partition("\n")[0]  # A Python model's goes on with its traceback.
+        return f"model '{name}' is not ready: {reason}\nLoad it, or see the server's log for why it did not load."
+    names = {str(entry.get("name")).lower(): str(entry.get("name")) for entry in index}
+    near = [names[match] for match in difflib.get_close_matches(name.lower(), names)]
+    listed = ", ".join(near or sorted(names.values())[:20])
+    advice = f"Did you mean: {listed}" if near else f"It has: {listed}" if listed else "It has no models at all."
+    return f"{control.endpoint} has no model '{name}'.\n{advice}"

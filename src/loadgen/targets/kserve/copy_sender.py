@@ -18,9 +18,8 @@ from loadgen.inputs.tensors import item_bytes, split_elements
 from loadgen.inputs.workload import Request, Tensor
 from loadgen.memory.layout import Slices
 from loadgen.memory.regions import attach
-from loadgen.targets.base import Job, Reply, Sender, SequenceStep, Sink, TokenUsage
+from loadgen.targets.base import Job, Reply, Sender, SequenceStep, Sink, TokenUsage, Varying
 from loadgen.targets.kserve.request_regions import OwnRegions, Pair, Registrar
-from loadgen.targets.varying import Varying
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,7 @@ from dataclasses import replace
 from loadgen.errors import LoadgenError
 from loadgen.inputs.signature import Document
 from loadgen.result import Cache, ServerFigures
-from loadgen.targets.kserve.control import Control
-from loadgen.targets.kserve.discovery import Composition
+from loadgen.targets.kserve.control import Control, ModelTree
 
 Key = tuple[str, str]  # A model's name, and its version as it was asked for.
 # Flat, such as "queue.ns" or "batch.4.count", with the version that answered.
@@ -19,8 +18,8 @@ _COMPUTE = ("compute_input", "compute_infer", "compute_output")
 _TIMES = ("queue_us", "compute_input_us", "compute_infer_us", "compute_output_us")
 
 
-class CounterReader:
-    def __init__(self, controls: Sequence[Control], model: Composition, helpers: Sequence[Composition]) -> None:
+class StatisticsReader:
+    def __init__(self, controls: Sequence[Control], model: ModelTree, helpers: Sequence[ModelTree]) -> None:
         """`helpers` are models that it calls by itself (BLS)."""
         self._controls, self._model, self._helpers = controls, model, helpers
         self._keys = list(dict.fromkeys(key for each in (model, *helpers) for key in _keys(each)))
@@ -53,7 +52,7 @@ class CounterReader:
         return replace(figures, steps=_distinct([*figures.steps, *helpers]))
 
 
-def _keys(model: Composition) -> Iterator[Key]:
+def _keys(model: ModelTree) -> Iterator[Key]:
     yield model.name, model.version
     for step in model.steps:
         yield from _keys(step)
@@ -80,7 +79,7 @@ def _difference(before: Counters, after: Counters, key: Key) -> Counter[str]:
     return change
 
 
-def _figures(model: Composition, before: Counters, after: Counters) -> ServerFigures:
+def _figures(model: ModelTree, before: Counters, after: Counters) -> ServerFigures:
     key = model.name, model.version
     change = _difference(before, after, key)
 

@@ -1,62 +1,221 @@
-"""Our own gRPC senders: one call for each request, or one stream for each slot."""
+"""KServe over gRPC: the encoder, the decoder, and senders with a call for each request or a stream for each slot."""
 
 import asyncio
-from collections.abc import Sequence
-from functools import partial
+import struct
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
 from itertools import count
-from typing import Generic, TypeVar
+from typing import Any
 
+import numpy as np
 from google.protobuf.message import DecodeError
-from tritonclient.grpc.service_pb2 import ModelStreamInferResponse
+from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse, ModelStreamInferResponse
 
 from loadgen.errors import BAD_REPLY, CONNECTION, REFUSED, Failure
-from loadgen.targets.base import Job, SequenceStep, Sink
-from loadgen.targets.heads import grpc_head
-from loadgen.targets.kserve.grpc_messages import (
-    ID_FIELD,
-    RESPONSE,
-    Messages,
-    decode,
-    decode_streamed,
-    without_cut_field,
-)
-from loadgen.targets.wired import WiredSender
-from loadgen.wire.channel import Call, Channel
+from loadgen.inputs.tensors import DTYPES, from_array
+from loadgen.inputs.workload import Place, Request, Tensor, TensorHeader
+from loadgen.plan import Parameter
+from loadgen.targets.base import Job, SequenceStep, Varying, place_parameters, without_tail
+from loadgen.targets.senders import GrpcSender
 from loadgen.wire.framing import MAX_KEPT_BYTES, SMALL_BYTES, Buffer
+from loadgen.wire.grpc import PREFIX, Call
 from loadgen.wire.http2 import Http2
-from loadgen.wire.link import DialError, Link
+from loadgen.wire.link import Link
 
-C = TypeVar("C", bound=Call)
+RAW_INPUT = b"\x3a"  # Field 7 of a ModelInferRequest.
+ID_FIELD = b"\x1a\x0c%012x"  # Field 3, of a response too. Its width is fixed, so that a frame's length is.
+RESPONSE = b"\x12"  # Field 2 of a ModelStreamInferResponse.
+_PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
+_CONTENT_FIELDS = {"BOOL": "bool", "INT64": "int64", "UINT64": "uint64", "FP32": "fp32", "FP64": "fp64"}
+_GZIP_WINDOW, _ZLIB_WINDOW = 31, 15
+_STORED_BLOCK = struct.Struct("<?HH")  # Whether it is the last, its length, and the length's complement.
+_MOST_STORED = 0xFFFF
 
-_CLOSING_S = 1.0
-_HEAD_BYTES = 64 << 10  # Of a streamed reply that nobody reads: its id and flags come before its tensors.
+
+class GrpcEncoder:
+    """Encodes a ModelInferRequest in pieces, for the load and `loadgen.Client` alike.
+
+    Protobuf merges what is concatenated, so each piece can be made once and joined with others in any order.
+    """
+
+    def __init__(self, model: str, version: str) -> None:
+        self._model, self._version = model, version
+
+    def inputs(self, tensors: Iterable[Tensor | TensorHeader]) -> bytes:
+        """Names the model and describes the inputs, without their data."""
+        message = ModelInferRequest(model_name=self._model, model_version=self._version)
+        for tensor in tensors:
+            described = message.inputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
+            set_parameters(described.parameters, place_parameters(tensor.place) if tensor.place else {})
+        return bytes(message.SerializeToString())
+
+    def outputs(self, places: Mapping[str, Place | None]) -> bytes:
+        """Asks for these outputs, each in shared memory or else in the reply."""
+        message = ModelInferRequest()
+        for name, place in places.items():
+            set_parameters(message.outputs.add(name=name).parameters, place_parameters(place) if place else {})
+        return bytes(message.SerializeToString())
+
+    def parameters(self, values: Mapping[str, Parameter]) -> bytes:
+        message = ModelInferRequest()
+        set_parameters(message.parameters, values)
+        return bytes(message.SerializeToString())
+
+    def frame(
+        self, inputs: bytes, outputs: bytes, data: Sequence[bytes], parameters: Mapping[str, Parameter]
+    ) -> list[bytes]:
+        """A whole message with gRPC's prefix. `data` is of the inputs that are not in shared memory, in order."""
+        parts = [inputs, outputs]
+        for each in data:
+            parts += (_raw_input_tag(len(each)), each)
+        if parameters:
+            parts.append(self.parameters(parameters))
+        return [PREFIX.pack(0, sum(map(len, parts))), *parts]
 
 
-class _GrpcSender(WiredSender, Generic[C]):
-    method: str
+@lru_cache(256)
+def _raw_input_tag(size: int) -> bytes:
+    return RAW_INPUT + varint(size)
+
+
+class Messages:
+    """A job's requests, encoded before the clock starts. Each is sent as its prebuilt body and a short suffix."""
 
     def __init__(self, job: Job) -> None:
-        super().__init__(job)
-        plan = job.plan
-        headers = grpc_head(plan.connection, job.endpoint, self.method, plan.transport.compression)
-        self.channel = Channel(self.wire, headers, plan.transport.connections)
-        self.messages = Messages(job)
-        self.calls: list[C] = []
+        self._job, self._encoder = job, GrpcEncoder(job.plan.model, job.plan.version)
+        self._varying = Varying(job)
+        self.varies = self._varying.active
+        self._bodies = [self._body(index, request) for index, request in enumerate(self._varying.requests)]
+        self._sizes = [sum(map(len, body)) for body in self._bodies]
+        compression = job.plan.transport.compression
+        self._packed = [_Packed(body, compression == "gzip") for body in self._bodies if compression != "none"]
 
-    def new_call(self, slot: int) -> C:
-        raise NotImplementedError
+    def _body(self, index: int, request: Request) -> list[Buffer]:
+        plan = self._job.plan
+        parameters = dict(plan.data.parameters)
+        if plan.transport.streaming:
+            parameters["triton_enable_empty_final_response"] = True
+        parts: list[Buffer] = [self._encoder.inputs(request.inputs) + self._encoder.parameters(parameters)]
+        for tensor in request.inputs:
+            if tensor.place is None:
+                parts += [_raw_input_tag(tensor.size), *tensor.chunks]
+        parts = without_tail(parts, self._varying.tail_size(index))
+        return [b"".join(parts)] if sum(map(len, parts)) <= SMALL_BYTES else parts
 
-    async def open(self, slots: int, busy: int, sink: Sink) -> Failure | None:
-        self.sink = sink
-        self.calls += [self.new_call(slot) for slot in range(len(self.calls), slots)]
-        try:
-            await self.channel.reserve(sum(call.link is None for call in self.calls[:busy]))
-        except DialError as error:
-            return error.failure
-        return None
+    def outputs(self, slot: int) -> bytes:
+        return self._encoder.outputs(self._job.output_places(slot))
 
-    def cancel(self, slot: int) -> None:
-        self.calls[slot].cancel()
+    def frame(self, request: int, suffix: bytes, step: SequenceStep | None) -> tuple[Sequence[Buffer], int]:
+        """The whole message with gRPC's prefix, and its size."""
+        if step is not None:
+            suffix += self._encoder.parameters(step.parameters)
+        if self.varies:
+            suffix = self._varying.tail(request) + suffix
+        if self._packed:
+            return self._packed[request].frame(suffix)
+        size = self._sizes[request] + len(suffix)
+        return (PREFIX.pack(0, size), *self._bodies[request], suffix), PREFIX.size + size
+
+
+class _Packed:
+    """A body compressed once. Each suffix follows it in stored blocks (RFC 1951 section 3.2.4)."""
+
+    def __init__(self, body: list[Buffer], gzip: bool) -> None:
+        whole = b"".join(body)
+        compressor = zlib.compressobj(wbits=_GZIP_WINDOW if gzip else _ZLIB_WINDOW)
+        self._start = compressor.compress(whole) + compressor.flush(zlib.Z_SYNC_FLUSH)
+        self._gzip, self._size = gzip, len(whole)
+        self._checksum = zlib.crc32(whole) if gzip else zlib.adler32(whole)
+
+    def frame(self, suffix: bytes) -> tuple[Sequence[Buffer], int]:
+        length, end = len(suffix), b""
+        for start in range(0, length + 1, _MOST_STORED):
+            block = suffix[start : start + _MOST_STORED]
+            end += _STORED_BLOCK.pack(len(block) < _MOST_STORED, len(block), len(block) ^ 0xFFFF) + block
+        if self._gzip:
+            end += zlib.crc32(suffix, self._checksum).to_bytes(4, "little")
+            end += (self._size + length).to_bytes(4, "little")
+        else:
+            end += zlib.adler32(suffix, self._checksum).to_bytes(4, "big")
+        size = len(self._start) + len(end)
+        return (PREFIX.pack(1, size), self._start, end), PREFIX.size + size
+
+
+def decode(message: bytes) -> list[Tensor]:
+    try:
+        return outputs_of(ModelInferResponse.FromString(message))
+    except DecodeError:
+        raise ValueError("it is not a ModelInferResponse") from None
+
+
+def decode_streamed(message: bytes) -> list[Tensor]:
+    """For a message that has been parsed once. Its bytes are what is kept, since protobuf's objects do not pickle."""
+    return outputs_of(ModelStreamInferResponse.FromString(message).infer_response)
+
+
+def without_cut_field(start: bytes) -> bytes:
+    """A whole ModelStreamInferResponse from the start of one: its response, less the field that was cut."""
+    if not start.startswith(RESPONSE):
+        raise DecodeError("an error too long to read")
+    first = whole = _read_varint(start, 1)[1]
+    with suppress(IndexError):
+        while True:  # Every field of a ModelInferResponse has a tag of one byte, and a length.
+            length, position = _read_varint(start, whole + 1)
+            if position + length > len(start):
+                break
+            whole = position + length
+    return RESPONSE + varint(whole - first) + start[first:whole]
+
+
+def _read_varint(data: bytes, position: int) -> tuple[int, int]:
+    """Its value, and where it ends. One too long for 64 bits ends there, and protobuf refuses what follows."""
+    value = 0
+    for place in range(10):
+        value |= (data[position + place] & 0x7F) << 7 * place
+        if data[position + place] < 0x80:
+            break
+    return value, position + place + 1
+
+
+def outputs_of(response: Any) -> list[Tensor]:
+    """Outputs that went to shared memory come with no data."""
+    raw = response.raw_output_contents
+    return [
+        Tensor(output.name, output.datatype, tuple(output.shape), (raw[index],) if index < len(raw) else _typed(output))
+        for index, output in enumerate(response.outputs)
+    ]
+
+
+def _typed(output: Any) -> tuple[bytes, ...]:
+    datatype = output.datatype
+    if not output.HasField("contents") or datatype not in DTYPES:
+        return ()
+    kind = _CONTENT_FIELDS.get(datatype, datatype.lower().rstrip("0123456789"))
+    values = list(getattr(output.contents, f"{kind}_contents", ()))
+    try:
+        return from_array(output.name, datatype, np.array(values, DTYPES[datatype])).chunks
+    except OverflowError:
+        raise ValueError(f"output {output.name!r} holds a value that is no {datatype}") from None
+
+
+def set_parameters(parameters: Any, values: Mapping[str, Parameter]) -> None:
+    for name, value in values.items():
+        setattr(parameters[name], _PARAMETER_FIELDS[type(value)], value)
+
+
+def varint(value: int) -> bytes:
+    encoded = bytearray()
+    while value > 0x7F:
+        encoded.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes([*encoded, value])
+
+
+_SERVICE = "/inference.GRPCInferenceService"
+_CLOSING_S = 1.0
+_HEAD_BYTES = 64 << 10  # Of a streamed reply that nobody reads: its id and flags come before its tensors.
 
 
 class _Unary(Call):
@@ -71,7 +230,7 @@ class _Unary(Call):
         self.reply: bytes | None = None
         self.last_link: Link[Http2] | None = None  # Where the usual reply has just come.
 
-    def on_usual(self, at_ns: int) -> None:
+    def on_repeated_reply(self, at_ns: int) -> None:
         self.last_link, self.link = self.link, None
         self._sender.sink.done(self._slot, at_ns, None)
 
@@ -87,8 +246,10 @@ class _Unary(Call):
             self._sender.sink.done(self._slot, at_ns, partial(decode, reply) if self.keep else None)
 
 
-class UnarySender(_GrpcSender[_Unary]):
-    method = "ModelInfer"
+class UnarySender(GrpcSender[_Unary]):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job, f"{_SERVICE}/ModelInfer")
+        self.messages = Messages(job)
 
     def new_call(self, slot: int) -> _Unary:
         return _Unary(self, slot)
@@ -104,7 +265,7 @@ class UnarySender(_GrpcSender[_Unary]):
             call.link, call.refusals = link, 0  # The usual reply left nothing else to reset.
             self.wire.unflushed.add(link)
             return
-        call.keep, call.takes_usual, call.reply = self.reading, not self.reading, None
+        call.keep, call.accepts_repeated, call.reply = self.reading, not self.reading, None
         call.start(call.parts, call.size, True)
 
 
@@ -168,13 +329,12 @@ class _Stream(Call):
         self._sender.sink.done(self._slot, at_ns, failure)
 
 
-class StreamSender(_GrpcSender[_Stream]):
+class StreamSender(GrpcSender[_Stream]):
     """Replies on a stream keep their requests' order, so sharing one would let a slow request delay the others."""
 
-    method = "ModelStreamInfer"
-
     def __init__(self, job: Job) -> None:
-        super().__init__(job)
+        super().__init__(job, f"{_SERVICE}/ModelStreamInfer")
+        self.messages = Messages(job)
         self.decoupled = job.decoupled
         self._compressed = job.plan.transport.compression != "none"
         self._ids = count(job.worker + 1, job.workers)

@@ -1,141 +1,200 @@
-"""Our own HTTP senders: one keep-alive connection for each slot. KServe's is here, and OpenAI's builds on the same."""
+"""KServe over HTTP: the encoder, the decoder and the sender.
 
-import asyncio
-from collections.abc import Callable, Sequence
+A body is a JSON header, then any binary tensors (Triton's binary tensor data extension).
+"""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from time import monotonic_ns
-from typing import Generic, TypeVar
+from typing import Any
+from urllib.parse import quote
 
-from loadgen.errors import CONNECTION, Failure
-from loadgen.targets.base import Job, SequenceStep, Sink
-from loadgen.targets.heads import http_url
-from loadgen.targets.kserve.http_messages import Messages, decode, refusal
-from loadgen.targets.wired import WiredSender
-from loadgen.wire.framing import Buffer
-from loadgen.wire.http1 import Head, Http1
-from loadgen.wire.link import DialError, Link, Wire
+import numpy as np
 
-_DIALS_AT_ONCE = 64  # Far below any listen backlog.
-_CROSSING_NS = 1_000_000_000  # A close that comes later than this did not cross the request on the way.
+from loadgen.errors import Failure, LoadgenError
+from loadgen.inputs.tensors import DTYPES, from_array, to_array
+from loadgen.inputs.workload import Place, Request, Tensor, TensorHeader
+from loadgen.plan import Connection, Endpoint, Parameter
+from loadgen.targets.base import Job, SequenceStep, Varying, place_parameters, without_tail
+from loadgen.targets.connection import http_head, refusal
+from loadgen.targets.senders import HttpSender, HttpSlot
+from loadgen.wire.framing import SMALL_BYTES, Buffer
+from loadgen.wire.http1 import Head
 
-
-class Line:
-    """A connection, dialed whenever it is needed. A subclass says what a reply means."""
-
-    on_piece: Callable[[Buffer, int], None] | None = None
-    _framing = Http1
-
-    def __init__(self, wire: Wire) -> None:
-        self._wire = wire
-        self._link: Link[Http1] | None = None
-        self._dialing: asyncio.Task[None] | None = None
-
-    async def connect(self) -> Link[Http1]:
-        if self._link is None or self._link.framing.spent:
-            self._link = await self._wire.dial(self._framing(self, self.on_piece))
-        return self._link
-
-    def write(self, parts: Sequence[Buffer], size: int, keep: bool) -> None:
-        link = self._link
-        if link is None or link.framing.spent:
-            self._dialing = self._wire.in_background(self._connect_and_write(parts, size, keep))
-        else:
-            link.framing.request(parts, size, keep)
-            self._wire.unflushed.add(link)
-
-    async def _connect_and_write(self, parts: Sequence[Buffer], size: int, keep: bool) -> None:
-        try:
-            link = await self.connect()
-        except DialError as error:
-            self.on_failure(error.failure, monotonic_ns())
-        else:
-            link.framing.request(parts, size, keep)
-            self._wire.unflushed.add(link)
-        self._wire.flush()
-
-    def cancel(self) -> None:
-        if self._dialing is not None:
-            self._dialing.cancel()
-        if self._link is not None:
-            self._link.framing.abandon()
-            self._link.close()
-
-    def on_reply(self, head: Head, body: bytes, first_ns: int, at_ns: int) -> None:
-        raise NotImplementedError
-
-    def on_failure(self, failure: Failure, at_ns: int) -> None:
-        raise NotImplementedError
+dumps = json.JSONEncoder(separators=(",", ":")).encode
 
 
-class Slot(Line):
-    def __init__(self, sender: WiredSender, number: int) -> None:
-        super().__init__(sender.wire)
-        self._sender, self._number = sender, number
+class HttpEncoder:
+    """Encodes an inference request in pieces that can each be made once, for the load and `loadgen.Client` alike.
 
-    def on_failure(self, failure: Failure, at_ns: int) -> None:
-        self._sender.sink.done(self._number, at_ns, failure)
-
-
-class _Watched(Http1):
-    heard_ns = 0
-
-    def feed(self, data: memoryview, at_ns: int) -> None:
-        self.heard_ns = at_ns
-        super().feed(data, at_ns)
-
-
-class ResendingSlot(Slot):
-    """llama-server closes a connection after each stream, though it promised to keep it (RFC 9112, section 9.3.1).
-
-    So a request goes once more, on a new connection, when a used one closes at once with no byte of a reply.
+    The JSON header is `inputs`, then `outputs`, then `parameters`.
     """
 
-    _framing = _Watched
+    def __init__(
+        self, connection: Connection, endpoint: Endpoint, model: str, version: str, binary_outputs: bool
+    ) -> None:
+        self.path = infer_path(endpoint, model, version)
+        self._binary_outputs = binary_outputs
+        self._json_head = http_head(connection, endpoint, self.path, binary=False)
+        self._binary_head = http_head(connection, endpoint, self.path, binary=True)
 
-    def write(self, parts: Sequence[Buffer], size: int, keep: bool) -> None:
-        self._request, self._written_ns = (parts, size, keep), monotonic_ns()
-        self._used = self._link is not None and not self._link.framing.spent
-        super().write(parts, size, keep)
+    def inputs(self, tensors: Iterable[Tensor | TensorHeader], as_json: bool = False) -> bytes:
+        """Describes the inputs. With `as_json` it holds the values of each Tensor too. Raises LoadgenError."""
+        described: list[dict[str, Any]] = []
+        for tensor in tensors:
+            described.append({"name": tensor.name, "shape": tensor.shape, "datatype": tensor.datatype})
+            if tensor.place is not None:
+                described[-1]["parameters"] = place_parameters(tensor.place)
+            elif as_json and isinstance(tensor, Tensor):
+                described[-1]["data"] = json_values(tensor)
+            else:
+                described[-1]["parameters"] = {"binary_data_size": tensor.size}
+        return b'{"inputs":' + dumps(described).encode()
 
-    def on_failure(self, failure: Failure, at_ns: int) -> None:
-        framing = self._link and self._link.framing
-        unanswered = self._used and isinstance(framing, _Watched) and 0 < framing.heard_ns <= self._written_ns
-        if failure.cause == CONNECTION and unanswered and at_ns - self._written_ns < _CROSSING_NS:
-            self.write(*self._request)
-        else:
-            super().on_failure(failure, at_ns)
+    def outputs(self, places: Mapping[str, Place | None]) -> bytes:
+        """Asks for these outputs, each in shared memory or else in the reply."""
+        form = {"parameters": {"binary_data": True}} if self._binary_outputs else {}
+        described = [
+            {"name": name} | ({"parameters": place_parameters(place)} if place else form)
+            for name, place in places.items()
+        ]
+        return b',"outputs":' + dumps(described).encode() if described else b""
+
+    def parameters(self, values: Mapping[str, Parameter], lists_outputs: bool) -> bytes:
+        if self._binary_outputs and not lists_outputs:
+            values = {**values, "binary_data_output": True}
+        return b',"parameters":%b}' % dumps(values).encode() if values else b"}"
+
+    def head(self, json_size: int, binary_size: int | None) -> bytes:
+        """The request line and the headers. `binary_size` is None when no input follows the JSON."""
+        if binary_size is None:
+            return b"%bcontent-length: %d\r\n\r\n" % (self._json_head, json_size)
+        lengths = b"inference-header-content-length: %d\r\ncontent-length: %d\r\n\r\n"
+        return self._binary_head + lengths % (json_size, json_size + binary_size)
+
+    def frame(
+        self, inputs: bytes, outputs: bytes, data: Sequence[bytes], parameters: Mapping[str, Parameter]
+    ) -> list[bytes]:
+        """A whole request. `data` is of the inputs that are neither in shared memory nor in the JSON, in order."""
+        text = inputs + outputs + self.parameters(parameters, bool(outputs))
+        return [self.head(len(text), sum(map(len, data)) if data else None), text, *data]
 
 
-S = TypeVar("S", bound=Slot)
+@dataclass(frozen=True)
+class _Body:
+    inputs: bytes  # The JSON from its start to the end of the inputs, or to where they vary.
+    binary: list[Buffer]
+    binary_size: int
 
 
-class SlottedSender(WiredSender, Generic[S]):
-    def __init__(self, job: Job, path: str, make_slot: Callable[[int], S]) -> None:
-        super().__init__(job)
-        self.url = http_url(job.endpoint, path)
-        self._make_slot = make_slot
-        self._slots: list[S] = []
+class Messages:
+    """A job's requests, encoded before the clock starts."""
 
-    async def open(self, slots: int, busy: int, sink: Sink) -> Failure | None:
-        self.sink = sink
-        self._slots += map(self._make_slot, range(len(self._slots), slots))
-        try:
-            for first in range(0, busy, _DIALS_AT_ONCE):
-                await asyncio.gather(
-                    *(slot.connect() for slot in self._slots[first : min(busy, first + _DIALS_AT_ONCE)])
-                )
-        except DialError as error:
-            return error.failure
-        return None
+    def __init__(self, job: Job) -> None:
+        plan, self._job = job.plan, job
+        binary_outputs = plan.transport.output_format != "json"
+        self._encoder = HttpEncoder(plan.connection, job.endpoint, plan.model, plan.version, binary_outputs)
+        self.path = self._encoder.path
+        self._varying = Varying(job)
+        self.varies = self._varying.active
+        self._as_json = plan.transport.input_format == "json"
+        self._bodies = [self._body(index, request) for index, request in enumerate(self._varying.requests)]
+        self._end = self._ending({})
 
-    def cancel(self, slot: int) -> None:
-        self._slots[slot].cancel()
+    def _body(self, index: int, request: Request) -> _Body:
+        inputs = self._encoder.inputs(request.inputs, self._as_json)
+        if self._as_json:
+            return _Body(self._without_json_tail(index, inputs) if self.varies else inputs, [], 0)
+        chunks: list[Buffer] = [chunk for tensor in request.inputs if tensor.place is None for chunk in tensor.chunks]
+        binary = without_tail(chunks, self._varying.tail_size(index))
+        size = sum(map(len, binary))
+        return _Body(inputs, [b"".join(binary)] if chunks and size <= SMALL_BYTES else binary, size)
+
+    def outputs(self, slot: int) -> bytes:
+        return self._encoder.outputs(self._job.output_places(slot))
+
+    def _ending(self, more: dict[str, int | bool]) -> bytes:
+        return self._encoder.parameters(self._job.plan.data.parameters | more, bool(self._job.outputs))
+
+    def frame(self, request: int, outputs: bytes, step: SequenceStep | None) -> tuple[Sequence[Buffer], int]:
+        """The whole request, head included, and its size."""
+        body = self._bodies[request]
+        rest, tail = outputs + (self._end if step is None else self._ending(step.parameters)), b""
+        if self.varies and self._as_json:
+            rest = self._json_tail(request) + rest
+        elif self.varies:
+            tail = self._varying.tail(request)
+        json_size, binary_size = len(body.inputs) + len(rest), body.binary_size + len(tail)
+        head, size = self._encoder.head(json_size, binary_size if body.binary else None), json_size + binary_size
+        parts = (head, body.inputs, rest, *body.binary, tail)
+        return ((b"".join(parts),) if size <= SMALL_BYTES else parts), len(head) + size
+
+    def _without_json_tail(self, request: int, inputs: bytes) -> bytes:
+        variation = self._varying.variations[request]
+        if variation.datatype == "BYTES":
+            return inputs.removesuffix(b'"]}]')[: -variation.size]
+        values = to_array(variation.request.inputs[-1]).ravel()[-variation.elements :]
+        return inputs.removesuffix(dumps(values.tolist())[1:].encode() + b"}]")
+
+    def _json_tail(self, request: int) -> bytes:
+        datatype, tail = self._varying.variations[request].datatype, self._varying.tail(request)
+        if datatype == "BYTES":
+            return tail + b'"]}]'
+        return dumps(np.frombuffer(tail, DTYPES[datatype]).tolist())[1:].encode() + b"}]"
 
 
-class _KServeSlot(Slot):
-    _sender: "HttpSender"
+def json_values(tensor: Tensor) -> list[Any]:
+    values: list[Any] = to_array(tensor).ravel().tolist()
+    try:
+        return [value.decode() for value in values] if tensor.datatype == "BYTES" else values
+    except UnicodeDecodeError:
+        raise LoadgenError(
+            f"input '{tensor.name}' holds bytes that are not UTF-8, which JSON cannot carry.\n"
+            "Send it with --input-tensor-format binary."
+        ) from None
 
-    def __init__(self, sender: "HttpSender", number: int) -> None:
+
+def decode(body: bytes, json_size: bytes | None) -> list[Tensor]:
+    """Outputs that went to shared memory come with no data."""
+    try:
+        position = len(body) if json_size is None else int(json_size)
+        if not 0 <= position <= len(body):
+            raise ValueError
+        tensors = []
+        for output in json.loads(body[:position])["outputs"]:
+            name, datatype = str(output["name"]), str(output["datatype"])
+            size = (output.get("parameters") or {}).get("binary_data_size")
+            chunks: tuple[bytes, ...] = ()
+            if size is not None:
+                if not 0 <= size <= len(body) - position:
+                    raise ValueError
+                chunks, position = (body[position : position + size],), position + size
+            elif output.get("data") is not None:
+                chunks = _raw(name, datatype, output["data"])
+            tensors.append(Tensor(name, datatype, tuple(map(int, output["shape"])), chunks))
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
+        raise ValueError(f"it is not a KServe inference response: {body[:60]!r}") from None
+    return tensors
+
+
+def _raw(name: str, datatype: str, data: Any) -> tuple[bytes, ...]:
+    with np.errstate(over="ignore"):
+        array = np.array(data, DTYPES[datatype]).ravel()
+    if datatype == "BYTES":
+        array[:] = [(value if isinstance(value, str) else dumps(value)).encode() for value in array]
+    return from_array(name, datatype, array).chunks
+
+
+def infer_path(endpoint: Endpoint, model: str, version: str) -> str:
+    version = f"/versions/{quote(version, safe='')}" if version else ""
+    return f"{endpoint.prefix}/v2/models/{quote(model, safe='')}{version}/infer"
+
+
+class _KServeSlot(HttpSlot):
+    _sender: "KServeHttpSender"
+
+    def __init__(self, sender: "KServeHttpSender", number: int) -> None:
         super().__init__(sender, number)
         self.outputs = sender.messages.outputs(number)
         self.request = -1  # The one whose frame can be sent again as it is.
@@ -155,7 +214,7 @@ class _KServeSlot(Slot):
             self._sender.sink.done(self._number, at_ns, None)
 
 
-class HttpSender(SlottedSender[_KServeSlot]):
+class KServeHttpSender(HttpSender[_KServeSlot]):
     def __init__(self, job: Job) -> None:
         self.messages = Messages(job)
         super().__init__(job, self.messages.path, partial(_KServeSlot, self))

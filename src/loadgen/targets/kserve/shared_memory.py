@@ -13,11 +13,10 @@ from loadgen.inputs.workload import Tensor
 from loadgen.memory import names, regions
 from loadgen.memory.layout import Slices, lay_out, slice_bytes
 from loadgen.plan import Plan
-from loadgen.targets.base import Job
+from loadgen.targets.base import Job, Varying
 from loadgen.targets.kserve.control import Control, ControlError
 from loadgen.targets.kserve.copy_sender import CopyingJob
 from loadgen.targets.kserve.request_regions import OwnRegions
-from loadgen.targets.varying import Varying
 
 _LEAST_OUTPUT_BYTES = 102_400  # perf_analyzer's default.
 _MOST_SLICE_BYTES = 4 << 30

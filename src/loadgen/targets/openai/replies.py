@@ -8,8 +8,8 @@ import msgspec
 
 from loadgen.errors import BAD_REPLY, REFUSED
 from loadgen.targets.base import TokenUsage
-from loadgen.wire.events import Events
 from loadgen.wire.framing import Buffer, ProtocolError
+from loadgen.wire.sse import EventParser
 
 MAX_STREAM_BYTES, MAX_STREAM_CHUNKS = 256 << 20, 1_000_000
 MAX_CHOICES = 1024
@@ -93,7 +93,7 @@ class ReplyReader:
         self._has_content = False
         self._chunks = self._size = 0
         self._done_ns: int | None = None
-        self._events, self._start = Events(), b""
+        self._events, self._start = EventParser(), b""
 
     def read_whole(self, body: bytes, embeds: bool, at_ns: int) -> TokenUsage:
         document = self._parse(body)

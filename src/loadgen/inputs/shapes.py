@@ -26,7 +26,7 @@ def check_request_size(size: int, origin: str) -> None:
         )
 
 
-class Layout:
+class ShapeRules:
     """An item is what one step gives one input. Its shape has no batch dimension where the model has a config.
     With no config it is a whole shape, and the items of a batch, each with a leading 1, join along the first."""
 

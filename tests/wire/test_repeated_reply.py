@@ -19,10 +19,10 @@ GOOD, REPLIES = (8, 8, "0"), [(8, 8, "0"), (9, 9, "0"), (8, 8, "13"), (8, 8, "14
 class Counted(GrpcStream):
     def __init__(self, outcomes):
         super().__init__()
-        self.outcomes, self.takes_usual = outcomes, True
+        self.outcomes, self.accepts_repeated = outcomes, True
 
-    def on_usual(self, at_ns):
-        self.outcomes.append((self.id, "usual"))
+    def on_repeated_reply(self, at_ns):
+        self.outcomes.append((self.id, "pattern"))
 
     def on_message(self, message, at_ns):
         pass
@@ -57,7 +57,7 @@ def learn_at_once():
 
 
 def test_a_repeated_reply_is_soon_the_usual_one():
-    assert [outcome for _, outcome in play([GOOD] * 10)][3:] == ["usual"] * 7
+    assert [outcome for _, outcome in play([GOOD] * 10)][3:] == ["pattern"] * 7
 
 
 @given(st.lists(st.sampled_from([GOOD] * 6 + REPLIES), min_size=1, max_size=60), st.lists(st.integers(0), max_size=6))
@@ -66,4 +66,4 @@ def test_only_a_success_is_ever_taken_for_it(replies, cuts):
     expected = [causes.get(status) or (None if size == claimed else "bad_reply") for size, claimed, status in replies]
     outcomes = play(replies, cuts)
     assert [stream_id for stream_id, _ in outcomes] == list(range(1, 2 * len(replies), 2))
-    assert [None if outcome == "usual" else outcome for _, outcome in outcomes] == expected
+    assert [None if outcome == "pattern" else outcome for _, outcome in outcomes] == expected

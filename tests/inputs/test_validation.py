@@ -3,9 +3,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from loadgen.inputs.replies import check_reply, validate
 from loadgen.inputs.signature import Signature, TensorSpec
 from loadgen.inputs.tensors import from_array
+from loadgen.inputs.validation import check_reply, validate
 from loadgen.inputs.workload import Place, Request, Tensor
 
 MODEL = Signature("m", (TensorSpec("X", "FP32", (1,)),), (TensorSpec("Y", "FP32", (3, -1)),), 8)

@@ -13,13 +13,13 @@ from typing import Any
 from loadgen.errors import BAD_REPLY, Failure, LoadgenError
 from loadgen.inputs.signature import Document
 from loadgen.inputs.workload import Tensor
-from loadgen.plan import Parameter, Plan, Service
-from loadgen.targets.base import Job, Reply, SequenceStep, Sink
+from loadgen.plan import Endpoint, Parameter, Plan, Service
+from loadgen.targets.base import Job, Probe, Reply, Sender, SequenceStep, Sink, Varying
 from loadgen.targets.c_api import library as c
 from loadgen.targets.c_api.library import Library, TritonError, find_layout
 from loadgen.targets.c_api.server import Flight, Server, off_loop
 from loadgen.targets.kserve.control import Control, ControlError
-from loadgen.targets.varying import Varying
+from loadgen.targets.kserve.target import KServeTarget
 
 _JOINED_BYTES = 1 << 20  # Above it a batch's items are passed one by one, so that requests go on sharing them.
 _SETTERS = {bool: "Bool", int: "Int", float: "Double", str: "String"}
@@ -30,7 +30,22 @@ _servers: dict[Service, Server] = {}
 _users: Counter[Service] = Counter()
 
 
-async def start_server(plan: Plan) -> Control:
+class CApiTarget(KServeTarget):
+    """The model is described and counted as over KServe, through calls into the library."""
+
+    async def open_control(self, endpoint: Endpoint) -> Control:
+        return await _start_server(self.plan)
+
+    async def prepare(self, job: Job, slots: int, probe: Probe) -> Job:
+        """With no network, there are no formats or regions to settle."""
+        return job
+
+    @staticmethod
+    def make_sender(job: Job) -> Sender:
+        return CApiSender(job)
+
+
+async def _start_server(plan: Plan) -> Control:
     """Loads the plan's model, and those that it is said to call. The control's `close` stops the server."""
     service = plan.service
     repository = Path(service.model_repository or "").expanduser().absolute()

@@ -4,15 +4,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loadgen.wire.events import MAX_EVENT_BYTES, Events
 from loadgen.wire.framing import ProtocolError
+from loadgen.wire.sse import MAX_EVENT_BYTES, EventParser
 
 LINES = st.text(st.sampled_from("a :é😀\u2028\x0b\x85\ufeff"), max_size=6).map(str.encode)
 EVENTS = st.lists(st.tuples(st.sampled_from([b"", b"error"]), st.lists(LINES, min_size=1, max_size=3)), max_size=5)
 
 
 def read(stream, cuts=()):
-    events, ends = Events(), sorted([0, len(stream), *(cut % (len(stream) + 1) for cut in cuts)])
+    events, ends = EventParser(), sorted([0, len(stream), *(cut % (len(stream) + 1) for cut in cuts)])
     return [event for start, end in pairwise(ends) for event in events.feed(memoryview(stream)[start:end])]
 
 
@@ -47,7 +47,7 @@ def test_fields_are_read_by_the_rules(stream, expected):
 
 @pytest.mark.parametrize("piece", [b"x" * 2**20, b"data: " + b"x" * 2**20 + b"\n"], ids=["line", "event"])
 def test_what_never_ends_is_refused(piece):
-    events = Events()
+    events = EventParser()
     with pytest.raises(ProtocolError, match="an event of more than"):
         for _ in range(MAX_EVENT_BYTES // 2**20 + 1):
             events.feed(piece)

@@ -19,7 +19,7 @@ class Event(NamedTuple):
     data: bytes
 
 
-class Events:
+class EventParser:
     def __init__(self) -> None:
         self._line = bytearray()  # The start of one whose end has not arrived.
         self._first_line = True

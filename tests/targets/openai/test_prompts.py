@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from loadgen.errors import LoadgenError
 from loadgen.inputs import limits
-from loadgen.inputs.prompts import build_prompts, random_prompt
 from loadgen.plan import Data, Load, Plan, Service, Transport
+from loadgen.targets.openai.prompts import build_prompts, random_prompt
 
 
 @pytest.fixture(scope="module")

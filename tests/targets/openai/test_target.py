@@ -19,7 +19,7 @@ from loadgen.errors import Failure
 from loadgen.plan import Connection, Data, Endpoint, Plan, Service, Transport
 from loadgen.targets.base import Job, SequenceStep
 from loadgen.targets.openai import replies
-from loadgen.targets.openai import sender as openai
+from loadgen.targets.openai import target as openai
 from tests.targets.openai.chunks import DONE, GOOD, ROLE, STOP, WORD, delta, event, usage
 
 KEY = "sk-0123456789abcdef"
@@ -94,13 +94,13 @@ def ask(server, *scripts, steps=None, streaming=True, prefix="", files=(), **ser
     endpoint = Endpoint("127.0.0.1", server.server_port, prefix=prefix)
     connection = Connection(endpoints=(endpoint,), headers={"authorization": f"Bearer {KEY}"})
     transport, data = Transport(streaming=streaming), Data(files=files)
-    plan = Plan(
-        "m", connection=connection, transport=transport, data=Data(files=files), service=Service("openai", **service)
-    )
-    signature, workload = openai.describe(plan)
+    plan = Plan("m", connection=connection, transport=transport, data=data, service=Service("openai", **service))
 
     async def run():
-        sender = openai.OpenAiSender(Job(plan, endpoint, workload.requests, (), signature.decoupled))
+        described = await openai.OpenAiTarget(plan, None, None).describe()
+        sender = openai.OpenAiSender(
+            Job(plan, endpoint, described.workload.requests, (), described.signature.decoupled)
+        )
         heard = Heard(sender, steps or [None] * len(scripts))
         assert await sender.open(1, 1, heard) is None
         heard.send()

@@ -7,15 +7,13 @@ from urllib.parse import quote
 import msgspec
 
 from loadgen.errors import BAD_REPLY, REFUSED, Failure
-from loadgen.inputs.prompts import PLACEHOLDER, build_prompts, prompt_field, random_prompt, text_tensor
 from loadgen.inputs.signature import Signature, TensorSpec
-from loadgen.inputs.workload import Tensor, Workload
-from loadgen.plan import Plan
-from loadgen.targets.base import Job, Reply, SequenceStep
-from loadgen.targets.heads import http_head
-from loadgen.targets.kserve.http import ResendingSlot, SlottedSender
-from loadgen.targets.kserve.http_messages import refusal
+from loadgen.inputs.workload import Tensor
+from loadgen.targets.base import Description, Job, Reply, Sender, SequenceStep, Target
+from loadgen.targets.connection import http_head, refusal
+from loadgen.targets.openai.prompts import PLACEHOLDER, build_prompts, prompt_field, random_prompt, text_tensor
 from loadgen.targets.openai.replies import EVIDENCE_BYTES, ReplyError, ReplyReader, error_message
+from loadgen.targets.senders import HttpSender, ResendingSlot
 from loadgen.wire.framing import Buffer, ProtocolError
 from loadgen.wire.http1 import Head
 
@@ -24,11 +22,18 @@ _HINTS = {401: "Give a valid key with --api-key-env NAME.", 404: "Check -u, --en
 _STRICT_HINT = '--output-tokens adds "ignore_eos". For this server, put "max_tokens" in --input-data instead.'
 
 
-def describe(plan: Plan) -> tuple[Signature, Workload]:
-    workload, streamed = build_prompts(plan)
-    inputs, outputs = (TensorSpec("payload", "BYTES", (1,)),), (TensorSpec("response", "BYTES", (1,)),)
-    signature = Signature(plan.model, inputs, outputs, None, sequences=plan.service.sessions, decoupled=streamed)
-    return signature, workload
+class OpenAiTarget(Target):
+    async def describe(self) -> Description:
+        """The API has no call that describes a model, so the plan and its prompts say all."""
+        plan = self.plan
+        workload, streamed = build_prompts(plan)
+        inputs, outputs = (TensorSpec("payload", "BYTES", (1,)),), (TensorSpec("response", "BYTES", (1,)),)
+        signature = Signature(plan.model, inputs, outputs, None, sequences=plan.service.sessions, decoupled=streamed)
+        return Description(signature, workload)
+
+    @staticmethod
+    def make_sender(job: Job) -> Sender:
+        return OpenAiSender(job)
 
 
 def _tensors(response: bytes, payload: bytes) -> list[Tensor]:
@@ -107,7 +112,7 @@ class _OpenAiSlot(ResendingSlot):
         super().on_failure(failure, at_ns)
 
 
-class OpenAiSender(SlottedSender[_OpenAiSlot]):
+class OpenAiSender(HttpSender[_OpenAiSlot]):
     def __init__(self, job: Job) -> None:
         service, prefix = job.plan.service, job.endpoint.prefix
         if service.path.startswith("v1/"):

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from loadgen.inputs.layout import fits
+from loadgen.inputs.shapes import fits
 from loadgen.inputs.signature import Signature, TensorSpec
 from loadgen.inputs.tensors import DTYPES, FLOATS, Array, item_bytes, show_shape, to_array
 from loadgen.inputs.workload import Request, Tensor

@@ -1,13 +1,20 @@
-"""One TLS context from the plan's settings, for our own connections and for aiohttp's."""
+"""A plan's connection settings as the wire needs them: the TLS context, request headers, and the text of a refusal."""
 
+import html
+import json
+import re
 import ssl
 import tempfile
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 from loadgen.errors import LoadgenError
 from loadgen.plan import Connection, Endpoint, Tls
+from loadgen.wire.grpc import request_headers
 from loadgen.wire.link import Address
+
+_MAX_WORDS = 1000
 
 
 class _NamedContext(ssl.SSLContext):
@@ -65,3 +72,41 @@ def _as_pem(file: str, kind: str, label: str, folder: str) -> Path:
         label = "RSA " * (b"\2\1\0\2" in der[:8]) + "EC " * (b"\2\1\1\4" in der[:8]) + label
     path.write_text(ssl.DER_cert_to_PEM_cert(der).replace(" CERTIFICATE-", f" {label}-"))
     return path
+
+
+def http_url(endpoint: Endpoint, path: str) -> str:
+    return f"{'https' if endpoint.secure else 'http'}://{endpoint.authority}{path}"
+
+
+def http_head(connection: Connection, endpoint: Endpoint, path: str, binary: bool) -> bytes:
+    """All but the lengths and the blank line."""
+    headers = {"host": endpoint.authority, "content-type": f"application/{'octet-stream' if binary else 'json'}"}
+    lines = "".join(f"{name}: {value}\r\n" for name, value in (headers | connection.headers).items())
+    return f"POST {path} HTTP/1.1\r\n{lines}".encode()
+
+
+def grpc_head(
+    connection: Connection,
+    endpoint: Endpoint,
+    path: str = "/inference.GRPCInferenceService/ModelInfer",
+    compression: str = "none",
+) -> list[tuple[bytes, bytes]]:
+    metadata = dict(connection.headers)
+    authority = metadata.pop("host", connection.tls.server_name or endpoint.authority)
+    if compression != "none":
+        metadata["grpc-encoding"] = compression
+    return request_headers(authority, path, endpoint.secure, list(metadata.items()))
+
+
+def refusal(status: int, body: str, url: str) -> str:
+    """The server's own words where it gave them as KServe says. Otherwise a proxy spoke: the status and the URL."""
+    try:
+        words = json.loads(body)["error"]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        title = re.search(r"<title>([^<]*)", body, re.IGNORECASE)
+        words = html.unescape(title[1]) if title else "" if body.lstrip().startswith("<") else body
+    else:
+        if status not in (HTTPStatus.UNAUTHORIZED, HTTPStatus.REQUEST_ENTITY_TOO_LARGE):
+            return str(words)[:_MAX_WORDS]
+    words = " ".join(str(words).split())[:_MAX_WORDS]
+    return f"HTTP status {status} from {url}" + (f": {words}" if words else "")

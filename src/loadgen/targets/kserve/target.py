@@ -1,0 +1,168 @@
+"""A model on a KServe server: describes it, checks the plan against it, and settles how its tensors travel."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from loadgen.errors import LoadgenError
+from loadgen.inputs.build import build_workload
+from loadgen.inputs.signature import Signature, TensorSpec
+from loadgen.inputs.tensors import item_bytes
+from loadgen.inputs.vary import Variation
+from loadgen.inputs.workload import Tensor, Workload
+from loadgen.memory.regions import free_bytes
+from loadgen.plan import Endpoint, Plan, Sequences, TensorFormat
+from loadgen.targets import traits_of
+from loadgen.targets.base import Description, Job, Probe, RefusedError, Sender, Target
+from loadgen.targets.kserve.control import Control, describe_model, read_server_metadata
+from loadgen.targets.kserve.copy_sender import StagedSender
+from loadgen.targets.kserve.counters import StatisticsReader
+from loadgen.targets.kserve.http import KServeHttpSender
+from loadgen.targets.kserve.sdk import OWN_ARGUMENTS, SdkSender, SdkStreamSender
+from loadgen.targets.kserve.shared_memory import SharedMemory, output_sizes, too_small
+
+_NOT_IN_JSON = ("FP16", "BF16")
+
+
+class KServeTarget(Target):
+    async def open_control(self, endpoint: Endpoint) -> Control:
+        return Control(self.plan.connection, endpoint)
+
+    async def describe(self) -> Description:
+        plan, memory = self.plan, self.plan.transport.shared_memory
+        if memory != "none":
+            free_bytes(memory, plan.transport.cuda_device)  # Fails at once where there is no such memory.
+        self._controls: list[Control] = []
+        for endpoint in plan.connection.endpoints:
+            self._controls.append(await self.open_control(endpoint))
+            self.stack.push_async_callback(self._controls[-1].close)
+        (server, model), *_ = [
+            (await read_server_metadata(control), await describe_model(control, plan.model, plan.version))
+            for control in self._controls
+        ]
+        self._signature = signature = model.signature
+        workload = build_workload(signature, plan.data, plan.seed, plan.load.mode == "schedule")
+        check_fit(plan, signature, workload, self.warn)
+
+        extensions = server.get("extensions") or ()
+        if memory != "none" and signature.max_batch_size is None and "system_shared_memory" not in extensions:
+            raise LoadgenError("this server has no shared memory.\nLeave out --shared-memory.")
+        if plan.connection.protocol == "http" and "binary_tensor_data" in extensions and not traits_of(plan).in_process:
+            self.plan = _with_formats(plan, "binary")
+        called = [await describe_model(self._controls[0], *named) for named in plan.measurement.composing_models]
+        counters = StatisticsReader(self._controls, model, called) if "statistics" in extensions else None
+        return Description(signature, workload, server, counters)
+
+    async def prepare(self, job: Job, slots: int, probe: Probe) -> Job:
+        plan, transport = self.plan, self.plan.transport
+        if plan.trace:
+            for control in self._controls:
+                await control.trace(plan.trace)
+        if plan.connection.protocol == "http" and not (transport.input_format and transport.output_format):
+            job = await self._find_formats(job, probe)
+        if transport.shared_memory == "none":
+            return job
+        sizes = output_sizes(plan, self._signature)
+        if not sizes:
+            sizes = output_sizes(plan, self._signature, await self._sample_outputs(job, probe)) or {}
+        memory = SharedMemory(transport.shared_memory, transport.cuda_device, self._controls, self.warn)
+        self.stack.push_async_callback(memory.release)
+        return await memory.place(job, sizes, slots)
+
+    async def _find_formats(self, job: Job, probe: Probe) -> Job:
+        """Some servers take binary tensors without saying so, so they are tried first."""
+        asked = self.plan
+        if asked.measurement.rule == "count":
+            self.warn(
+                "a request or two are sent first, to find the tensor format. The --*-tensor-format flags spare them."
+            )
+        try:
+            self.plan = _with_formats(asked, "binary")
+            await probe(replace(job, plan=self.plan))
+        except RefusedError:
+            self.plan = _with_formats(asked, "json")
+            await probe(replace(job, plan=self.plan))
+            self.warn("the server takes no binary tensors over HTTP, so they are sent as JSON")
+        return replace(job, plan=self.plan)
+
+    async def _sample_outputs(self, job: Job, probe: Probe) -> list[Tensor]:
+        if job.plan.measurement.rule == "count":
+            self.warn("one more request is sent first, to size the outputs. --output-shared-memory-size spares it.")
+        binary = replace(job.plan.transport, input_format="binary", output_format="binary")
+        return await probe(replace(job, plan=replace(job.plan, transport=binary)))
+
+    def setup_error(self, messages: Iterable[str]) -> str | None:
+        return too_small(messages)
+
+    @staticmethod
+    def make_sender(job: Job) -> Sender:
+        transport = job.plan.transport
+        if job.input_slices is not None:
+            return StagedSender(job, job.input_slices, KServeTarget.make_sender)
+        if transport.client == "tritonclient":
+            return SdkStreamSender(job) if transport.streaming else SdkSender(job)
+        if job.plan.connection.protocol == "http":
+            return KServeHttpSender(job)
+        from loadgen.targets.kserve.grpc import StreamSender, UnarySender  # gRPC is slow to import.
+
+        return StreamSender(job) if transport.streaming else UnarySender(job)
+
+
+def _with_formats(plan: Plan, default: TensorFormat) -> Plan:
+    """Fills in the tensor formats that the user left open."""
+    transport = plan.transport
+    inputs, outputs = transport.input_format or default, transport.output_format or default
+    return replace(plan, transport=replace(transport, input_format=inputs, output_format=outputs))
+
+
+def check_fit(plan: Plan, signature: Signature, workload: Workload, warn: Callable[[str], None]) -> None:
+    """Raises LoadgenError for a plan that cannot work with this model, and warns of flags that have no effect."""
+    transport, name = plan.transport, signature.name
+    if signature.decoupled and not transport.streaming and not traits_of(plan).in_process:
+        raise LoadgenError(f"model '{name}' is decoupled, so it answers only on a stream.\nAdd: -i grpc --streaming")
+    if transport.streaming and signature.max_batch_size is None:
+        raise LoadgenError("--streaming is Triton's extension, which this server lacks.\nLeave the flag out.")
+    if plan.load.mode == "periodic" and not signature.decoupled:
+        raise LoadgenError(
+            f"--periodic-concurrency-range counts a decoupled model's responses, and '{name}' is not one."
+        )
+    if plan.load.mode == "schedule" and signature.sequences:
+        raise LoadgenError(f"--fixed-schedule sends single requests, and model '{name}' takes sequences.")
+    if transport.shared_memory == "none" and signature.max_batch_size is not None:
+        _check_json("input", transport.input_format, [each for sent in workload.requests for each in sent.inputs])
+        _check_json("output", transport.output_format, signature.outputs)
+    if transport.client == "tritonclient":
+        _check_sdk_parameters(plan)
+    if transport.shared_memory != "none" and transport.output_bytes is not None:
+        sizes = [
+            (item_bytes(spec.datatype) or 0) * math.prod(max(0, size) for size in spec.shape)
+            for spec in signature.outputs
+        ]
+        if all(sizes) and transport.output_bytes not in sizes:
+            warn(f"--output-shared-memory-size has no effect: the outputs of model '{name}' have fixed sizes")
+    if plan.data.vary and (validated := next((each for each in workload.requests if each.expected), None)):
+        fixed = frozenset(spec.name for spec in signature.inputs if spec.is_shape_tensor)
+        varied = Variation(validated, fixed).request.inputs[-1].name
+        warn(f"--vary-inputs rewrites the end of input '{varied}', so outputs that depend on it will fail validation")
+    if signature.decoupled and any(request.expected for request in workload.requests):
+        warn("validation data is held against the first response to each request, and no later one")
+    if not signature.sequences and plan.sequences != Sequences():
+        warn(f"the --sequence flags have no effect: model '{name}' takes no sequences")
+
+
+def _check_sdk_parameters(plan: Plan) -> None:
+    for name, value in plan.data.parameters.items():
+        if name == "headers" or (name in OWN_ARGUMENTS and not (type(value) is int and value >= 0)):
+            raise LoadgenError(
+                f"tritonclient reserves the request parameter '{name}', and cannot send {value!r} as it.\n"
+                "Leave out --client tritonclient, or that --request-parameter."
+            )
+
+
+def _check_json(side: str, tensor_format: str | None, specs: Sequence[TensorSpec | Tensor]) -> None:
+    spec = next((spec for spec in specs if spec.datatype in _NOT_IN_JSON), None)
+    if tensor_format == "json" and spec is not None:
+        raise LoadgenError(
+            f"{side} '{spec.name}' is {spec.datatype}, which Triton does not carry as JSON.\n"
+            f"Use --{side}-tensor-format binary."
+        )

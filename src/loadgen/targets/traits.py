@@ -1,0 +1,24 @@
+"""What a kind of service can do, as plain data that needs no server and no heavy import."""
+
+from dataclasses import dataclass
+
+from loadgen.plan import Protocol
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    kind: str  # As --service-kind and a saved plan name it.
+    target: str  # The `Target` subclass, as "module:Class". It is imported when a run needs it.
+    label: str = ""  # What a report calls a server that gives no name of its own.
+    protocols: tuple[Protocol, ...] = ()  # The default comes first. Empty with no network.
+    options: tuple[str, ...] = ()  # The options that this kind takes and some other does not, by keyword.
+    required_options: tuple[str, ...] = ()
+    in_process: bool = False  # The server runs inside loadgen: no network, no workers, and its CPU is not ours.
+    tensors: bool = False  # Requests are tensors, with shapes, a batch size and parameters.
+    path: bool = False  # Requests go to `Service.path`, which --endpoint sets.
+    tokens: bool = False  # Replies are a language model's, and their tokens are counted.
+    streams: bool = False  # A request can have several responses.
+    sequences: bool = False  # Requests can form sequences or chats.
+    regions: bool = False  # Tensors can travel in shared memory, and the other transport options apply.
+    counters: bool = False  # The server may have a model config and statistics, in Triton's form.
+    preload: tuple[tuple[Protocol, str], ...] = ()  # By protocol: a slow import of the sender, which workers do early.
