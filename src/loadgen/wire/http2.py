@@ -57,7 +57,7 @@ class Stream:
         self.accepts_repeated = False  # Whether one call of `on_repeated_reply` may replace all the others.
 
     def is_plain_success(self, head: Headers, data: bytes, trailers: Headers) -> bool:
-        """Whether `on_repeated_reply` can stand for this reply, and for all that differ from it only late in the data."""
+        """Whether `on_repeated_reply` can stand for this reply, and any that differs only late in its data."""
         return False
 
     def on_repeated_reply(self, at_ns: int) -> None:
