@@ -4,18 +4,17 @@ import asyncio
 import os
 import threading
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from contextlib import closing, suppress
 
 import numpy as np
 import uvloop
 
 from loadgen.cli import exits
-from loadgen.cli.given import Given
-from loadgen.cli.profiles import read_flags
-from loadgen.cli.recording import Recorder
 from loadgen.errors import LoadgenError
+from loadgen.launch import make_outputs, make_runner
+from loadgen.planning.flags import Flags
 from loadgen.result import Run
+from loadgen.run.progress import Progress
 from loadgen.run.runner import Runner
 
 
@@ -28,16 +27,16 @@ def run(model: str | None = None, **flags: object) -> Run:
     Raises LoadgenError where the command would exit with 3 or 99. A gate that fails is no error: see `Run.checks`
     and `Run.comparison`.
     """
-    given = _given({"model": model, **flags})
-    given.idle("in loadgen.run, which prints nothing", "format", "verbose")
-    with ExitStack() as stack:
-        recorder = Recorder(given, stack)
-        runner = recorder.runner
+    keywords = {key: _plain(value) for key, value in {"model": model, **flags}.items() if value is not None}
+    given = Flags.from_keywords(keywords)
+    given.ignore("in loadgen.run, which prints nothing", "format", "verbose")
+    with closing(make_outputs(given)) as outputs:
+        runner = make_runner(given, Progress(outputs))
         try:
             _measure(runner)
         finally:
             if runner.run is not None and runner.run.levels:
-                recorder.outputs.write(runner.run, final=True)
+                outputs.write(runner.run, final=True)
     assert runner.run is not None
     code, message = exits.judge(runner.run)
     if code in (exits.NOTHING_COMPLETED, exits.ERROR):
@@ -45,14 +44,8 @@ def run(model: str | None = None, **flags: object) -> Run:
     return runner.run
 
 
-def _given(flags: dict[str, object]) -> Given:
-    table = {key: _plain(value) for key, value in flags.items() if value is not None}
-    profile = {"profile": str(table.pop("profile"))} if "profile" in table else {}
-    return Given(read_flags(table, "loadgen.run", Path()) | profile)
-
-
 def _plain(value: object) -> object:
-    """As a profile would hold it."""
+    """The value as a TOML profile would hold it."""
     if isinstance(value, list | tuple):
         return [_plain(each) for each in value]
     if isinstance(value, np.generic):
@@ -61,7 +54,7 @@ def _plain(value: object) -> object:
 
 
 def _measure(runner: Runner) -> None:
-    """On a thread of its own, which needs no signal handler and leaves any loop of the caller's alone."""
+    """Measures on a thread of its own, which needs no signal handler and leaves any loop of the caller's alone."""
     ended: Future[None] = Future()
     stop: Future[None] = Future()
 

@@ -6,10 +6,10 @@ import time
 
 import pytest
 
-from loadgen.cli.explain import starts
-from loadgen.cli.given import Given
 from loadgen.demo.server import free_ports
 from loadgen.errors import LoadgenError
+from loadgen.planning.experiments import route_plans
+from loadgen.planning.flags import Flags
 
 ROUTES = [
     "http-binary",
@@ -96,7 +96,7 @@ def test_with_no_route_at_all_the_error_is_said_once(triton, loadgen):
     ],
 )
 def test_an_address_is_guessed_only_beside_tritons_own_port(flags, http, grpc):
-    plans = starts(Given({"model": "m", **flags}))
+    plans = route_plans(Flags({"model": "m", **flags}))
     found = [
         None if isinstance(plans[kind], str) else str(plans[kind].connection.endpoints[0]) for kind in ("http", "grpc")
     ]
@@ -113,4 +113,4 @@ def test_an_address_is_guessed_only_beside_tritons_own_port(flags, http, grpc):
 )
 def test_flags_that_do_not_fit_are_refused(flags, words):
     with pytest.raises(LoadgenError, match=words):
-        starts(Given({"model": "m", **flags}))
+        route_plans(Flags({"model": "m", **flags}))

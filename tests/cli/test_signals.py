@@ -1,10 +1,13 @@
 """Signals at each stage of a run. SIGINT goes to the whole process group, as a terminal sends it."""
 
+import fcntl
 import os
 import signal
+import termios
 import threading
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -51,7 +54,7 @@ class Gate:
             self.opened.wait(60)
 
 
-@pytest.mark.parametrize(("transport", "number"), [("http", 2), ("unary", 15), ("stream", 2)])
+@pytest.mark.parametrize(("transport", "number"), [("http", 2), ("unary", 15), ("stream", 1)])
 def test_a_signal_closes_sequences_unregisters_and_writes_results(loadgen, triton, transport, number):
     triton.records("seq_recorder")
     before = answered(triton, "seq_recorder")
@@ -164,3 +167,33 @@ def test_regions_of_a_run_that_was_killed_while_registering_go_with_the_next_run
         until(lambda: len(regions_of(process, triton)) == 2)
     assert loadgen("-m", "quick", "-u", triton.http, *SHARED, "--request-count", 1).code == 0
     assert regions_of(process, triton) == files_of(process) == []
+
+
+def test_closing_the_terminal_unregisters_and_writes_results(loadgen, triton):
+    window, terminal = os.openpty()
+    before = answered(triton, "quick")
+    process = loadgen.start(
+        *("-m", "quick", "-u", triton.http, *SHARED, "--duration", 600, "-o", "run.json"),
+        stdout=terminal,
+        stderr=terminal,
+        preexec_fn=lambda: fcntl.ioctl(terminal, termios.TIOCSCTTY),
+        env={"TERM": "xterm"},
+    )
+    os.close(terminal)
+    shown = b""
+    while b"infer/s" not in shown or answered(triton, "quick") < before + 100:
+        shown += os.read(window, 65536)
+    os.close(window)
+    assert process.wait(60) == 128 + signal.SIGHUP
+    assert saved(loadgen)["levels"][0]["status"] == "interrupted"
+    assert regions_of(process, triton) == files_of(process) == []
+
+
+def test_a_run_under_nohup_outlives_sighup(loadgen, triton):
+    with http_proxy(triton.http, gate := Gate("/infer")) as address:
+        ignore = partial(signal.signal, signal.SIGHUP, signal.SIG_IGN)
+        process = loadgen.start("-m", "quick", "-u", address, "--request-count", 3, preexec_fn=ignore)
+        until(gate.reached.is_set, process)
+        os.killpg(process.pid, signal.SIGHUP)
+        gate.opened.set()
+        assert finish(process).code == 0

@@ -34,7 +34,7 @@ def run_here(folder, *args):
     """The command's entry point in this process, which spares a run its imports. Workers are processes as ever."""
     out, err = io.StringIO(), io.StringIO()
     with ExitStack() as stack, chdir(folder), redirect_stdout(out), redirect_stderr(err):
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             stack.callback(signal.signal, number, signal.getsignal(number))
         with patch("sys.argv", ["loadgen", *args]), pytest.raises(SystemExit) as stop:
             main()

@@ -1,4 +1,4 @@
-"""The measuring command's parser: grouped help, perf_analyzer's abbreviations, and profiles."""
+"""The main command's parser, with grouped help and perf_analyzer's abbreviations."""
 
 import difflib
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from loadgen import __version__
-from loadgen.cli.flags import FLAGS, GROUPS, REFUSED
 from loadgen.errors import LoadgenError
+from loadgen.options import GROUPS, OPTIONS, REFUSED
 
 _INTRODUCTION = """\
 Measures a model on Triton or another KServe v2 server. It takes perf_analyzer's flags.
@@ -26,18 +26,21 @@ _EXIT_CODES = [
     ("3", "No request completed."),
     ("4", "A gate could not decide."),
     ("99", "Bad flags or data, no server, or more errors than allowed."),
-    ("130, 143", "Interrupted, or terminated."),
+    ("129, 130, 143", "Ended by SIGHUP, Ctrl-C or SIGTERM."),
 ]
-_BY_NAME = {name: flag for flag in FLAGS for name in flag.opts}
+_BY_SPELLING = {name: flag for flag in OPTIONS for name in flag.opts}
 # Only perf_analyzer's flags may be shortened, so that no flag that we add can break a script.
-_THEIRS = [name for name, flag in _BY_NAME.items() if name.startswith("--") and not flag.ours] + [*REFUSED, "--version"]
+_ABBREVIABLE = [name for name, flag in _BY_SPELLING.items() if name.startswith("--") and not flag.ours] + [
+    *REFUSED,
+    "--version",
+]
 
 
 class MeasureCommand(click.Command):
     def __init__(self, callback: Any, subcommands: dict[str, click.Command]) -> None:
         version = click.Option(["--version"], is_flag=True, is_eager=True, expose_value=False, callback=_show_version)
         settings = {"help_option_names": ["-h", "--help"], "allow_extra_args": True, "max_content_width": 120}
-        super().__init__("loadgen", settings, callback, [*FLAGS, version], no_args_is_help=True)
+        super().__init__("loadgen", settings, callback, [*OPTIONS, version], no_args_is_help=True)
         self._subcommands = subcommands
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -62,11 +65,12 @@ def _show_version(ctx: click.Context, _: click.Parameter, wanted: bool) -> None:
 
 
 def _spell_out(args: list[str]) -> list[str]:
+    """The arguments with each abbreviated flag in full."""
     spelt, is_value = [], False
     for word in args:
         name, equals, value = word.partition("=")
-        if not is_value and name.startswith("--") and len(name) > 2 and name not in _BY_NAME:
-            matches = [name] if name in _THEIRS else [each for each in _THEIRS if each.startswith(name)]
+        if not is_value and name.startswith("--") and len(name) > 2 and name not in _BY_SPELLING:
+            matches = [name] if name in _ABBREVIABLE else [each for each in _ABBREVIABLE if each.startswith(name)]
             if len(matches) > 1:
                 raise LoadgenError(f"{name} is ambiguous. It could be: {', '.join(sorted(matches))}")
             name = matches[0] if matches else name
@@ -74,6 +78,6 @@ def _spell_out(args: list[str]) -> list[str]:
                 raise LoadgenError(f"{name} is not supported. {REFUSED[name]}")
             word = name + equals + value
         spelt.append(word)
-        flag = None if is_value else _BY_NAME.get(word)
+        flag = None if is_value else _BY_SPELLING.get(word)
         is_value = flag is not None and not flag.is_flag and not flag.count
     return spelt

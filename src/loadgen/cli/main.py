@@ -7,12 +7,10 @@ import sys
 
 import click
 
-from loadgen.cli.burst import burst
 from loadgen.cli.command import MeasureCommand
 from loadgen.cli.demo import make_demo
-from loadgen.cli.explain import explain
-from loadgen.cli.saved import compare, report
 from loadgen.cli.screen import complain
+from loadgen.cli.subcommands import burst, compare, explain, report
 from loadgen.errors import BrokenReplyError, LoadgenError
 
 _NOTHING_COMPLETED, _ERROR = 3, 99
@@ -20,10 +18,10 @@ _NOTHING_COMPLETED, _ERROR = 3, 99
 
 @click.pass_context
 def _measure(ctx: click.Context, /, **_: object) -> int:
-    from loadgen.cli.given import Given
-    from loadgen.cli.measuring import measure
+    from loadgen.cli.run import measure
+    from loadgen.planning.flags import Flags
 
-    return measure(Given.from_context(ctx))
+    return measure(Flags.from_command_line(ctx))
 
 
 def _run(arguments: list[str]) -> int:
@@ -44,12 +42,19 @@ def _run(arguments: list[str]) -> int:
         raise LoadgenError(f"{error.format_message()}\nSee `{name} --help`.") from None
 
 
+def _exit_on_signal(number: int, _: object) -> None:
+    """By an exception, so that what has been started is cleaned up."""
+    sys.exit(128 + number)
+
+
 def main() -> None:
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its C core would log what we explain.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC's C core would log the errors that loadgen explains itself.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    signal.signal(signal.SIGTERM, _exit_on_signal)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+        signal.signal(signal.SIGHUP, _exit_on_signal)
     try:
         if any("\udc80" <= character <= "\udcff" for character in "".join(sys.argv[1:])):
             raise LoadgenError("an argument is not valid UTF-8.")

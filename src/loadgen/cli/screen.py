@@ -1,4 +1,4 @@
-"""Standard output and standard error. A reader that goes away loses the text, never the results."""
+"""Standard output and standard error. If their reader goes away, the text is lost but the result files are not."""
 
 import os
 import sys
@@ -10,6 +10,8 @@ from loadgen.reports.escaping import clean
 
 if TYPE_CHECKING:
     from rich.console import Console
+
+    from loadgen.result import Run
 
 
 def complain(kind: str, message: str) -> None:
@@ -49,3 +51,10 @@ def draw(renderable: object) -> None:
     with target.capture() as captured:
         target.print(renderable)
     show(captured.get())
+
+
+def report(run: "Run", chosen_format: str | None) -> None:
+    from loadgen.reports import terminal
+    from loadgen.reports.perf_analyzer import text
+
+    draw(terminal.render(run)) if wants_table(chosen_format) else show(text.report(run))

@@ -29,7 +29,7 @@ class _Process:
         self._shelf = shelf
         self._socket, theirs = socket.socketpair()
         # The child inherits the mask. A Ctrl-C goes to the whole group, but only the parent should act on it.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
         try:
             self.popen = subprocess.Popen(
                 [sys.executable, "-P", "-m", "loadgen.load.process", preload],

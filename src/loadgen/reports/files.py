@@ -10,11 +10,13 @@ from functools import partial
 from pathlib import Path
 
 from loadgen.errors import LoadgenError
+from loadgen.load.spool import Rows
 from loadgen.reports.frame import frame_csv
 from loadgen.reports.html.page import page
 from loadgen.reports.junit import junit
 from loadgen.reports.markdown import markdown
 from loadgen.reports.perf_analyzer.csv import perf_csv, step_csvs
+from loadgen.reports.perf_analyzer.export import ProfileExport
 from loadgen.reports.result_file import dump_run
 from loadgen.result import Run
 
@@ -24,7 +26,10 @@ REPORTERS: dict[str, Reporter] = {".json": dump_run, ".csv": frame_csv, ".md": m
 
 
 class Outputs:
-    def __init__(self, csv_path: Path | None, verbose_csv: bool, paths: Sequence[Path]) -> None:
+    def __init__(
+        self, csv_path: Path | None, verbose_csv: bool, paths: Sequence[Path], export_path: Path | None = None
+    ) -> None:
+        self._export = ProfileExport(export_path) if export_path else None
         self._csv_path = csv_path
         self._verbose_csv = verbose_csv
         self._paths = tuple(paths)
@@ -47,6 +52,19 @@ class Outputs:
             if target in seen:
                 raise LoadgenError(f"{seen[target]} and {path} are the same file. Give each output its own name.")
             seen[target] = path
+
+    def add_level(self, run: Run, rows: Rows) -> None:
+        """Saves the run so far. `rows` are those of its last level."""
+        try:
+            if self._export is not None:
+                self._export.add(run, rows)
+        finally:
+            self.write(run)
+
+    def close(self) -> None:
+        """Finishes the profile export. The other files can still be written."""
+        if self._export is not None:
+            self._export.close()
 
     def write(self, run: Run, final: bool = False) -> None:
         """A device or a pipe cannot take anything back, so it is written only when `final`."""

@@ -4,8 +4,10 @@ This process's CPU counts towards the cost of a request. So nothing is drawn bet
 finished levels is laid out once for each level.
 """
 
+import sys
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Self
 
 from rich.console import Console, Group
@@ -27,7 +29,13 @@ _OTHER_LINES = 14  # The title, the table's head and the current level, with roo
 class LiveView:
     def __init__(self, console: Console) -> None:
         self._console = console
-        self._live = Live(console=console, auto_refresh=False, transient=True, vertical_overflow="crop")
+        self._live = Live(
+            console=console,
+            auto_refresh=False,
+            transient=True,
+            vertical_overflow="crop",
+            redirect_stderr=sys.stderr is not None and sys.stderr.isatty(),  # Warnings then appear above the view.
+        )
         self._finished = SegmentLines([])
         self._label = ""
         self._throughputs: deque[float | None] = deque(maxlen=_HISTORY)
@@ -38,7 +46,8 @@ class LiveView:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._live.stop()
+        with suppress(OSError):
+            self._live.stop()
 
     def begin(self, run: Run, label: str) -> None:
         shown = Group(terminal.title(run), Text())
@@ -68,7 +77,8 @@ class LiveView:
 
     def _draw(self, now: Text) -> None:
         now.no_wrap, now.overflow = True, "crop"
-        self._live.update(Group(self._finished, now), refresh=True)
+        with suppress(OSError):  # A terminal that has closed must not end the run before its results are saved.
+            self._live.update(Group(self._finished, now), refresh=True)
 
 
 def sparkline(values: Sequence[float | None], bars: str = _BARS) -> str:

@@ -179,7 +179,7 @@ async def off_loop(work: Callable[[], None]) -> None:
     """
 
     def shielded() -> None:
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
         stdout = os.dup(1)
         os.dup2(2, 1)
         try:

@@ -1,4 +1,4 @@
-"""The small languages inside flags: ranges, shapes and parameters."""
+"""Parsers for the values of single flags, such as ranges, shapes and request parameters."""
 
 import math
 import re
@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from loadgen.errors import LoadgenError
 from loadgen.plan import Parameter
 
-_OWN_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end", "binary_data_output")
+_RESERVED_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end", "binary_data_output")
 
 
 def parse_range(flag: str, text: str, whole: bool, most: float) -> tuple[float, float | None, float]:
@@ -23,6 +23,37 @@ def parse_range(flag: str, text: str, whole: bool, most: float) -> tuple[float, 
     if max(start, end) > most or start < 1e-6:
         raise LoadgenError(f"{flag} {text} is out of range: the limits are {1 if whole else 1e-6:g} and {most:,.0f}.")
     return start, end or None, step
+
+
+def parse_id_range(text: str) -> tuple[int, int | None]:
+    """The first sequence id, and the one after the last."""
+    ids = re.fullmatch(r"([0-9]{1,18})(?::([0-9]{1,18}))?", text)
+    if ids is None or not 0 < int(ids[1]) < int(ids[2] or 2**63):
+        raise LoadgenError(f"--sequence-id-range {text!r} is not FIRST or FIRST:END, with 0 < FIRST < END.")
+    return int(ids[1]), int(ids[2]) if ids[2] else None
+
+
+def parse_workers(text: str) -> int | None:
+    """None for auto."""
+    if text.lower() == "auto":
+        return None
+    if not re.fullmatch("[0-9]{1,4}", text) or not int(text):
+        raise LoadgenError(f"--workers {text.lower()!r} is neither auto nor a number from 1 to 9999.")
+    return int(text)
+
+
+def parse_discard(text: str) -> float | None:
+    """Seconds, or None for auto."""
+    if text.lower() == "auto":
+        return None
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]*)?|\.[0-9]+", text):
+        raise LoadgenError(f"--discard {text!r} is neither auto nor a number of seconds.\nGive one such as 2.5, or 0.")
+    return float(text)
+
+
+def parse_models(text: str) -> tuple[tuple[str, str], ...]:
+    """Each model's name, and its version or ""."""
+    return tuple(each.strip().partition(":")[::2] for each in text.split(",") if each)
 
 
 def parse_shapes(texts: Iterable[str]) -> dict[str, tuple[int, ...]]:
@@ -49,7 +80,7 @@ def parse_parameters(texts: Iterable[str]) -> dict[str, Parameter]:
         try:
             if not name or not colon:
                 raise ValueError("it is not in the form NAME:VALUE:TYPE")
-            if name in _OWN_PARAMETERS or name.startswith("triton_"):
+            if name in _RESERVED_PARAMETERS or name.startswith("triton_"):
                 raise ValueError("that name is reserved")
             parameters[name] = _parameter(value, kind.lower())
         except ValueError as error:

@@ -11,13 +11,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from loadgen.cli import values
 from loadgen.cli.command import MeasureCommand
-from loadgen.cli.flags import FLAGS, REFUSED
-from loadgen.cli.given import Given
-from loadgen.cli.planning import make_plan
 from loadgen.errors import LoadgenError
+from loadgen.options import OPTIONS, REFUSED
 from loadgen.plan import Endpoint
+from loadgen.planning import values
+from loadgen.planning.flags import Flags
+from loadgen.planning.plans import make_plan, make_plans
 from loadgen.targets import addresses
 
 REFUSALS = (LoadgenError, click.UsageError)  # Each is exit 99.
@@ -26,7 +26,7 @@ REFUSALS = (LoadgenError, click.UsageError)  # Each is exit 99.
 def read(line):
     words = shlex.split(line) if isinstance(line, str) else line
     with MeasureCommand(None, {}).make_context("loadgen", ["-m", "yolo", *words]) as ctx:
-        flags = Given.from_context(ctx)
+        flags = Flags.from_command_line(ctx)
     return make_plan(flags), "\n".join(flags.warnings)
 
 
@@ -68,6 +68,12 @@ MEANINGS = [
     ("--measurement-mode count_windows --measurement-req 7", "measurement.window_requests", 7),
     ("--request-count 9 --warmup 3", "measurement.request_count measurement.warmup_requests", (9, 3)),
     ("--request-count 0 --concurrency-range 1:4", "measurement.rule", "precision"),
+    ("--discard 2.5", "measurement.discard_s", 2.5),
+    ("--discard 0 --request-count 9", "measurement.discard_s", 0),
+    ("--discard AUTO", "measurement.discard_s", None),
+    ("--request-rate-range 5", "load.max_in_flight_given sequences.count_given", (False, False)),
+    ("--request-rate-range 5 --max-in-flight 1000 --num-of-sequences 4", "load.max_in_flight_given sequences.count_given", (True, True)),
+    ("--no-gather --skip-reply-check --vary-inputs", "transport.gather data.check_reply data.vary", (False, False, True)),
     ("--perc=95", "statistic", "p95"),
     ("--percentile 99.9", "statistic", "p99.9"),
     ("--percentile -1", "statistic", "mean"),
@@ -100,6 +106,8 @@ MISTAKES = {
     "-i ftp": "'http', 'grpc'",
     "-H token": "NAME:VALUE",
     "-b": "requires an argument",
+    "--discard -1": "neither auto nor a number of seconds",
+    "--discard nan": "neither auto nor a number of seconds",
     "-b 0": "at least 1",
     "-p 1.5": "not a whole number",
     "--percentile 100": "at most 99.9999",
@@ -186,6 +194,7 @@ def test_a_deprecated_flag_works_with_a_warning(old, new):
         ("--input-data a.json", "--string-length 0"),
         ("--request-count 5", "-s 0"),
         ("--measurement-mode count_windows", "-p 100"),
+        ("-p 100", "--discard 3"),
         ("-p 100", "--measurement-request-count 5"),
         ("--periodic-concurrency-range 1:2", "--workers 2"),
     ],
@@ -197,8 +206,8 @@ def test_a_flag_that_cannot_take_effect_is_named_and_changes_nothing(line, idle)
 
 
 def test_any_unique_prefix_of_their_flags_works_and_none_of_ours():
-    theirs = [name for flag in FLAGS if not flag.ours for name in flag.opts] + [*REFUSED, "--version"]
-    exact = {name: flag for flag in FLAGS for name in flag.opts}
+    theirs = [name for flag in OPTIONS if not flag.ours for name in flag.opts] + [*REFUSED, "--version"]
+    exact = {name: flag for flag in OPTIONS for name in flag.opts}
     command = MeasureCommand(None, {})
     for name, flag in exact.items():
         for prefix in (name[:size] for size in range(3, len(name)) if name[:size] not in exact):
@@ -210,11 +219,57 @@ def test_any_unique_prefix_of_their_flags_works_and_none_of_ours():
                 assert ("ambiguous" if matches else "No such option") in refusal([prefix, "1"])
 
 
+def versus(**flags):
+    flags = Flags({"model": "yolo", "url": "old-host:8000", **flags})
+    return *make_plans(flags)[0].values(), flags.warnings
+
+
+@pytest.mark.parametrize(
+    ("text", "address", "model", "version"),
+    [
+        ("new-host:8000", "new-host:8000", "yolo", ""),
+        ("new-host:31000", "new-host:31000", "yolo", ""),
+        ("new-host:80/triton", "new-host:80/triton", "yolo", ""),
+        ("[::1]:80", "[::1]:80", "yolo", ""),
+        ("http://new-host", "new-host:80", "yolo", ""),
+        ("yolo:2024", "old-host:8000", "yolo", "2024"),
+        (":2024", "old-host:8000", "yolo", "2024"),
+        ("yolo.v8:2", "old-host:8000", "yolo.v8", "2"),
+        ("other:20240101", "old-host:8000", "other", "20240101"),
+        ("org/other", "old-host:8000", "org/other", ""),
+    ],
+)
+def test_versus_tells_a_port_from_a_version(text, address, model, version):
+    _, other, _ = versus(versus=text)
+    assert (str(other.connection.endpoints[0]), other.model, other.version) == (address, model, version)
+
+
+def test_both_targets_of_versus_get_the_api_key_but_only_their_own_login(monkeypatch):
+    monkeypatch.setenv("KEY", "s3cret")
+    base, other, _ = versus(versus="new-host:8000", service_kind="openai", api_key_env="KEY")
+    assert base.connection.headers == other.connection.headers == {"authorization": "Bearer s3cret"}
+    assert versus(versus="new-host:8000", url="http://me:s3cret@old-host")[1].connection.headers == {}
+
+
+@pytest.mark.parametrize(
+    ("flags", "url"),
+    [
+        ({}, "http://new-host:8002/metrics"),
+        ({"metrics_url": "https://old-host:9400/gpus"}, "https://new-host:9400/gpus"),
+        ({"metrics_url": "exporter:9400", "versus": "old-host:9000"}, "http://exporter:9400/metrics"),
+        ({"metrics_url": "exporter:9400"}, None),
+    ],
+)
+def test_each_target_of_versus_reads_its_own_hosts_gpus(flags, url):
+    _, other, warnings = versus(**{"versus": "new-host:8000", "collect_metrics": True} | flags)
+    assert (other.measurement.metrics_url, len(warnings)) == (url, url is None)
+
+
 BAD = ["", " ", "nan", "inf", "-inf", "-2", "1e999", "9" * 5000, "1:nan", "1:2:inf", "²", "\n", "%", "[", "://", ","]
 
 
 @pytest.mark.parametrize(
-    "flag", [flag for flag in FLAGS if flag.metavar and flag.name != "profile"], ids=lambda flag: flag.opts[0]
+    "flag", [flag for flag in OPTIONS if flag.metavar and flag.name != "profile"], ids=lambda flag: flag.opts[0]
 )
 def test_no_bad_value_gets_a_traceback_and_no_number_takes_one(flag):
     numeric = flag.type.name == "number" or flag.opts[0].endswith("-range")

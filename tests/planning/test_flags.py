@@ -1,8 +1,8 @@
 import pytest
 
-from loadgen.cli.given import Given
-from loadgen.cli.planning import make_plans
 from loadgen.errors import LoadgenError
+from loadgen.planning.flags import Flags
+from loadgen.planning.plans import make_plans
 
 CLEAN = 'model = "m"\nconcurrency-range = 4\nshape = ["a:1,2", "b:3"]\nstreaming = true\nprotocol = "grpc"\n'
 
@@ -13,7 +13,7 @@ def plans(tmp_path):
         path = tmp_path / "folder/p.toml"
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return make_plans(Given({"profile": str(path), **typed}))[0]
+        return make_plans(Flags({"profile": str(path), **typed}))[0]
 
     return make
 
@@ -83,10 +83,11 @@ def test_a_bad_profile_is_refused_with_its_cause(plans, content, words):
 
 
 def test_the_saved_command_holds_no_secret():
-    given = Given(
+    given = Flags(
         {"model": "m", "header": ("Authorization: Bearer s3cret",), "url": "http://me:s3cret@h:1,http://a:b@c"}
     )
     assert given.arguments() == [
         *("-m", "m", "-u", "http://(hidden)@h:1,http://(hidden)@c", "-H", "Authorization: (hidden)")
     ]
-    assert Given({"metrics_url": "me:s3cret@h:1"}).arguments() == ["--metrics-url", "(hidden)@h:1"]
+    assert Flags({"metrics_url": "me:s3cret@h:1"}).arguments() == ["--metrics-url", "(hidden)@h:1"]
+    assert Flags({"endpoint": "v1/completions?key=s3cret"}).arguments() == ["--endpoint", "v1/completions?(hidden)"]

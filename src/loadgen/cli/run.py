@@ -1,0 +1,137 @@
+"""Runs a measurement on the command line: shows it, answers signals, writes the reports and gives the exit code."""
+
+import asyncio
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from functools import partial
+from types import FrameType
+from typing import Protocol
+
+import uvloop
+
+from loadgen.cli import exits, screen
+from loadgen.errors import LoadgenError
+from loadgen.launch import make_outputs, make_runner
+from loadgen.planning.experiments import burst_plan, route_plans
+from loadgen.planning.flags import Flags
+from loadgen.reports import terminal
+from loadgen.reports.live import LiveView
+from loadgen.reports.perf_analyzer import text
+from loadgen.reports.wording import timer
+from loadgen.result import Run
+from loadgen.run.explain import Bursts, Explainer
+from loadgen.run.progress import Progress
+
+
+class _Measurement(Protocol):
+    @property
+    def run(self) -> Run | None: ...
+
+    async def measure(self) -> None: ...
+
+
+def measure(flags: Flags) -> int:
+    """The main command: perf_analyzer's text as the run goes, or on a terminal a live view and then a table."""
+    as_table = screen.wants_table(flags.get("format"))
+    with ExitStack() as stack:
+        progress = _progress(flags, stack, show_text=None if as_table else screen.show)
+        runner = make_runner(flags, progress)
+
+        def show(run: Run) -> None:
+            screen.draw(terminal.render(run, problems=False)) if as_table else screen.show(text.summary(run))
+
+        return _finish(runner, stack, progress, show)
+
+
+def explain(flags: Flags) -> int:
+    plans = route_plans(flags)
+    with ExitStack() as stack:
+        progress = _progress(flags, stack)
+        explainer = Explainer(plans, progress, timer, ["explain", *flags.arguments()])
+        progress.whole_run = lambda: explainer.run
+        return _finish_experiment(explainer, flags, stack, progress)
+
+
+def burst(flags: Flags) -> int:
+    plan = burst_plan(flags)
+    with ExitStack() as stack:
+        progress = _progress(flags, stack)
+        bursts = Bursts({None: plan}, progress, command=["burst", *flags.arguments()])
+        return _finish_experiment(bursts, flags, stack, progress)
+
+
+def _progress(flags: Flags, stack: ExitStack, show_text: Callable[[str], None] | None = None) -> Progress:
+    outputs = stack.enter_context(closing(make_outputs(flags)))
+    on_terminal = screen.wants_table(flags.get("format")) and sys.stdout.isatty()
+    live = stack.enter_context(LiveView(screen.console())) if on_terminal else None
+    warn = partial(screen.complain, "warning")
+    return Progress(outputs, live=live, show_text=show_text, verbose="verbose" in flags, warn=warn)
+
+
+def _finish_experiment(measurement: _Measurement, flags: Flags, stack: ExitStack, progress: Progress) -> int:
+    """The levels of `explain` and `burst` make sense only together, so their report comes at the end."""
+    for warning in flags.warnings:
+        progress.warned(warning)
+
+    def show(run: Run) -> None:  # Standard error has had the warnings and the error.
+        screen.report(replace(run, warnings=(), error=None), flags.get("format"))
+
+    return _finish(measurement, stack, progress, show)
+
+
+def _finish(measurement: _Measurement, stack: ExitStack, progress: Progress, show: Callable[[Run], None]) -> int:
+    """Measures, closes the stack, and reports whatever was measured. An error before the first level is raised."""
+    signals, errors = _Signals(), []
+    try:
+        with stack:
+            uvloop.run(signals.cancellable(measurement))
+    except LoadgenError as error:
+        if measurement.run is None or not measurement.run.levels:
+            raise
+        errors.append(str(error))
+    if (run := measurement.run) is None or not run.levels:
+        return 128 + signals.number
+    run = replace(run, error=run.error or next(iter(errors), None))
+    for step in (show, partial(progress.outputs.write, final=True)):
+        try:
+            step(run)
+        except LoadgenError as error:
+            errors.append(str(error))
+    code, message = exits.judge(replace(run, error=run.error or next(iter(errors), None)))
+    for each in dict.fromkeys(filter(None, (message, *errors))):
+        screen.complain("error", each)
+    return 128 + signals.number if signals.number else code
+
+
+class _Signals:
+    """The first signal cancels the run, which drains and cleans up. A second one exits at once."""
+
+    def __init__(self) -> None:
+        self.number = 0
+
+    async def cancellable(self, measurement: _Measurement) -> None:
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        assert task is not None
+
+        def handle(number: int, _: FrameType | None) -> None:
+            if self.number and number == signal.SIGHUP:  # A terminal that closes and its shell each send one.
+                return
+            if self.number:
+                with suppress(OSError):
+                    if sys.stdout.isatty():
+                        os.write(1, b"\x1b[?25h\n")  # The live view hides the cursor.
+                os._exit(128 + number)
+            self.number = number
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(task.cancel)
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, handle)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+            signal.signal(signal.SIGHUP, handle)
+        with suppress(asyncio.CancelledError):
+            await measurement.measure()

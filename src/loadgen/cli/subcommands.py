@@ -1,0 +1,126 @@
+"""`loadgen explain`, `burst`, `compare` and `report`. Each imports what it needs when it runs, so --help is quick."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from loadgen.cli import screen
+from loadgen.options import BURST_REPEATS, BY_NAME, GROUPS, ROUTE_MAX_DURATION_S, Option
+
+_SETTINGS = {"allow_extra_args": True, "max_content_width": 120}
+_FILE = click.Path(path_type=Path)
+
+
+def _options(*names: str) -> list[Option]:
+    """Rows of the option table, by their own names or their groups'."""
+    return [option for name in names for option in GROUPS.get(name) or [BY_NAME[name]]]
+
+
+def _reworded(name: str, text: str, metavar: str | None = None) -> Option:
+    option = BY_NAME[name]
+    return Option(" ".join(option.opts), metavar or option.metavar, text, type=option.type, multiple=option.multiple)
+
+
+@click.command(
+    params=[
+        *_options("model", "model_version"),
+        _reworded("url", "The HTTP address. Default: localhost:8000, unless --grpc-url is given."),
+        *_options("grpc_url", "header", "timeout", "triton_server_directory", "model_repository"),
+        _reworded("concurrency_range", "One number: requests in flight. Default: 1."),
+        _reworded("max_duration", f"The longest that a route is measured. Default: {ROUTE_MAX_DURATION_S:g}."),
+        *_options(
+            "precision", "duration", "warmup_request_count", "discard", "workers", "bls_composing_models", "Data"
+        ),
+        *_options("sequence_length", "output_shared_memory_size", "cuda_device", "max_error_rate"),
+        *_options("output", "format", "TLS"),
+    ],
+    no_args_is_help=True,
+    context_settings=_SETTINGS,
+)
+@click.pass_context
+def explain(ctx: click.Context, /, **_: object) -> int:
+    """Say what JSON, gRPC, copies and the SDK each cost.
+
+    Runs one workload by every route that is available. With --triton-server-directory and --model-repository, that
+    includes Triton's C API.
+    """
+    from loadgen.cli import run
+    from loadgen.planning.flags import Flags
+
+    return run.explain(Flags.from_command_line(ctx))
+
+
+@click.command(
+    params=[
+        *_options("model", "model_version", "requests"),
+        _reworded("repeat", f"How many bursts. Default: {BURST_REPEATS}.", "K"),
+        *_options("url", "protocol", "header", "timeout", "streaming", "shared_memory", "output_shared_memory_size"),
+        *_options("cuda_device", "no_gather", "Data", "max_error_rate", "output", "format", "TLS"),
+    ],
+    no_args_is_help=True,
+    context_settings=_SETTINGS,
+)
+@click.pass_context
+def burst(ctx: click.Context, /, **_: object) -> int:
+    """Release requests at once, and show the batches that form."""
+    from loadgen.cli import run
+    from loadgen.planning.flags import Flags
+
+    return run.burst(Flags.from_command_line(ctx))
+
+
+@click.command(
+    params=[
+        click.Argument(["path"], metavar="RUN.json", type=_FILE),
+        *_options("output", "csv", "verbose_csv", "format"),
+    ]
+)
+def report(path: Path, output: tuple[str, ...], csv: str | None, verbose_csv: bool, format: str | None) -> int:
+    """Make any report again from a saved run."""
+    from loadgen.reports.files import Outputs
+    from loadgen.reports.result_file import load_run
+
+    run = load_run(path)
+    outputs = Outputs(None if csv is None else Path(csv), verbose_csv, [*map(Path, output)])
+    outputs.check(keep=[path])
+    outputs.write(run, final=True)
+    screen.report(run, format)
+    return 0
+
+
+@click.command(
+    params=[
+        click.Argument(["base_path"], metavar="BASE.json", type=_FILE),
+        click.Argument(["new_path"], metavar="NEW.json", type=_FILE),
+        *_options("tolerance", "metric", "output", "format"),
+    ]
+)
+def compare(base_path: Path, new_path: Path, **values: object) -> int:
+    """Say whether a run is slower than its baseline.
+
+    Exits 1 for a regression, and 4 when the runs cannot decide. Measure both with --repeat 4 or more.
+    """
+    from loadgen.analysis.compare import compare as compare_runs
+    from loadgen.cli import exits
+    from loadgen.plan import Plan
+    from loadgen.planning.flags import Flags
+    from loadgen.planning.plans import table_fields, with_fields
+    from loadgen.reports import terminal
+    from loadgen.reports.files import Outputs
+    from loadgen.reports.perf_analyzer import text
+    from loadgen.reports.result_file import load_run
+
+    flags = Flags({name: value for name, value in values.items() if value not in (None, ())})
+    gates = with_fields(Plan(model=""), table_fields(flags)).gates
+    base, new = load_run(base_path), load_run(new_path)
+    outputs = Outputs(None, False, [*map(Path, flags.get("output", ()))])
+    outputs.check(keep=[base_path, new_path])
+    comparison = compare_runs(base, new, gates.tolerance, gates.metrics, (str(base_path), str(new_path)))
+    run = replace(new, checks=(), comparison=comparison)
+    outputs.write(run, final=True)
+    if screen.wants_table(flags.get("format")):
+        screen.draw(terminal.comparison(run))
+    else:
+        screen.show(text.comparison(run))
+    return exits.gate_code(run)

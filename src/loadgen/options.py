@@ -1,0 +1,263 @@
+"""The option table: each flag's spelling, type, help, and the field of the Plan that it sets.
+
+The command line, profiles and `loadgen.run` all read it. `--help` imports it, so it must stay quick to import.
+"""
+
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from operator import attrgetter
+from typing import Any
+
+import click
+
+from loadgen.plan import Plan
+from loadgen.secrecy import HIDDEN
+
+MOST_IN_FLIGHT = 100_000
+
+_DEFAULTS = Plan(model="")
+
+
+class Option(click.Option):
+    """One row of the table.
+
+    metavar: None for a switch, which sets its field to the opposite of the default.
+    field:   where the value goes in a Plan. That field's default is the option's, and `{default}` in the help shows it.
+             None for an option that is no part of the Plan, or that planning/plans.py spreads over several fields.
+    ours:    perf_analyzer lacks the option's long name, so that name cannot be abbreviated.
+    path:    the value is a path, relative to the profile that gives it.
+    hide:    takes the secrets out of a value, for the command that is saved with a result.
+    """
+
+    def __init__(
+        self,
+        names: str,
+        metavar: str | None,
+        text: str,
+        field: str | None = None,
+        *,
+        ours: bool = False,
+        path: bool = False,
+        hide: Callable[[str], str] = str,
+        **more: Any,
+    ) -> None:
+        self.field, self.ours, self.path, self.hide = field, ours, path, hide
+        self.field_default = attrgetter(field)(_DEFAULTS) if field else None
+        shown = self.field_default
+        text = text.format(default=f"{Decimal(str(shown)).normalize():f}" if isinstance(shown, float) else shown)
+        switch = {"is_flag": True} if metavar is None and not more.get("count") else {}
+        super().__init__(names.split(), metavar=metavar, help=text, **switch, **more)
+
+
+def _choice(names: str, words: str, text: str, field: str | None = None, **more: Any) -> Option:
+    return Option(names, words, text, field, type=click.Choice(words.split("|"), case_sensitive=False), **more)
+
+
+def _whole(
+    names: str, metavar: str, text: str, field: str | None = None, *, least: int = 1, most: int = 2**62, **more: Any
+) -> Option:
+    return Option(names, metavar, text, field, type=_Number(int, least, most), **more)
+
+
+def _real(
+    names: str,
+    metavar: str,
+    text: str,
+    field: str | None = None,
+    *,
+    least: float = 1e-3,
+    most: float = 1e9,
+    **more: Any,
+) -> Option:
+    return Option(names, metavar, text, field, type=_Number(float, least, most), **more)
+
+
+class _Number(click.ParamType):  # type: ignore[type-arg]
+    """A number within bounds. click's own ranges let NaN through, and clutter the help."""
+
+    name = "number"
+
+    def __init__(self, kind: type[int] | type[float], least: float, most: float) -> None:
+        self._kind, self._least, self._most = kind, least, most
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        try:
+            number = self._kind(value)
+        except ValueError:
+            self.fail(f"{value!r} is not a {'whole ' if self._kind is int else ''}number.", param, ctx)
+        if not self._least <= number <= self._most:
+            side = f"at most {self._most:,.10g}" if number > self._most else f"at least {self._least:g}"
+            self.fail(f"{value} is out of range: give {side}.", param, ctx)
+        return number
+
+
+def _hide_header(text: str) -> str:
+    return f"{text.partition(':')[0]}: {HIDDEN}" if ":" in text else HIDDEN
+
+
+def _hide_login(text: str) -> str:
+    return re.sub(r"[^/,]*@", f"{HIDDEN}@", text)
+
+
+def _hide_query(text: str) -> str:
+    return re.sub(r"\?.+", f"?{HIDDEN}", text, flags=re.DOTALL)
+
+
+# fmt: off
+GROUPS: dict[str, list[Option]] = {
+    "Model and server": [
+        Option("-m --model", "NAME", "The model to measure.", "model", ours=True),
+        Option("-x --model-version", "VERSION", "Its version. Default: the latest.", "version", ours=True),
+        Option("-u --url", "ADDRESS", "host:port or a URL; several with commas. Default: localhost:8000, or 8001 for gRPC.", ours=True, hide=_hide_login),
+        _choice("-i --protocol", "http|grpc", "Default: {default}, or what the URL says.", "connection.protocol", ours=True),
+        Option("-H --header", "NAME:VALUE", "A header for every call. Repeatable. Its value is never written out.", ours=True, multiple=True, hide=_hide_header),
+        _real("--timeout", "SECONDS", "Bounds each request and each control call. Default: {default}.", "connection.timeout_s", most=1e6, ours=True),
+        Option("--service-kind", "triton|triton_c_api|openai", "Default: {default}, which is any KServe v2 server.", "service.kind"),
+        Option("--triton-server-directory", "FOLDER", "For the C API: where lib/libtritonserver.so is.", "service.server_directory", path=True),
+        Option("--model-repository", "FOLDER", "For the C API.", "service.model_repository", path=True),
+        Option("--profile", "FILE.toml", "Flags from a file. The command line overrides them.", ours=True),
+    ],
+    "Load": [
+        Option("--concurrency-range", "START:END:STEP", "Requests in flight. An END of 0 goes on until -l. Default: 1."),
+        Option("--request-rate-range", "START:END:STEP", "Requests a second, sent whether or not others are answered."),
+        _choice("--request-distribution", "constant|poisson", "Of the arrivals at a rate. Default: {default}.", "load.distribution"),
+        Option("--request-intervals", "FILE", "Gaps between requests in microseconds, one a line, cycled.", "load.intervals_file", path=True),
+        Option("--fixed-schedule", None, "Send each step of --input-data once, at its timestamp."),
+        Option("--periodic-concurrency-range", "START:END:STEP", "Add requests to a decoupled model as responses come."),
+        _whole("--request-period", "N", "Responses after which it adds them. Default: {default}.", "load.request_period"),
+        _real("-l --latency-threshold", "MS", "End the sweep at the first level this slow.", "load.latency_limit_ms", least=0),
+        Option("--binary-search", None, "Bisect the range for the highest load within -l.", "load.binary_search"),
+        Option("--slo", "THRESHOLD", "Find the highest load that meets it, such as 'p99<30ms'. Repeatable.", "load.slo", ours=True, multiple=True),
+        _whole("--max-in-flight", "N", "The most requests that a rate or an open range may have in flight. Default: {default}.", "load.max_in_flight", most=MOST_IN_FLIGHT, ours=True),
+        Option("--workers", "auto|N", "Processes that send. Default: auto, which adds them as they near their limit.", "load.workers", ours=True),
+        Option("--ray-address", "ADDRESS", "Run the workers on this Ray cluster: host:port, or auto.", "load.ray_address", ours=True, hide=_hide_login),
+    ],
+    "Measurement": [
+        _real("--precision", "PERCENT", "Measure until the 95% intervals are this narrow. Default: {default}.", "measurement.precision_percent", most=100, ours=True),
+        _real("--max-duration", "SECONDS", "But no longer than this at a level. Default: {default}.", "measurement.max_duration_s", ours=True),
+        _real("--duration", "SECONDS", "Measure each level for a fixed time instead.", "measurement.duration_s", ours=True),
+        _whole("--request-count", "N", "Send exactly this many requests instead.", "measurement.request_count", least=0),
+        _whole("--warmup-request-count", "N", "Send this many first, and leave them out.", "measurement.warmup_requests", least=0),
+        Option("--discard", "auto|SECONDS", "The warm-up to leave out of each level. 0 keeps it all. Default: auto, which finds it.", "measurement.discard_s", ours=True),
+        _real("--percentile", "P", "Judge by this latency percentile, not the mean. May be fractional.", "measurement.percentile", least=-1, most=99.9999),
+        _choice("--measurement-mode", "time_windows|count_windows", "Use perf_analyzer's rule: three windows that agree. -p, -s and -r choose it too.", "measurement.rule"),
+        _whole("-p --measurement-interval", "MS", "A time window lasts 1.2 times this. Default: {default}.", "measurement.window_ms", most=10**9),
+        _whole("--measurement-request-count", "N", "Requests in a count window. Default: {default}.", "measurement.window_requests"),
+        _real("-s --stability-percentage", "PERCENT", "How far the windows may differ. Default: {default}.", "measurement.stability_percent", least=0),
+        _whole("-r --max-trials", "N", "The most windows at a level. Default: {default}.", "measurement.max_windows"),
+        Option("--bls-composing-models", "NAME[:VERSION],...", "Also report these models, which this one calls.", "measurement.composing_models"),
+        Option("--collect-metrics", None, "Read GPU figures from the server's metrics."),
+        Option("--metrics-url", "URL", "Default: port 8002 of the server's host, /metrics.", hide=_hide_login),
+        _whole("--metrics-interval", "MS", "Default: {default}.", "measurement.metrics_interval_ms", most=10**9),
+    ],
+    "Data": [
+        _whole("-b --batch-size", "N", "Inferences in each request. Default: {default}.", "data.batch_size", ours=True),
+        Option("--shape", "NAME:D1,D2", "A variable input's shape, without the batch dimension. Repeatable.", "data.shapes", multiple=True),
+        Option("--input-data", "random|zero|PATH", "A JSON, .npy or .npz file, or a folder. Repeatable. Default: random.", path=True, multiple=True),
+        _whole("--string-length", "N", "Of generated strings. Default: {default}.", "data.string_length", least=0),
+        Option("--string-data", "TEXT", "Send this as every string.", "data.string_data"),
+        _whole("--seed", "N", "For generated data, arrivals and sequences. Default: {default}.", "seed", least=0, ours=True),
+        Option("--vary-inputs", None, "Make each request's data unique, so that no cache is hit.", "data.vary", ours=True),
+        Option("--request-parameter", "NAME:VALUE:TYPE", "TYPE is bool, int, uint, float, double or string. Repeatable.", "data.parameters", multiple=True),
+        _real("--rtol", "X", "Relative tolerance of floats in validation data. Default: {default}.", "data.rtol", least=0, ours=True),
+        _real("--atol", "X", "Absolute tolerance. Default: {default}.", "data.atol", least=0, ours=True),
+        Option("--skip-reply-check", None, "Measure even if the reply does not match the model's signature.", "data.check_reply", ours=True),
+    ],
+    "Sequences": [
+        _whole("--sequence-length", "N", "Default: a data file's stream, or 20.", "sequences.length", least=0, most=10**12),
+        _real("--sequence-length-variation", "PERCENT", "Either way. Default: {default}.", "sequences.variation_percent", least=0),
+        Option("--sequence-id-range", "FIRST[:END]", "END is excluded. Default: a random range."),
+        _whole("--num-of-sequences", "N", "Live at once under a rate. Default: {default}.", "sequences.count", most=MOST_IN_FLIGHT),
+        Option("--serial-sequences", None, "One request in flight for each sequence. Always so."),
+    ],
+    "Language models, with --service-kind openai": [
+        Option("--endpoint", "PATH", "v1/chat/completions, which is the default, v1/completions or v1/embeddings.", "service.path", hide=_hide_query),
+        _whole("--prompt-tokens", "N", "About how long a generated prompt is. Default: {default}.", "service.prompt_tokens", most=10**7, ours=True),
+        _whole("--output-tokens", "N", "How many tokens to ask for.", "service.output_tokens", most=10**7, ours=True),
+        _whole("--session-concurrency", "N", "Hold this many chats of several turns.", most=MOST_IN_FLIGHT),
+        Option("--api-key-env", "NAME", "The environment variable that holds the key.", ours=True),
+    ],
+    "Transport": [
+        _choice("--shared-memory", "none|system|cuda", "Where the tensors lie. Default: {default}, on the wire.", "transport.shared_memory"),
+        _choice("--shared-memory-use", "reuse|copy|register", "For each request, also copy the tensors, or also register regions. Default: {default}.", "transport.memory_use", ours=True),
+        _whole("--output-shared-memory-size", "BYTES", "For each output of variable size. Default: from a first reply.", "transport.output_bytes"),
+        _whole("--cuda-device", "N", "The GPU for CUDA regions. Default: {default}.", "transport.cuda_device", least=0, most=1024, ours=True),
+        Option("--streaming", None, "Use gRPC streams, one for each request in flight, or stream tokens from an OpenAI endpoint.", "transport.streaming"),
+        _choice("--input-tensor-format", "binary|json", "Over HTTP. Default: binary where the server takes it.", "transport.input_format"),
+        _choice("--output-tensor-format", "binary|json", "Likewise.", "transport.output_format"),
+        _choice("--grpc-compression-algorithm", "none|gzip|deflate", "Of requests. Default: {default}.", "transport.compression"),
+        _whole("--connections", "N", "gRPC connections from each worker. Default: {default}.", "transport.connections", most=1024, ours=True),
+        _choice("--client", "loadgen|tritonclient", "Send through our own client, or NVIDIA's SDK. Default: {default}.", "transport.client", ours=True),
+        Option("--no-gather", None, "Write each request by itself, not those due together at once.", "transport.gather", ours=True),
+    ],
+    "Gates": [
+        Option("--require", "THRESHOLD", "Such as 'p99<30ms', 'throughput>=500' or 'errors<0.1%'. Repeatable.", "gates.requirements", ours=True, multiple=True),
+        Option("--max-error-rate", "SHARE", "Exit 99 above it, such as 1%. Default: {default}.", "gates.max_error_rate", ours=True),
+        _whole("--repeat", "N", "Measure every level this many times. Default: {default}, or 4 with --versus.", "load.repeats", most=1000, ours=True),
+        Option("--baseline", "RUN.json", "Compare with a saved run.", ours=True, path=True),
+        Option("--versus", "URL|MODEL[:VERSION]", "Compare with another target, measured in turns.", ours=True, hide=_hide_login),
+        Option("--tolerance", "SHARE", "The change that a comparison lets pass. Default: 5%.", "gates.tolerance", ours=True),
+        Option("--metric", "NAME", "What it compares: throughput, mean, p99... Repeatable. Default: throughput and p50.", "gates.metrics", ours=True, multiple=True),
+    ],
+    "Reports": [
+        Option("-f --csv", "FILE", "perf_analyzer's CSV.", ours=True, path=True),
+        Option("--verbose-csv", None, "With its further columns."),
+        Option("-o --output", "FILE", "By extension: .json (the result), .csv, .md, .xml (JUnit) or .html. Repeatable.", ours=True, path=True, multiple=True),
+        Option("--profile-export-file", "FILE", "Every request with its times and tensors, as JSON.", path=True),
+        _choice("--format", "table|plain", "Default: a table on a terminal, perf_analyzer's text otherwise.", ours=True),
+        Option("-v --verbose", None, "Show each window in the plain text.", ours=True, count=True),
+    ],
+    "TLS": [
+        Option("--ssl-grpc-use-ssl", None, "Use TLS for gRPC, as grpcs:// does. For HTTP, give an https:// URL."),
+        Option("--ssl-grpc-root-certifications-file", "FILE", "CA certificates. Default: the system's.", "connection.tls.ca_file", path=True),
+        Option("--ssl-grpc-certificate-chain-file", "FILE", "The client's certificate.", "connection.tls.certificate_file", path=True),
+        Option("--ssl-grpc-private-key-file", "FILE", "Its key.", "connection.tls.key_file", path=True),
+        Option("--ssl-https-ca-certificates-file", "FILE", "CA certificates. Default: the system's.", "connection.tls.ca_file", path=True),
+        Option("--ssl-https-client-certificate-file", "FILE", "The client's certificate.", "connection.tls.certificate_file", path=True),
+        _choice("--ssl-https-client-certificate-type", "pem|der", "Default: {default}.", "connection.tls.certificate_type"),
+        Option("--ssl-https-private-key-file", "FILE", "Its key.", "connection.tls.key_file", path=True),
+        _choice("--ssl-https-private-key-type", "pem|der", "Default: {default}.", "connection.tls.key_type"),
+        _choice("--ssl-https-verify-peer", "0|1", "0 trusts any certificate. Default: 1.", "connection.tls.verify_peer"),
+        _choice("--ssl-https-verify-host", "0|1|2", "0 accepts any name in it. Default: 2.", "connection.tls.verify_host"),
+        Option("--tls-server-name", "NAME", "The name that the certificate must have. Default: the host.", "connection.tls.server_name", ours=True),
+    ],
+    "Tracing, set on the server": [
+        _choice("--trace-level", "off|timestamps|tensors", "Repeatable.", multiple=True),
+        _whole("--trace-rate", "N", "Trace one request in N.", least=0),
+        _whole("--trace-count", "N", "Stop after N traces, or never for -1.", least=-1),
+        _whole("--log-frequency", "N", "Write a trace file for each N traces.", least=0),
+    ],
+    "Also taken from perf_analyzer's scripts": [
+        Option("-a --async asynchronous", None, "No effect: the load never waits for a thread."),
+        Option("--sync", None, "Likewise."),
+        _whole("--max-threads", "N", "Likewise."),
+        _whole("-t first_concurrency", "N", "Deprecated: the START of --concurrency-range."),
+        _whole("-c last_concurrency", "N", "Deprecated: its END.", least=0),
+        Option("-d dynamic_concurrency", None, "Deprecated: no effect."),
+        Option("-z zeros", None, "Deprecated: --input-data zero."),
+        Option("--data-directory", "PATH", "Deprecated: --input-data.", path=True),
+    ],
+}
+OPTIONS = [option for options in GROUPS.values() for option in options]
+
+# The options and defaults that only `loadgen explain` and `loadgen burst` have.
+ROUTE_MAX_DURATION_S = 5.0
+BURST_SIZE = BURST_REPEATS = 5
+_OF_SUBCOMMANDS = [
+    Option("--grpc-url", "ADDRESS", "Default: port 8001, where HTTP is on port 8000.", hide=_hide_login),
+    Option("-n requests", "N", f"Requests in a burst. Default: {BURST_SIZE}.", type=click.IntRange(1, 10_000)),
+]
+# fmt: on
+
+BY_NAME = {str(option.name): option for option in (*OPTIONS, *_OF_SUBCOMMANDS)}
+
+# perf_analyzer's other flags, with what to do instead.
+_KSERVE = "Serve the model over KServe v2 (Triton, MLServer and KServe all can), or keep perf_analyzer for it."
+REFUSED = {
+    "--enable-mpi": "To load several models at once, list them in a --profile.",
+    "--model-signature-name": f"It is for TensorFlow Serving. {_KSERVE}",
+    "--grpc-method": "It is for arbitrary gRPC services. Use ghz for those.",
+    "--proto": "It is for arbitrary gRPC services. Use ghz for those.",
+}
+REFUSED_KINDS = {"tfserving": _KSERVE, "torchserve": _KSERVE, "dynamic_grpc": "Use ghz for arbitrary gRPC services."}

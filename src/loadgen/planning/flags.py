@@ -1,0 +1,197 @@
+"""The flags that a user gave: on the command line, in a TOML profile, or as keywords of `loadgen.run`."""
+
+import difflib
+import os
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import click
+
+from loadgen.errors import LoadgenError
+from loadgen.options import BY_NAME, GROUPS, OPTIONS, Option
+
+_MAX_PROFILE_BYTES = 1 << 20
+_BY_KEY = {name.lstrip("-"): option for option in OPTIONS for name in option.opts if name != "--profile"}
+_WHOLE_RUN = [
+    *GROUPS["Measurement"],
+    *GROUPS["Gates"],
+    *GROUPS["Reports"],
+    BY_NAME["latency_threshold"],
+    BY_NAME["slo"],
+]
+
+# The sets in each of these two lists exclude each other. A set chosen on the command line replaces the profile's.
+CONCURRENCY = {"concurrency_range", "first_concurrency", "last_concurrency"}
+LOAD_MODES = [
+    CONCURRENCY,
+    {"request_rate_range"},
+    {"request_intervals"},
+    {"session_concurrency"},
+    {"fixed_schedule"},
+    {"periodic_concurrency_range"},
+]
+WINDOW_RULE = {
+    "measurement_mode",
+    "measurement_interval",
+    "measurement_request_count",
+    "stability_percentage",
+    "max_trials",
+}
+STOPPING_RULES = [{"precision", "max_duration"}, {"duration"}, {"request_count"}, WINDOW_RULE]
+
+
+class Flags(dict[str, Any]):
+    """Each value by its option's name, such as "batch_size". A flag that was not given is absent."""
+
+    def __init__(self, typed: Mapping[str, Any], stray: Sequence[str] = ()) -> None:
+        """`typed` overrides the profile that it names. `stray` are arguments that belong to no flag."""
+        saved = _read_profile(Path(typed["profile"])) if "profile" in typed else {}
+        self._models: list[dict[str, Any]] = saved.pop("models", [])
+        self._typed, self._saved = typed, saved
+        super().__init__(_switched_on(_overridden(saved, typed)))
+        for name, value in self.items():  # An unset shell variable gives an empty path.
+            if BY_NAME[name].path and "" in (value if BY_NAME[name].multiple else [value]):
+                raise LoadgenError(f"{spell(name)} is given an empty path.")
+        self.warnings: list[str] = []
+        if stray and ("header" in typed or re.search("[:@]", " ".join(stray))):  # It may be part of a secret.
+            self.warn("a stray argument is ignored. Does it lack its flag, or a header its quotes?")
+        elif stray:
+            self.warn(f"the stray argument {stray[0]!r} is ignored")
+
+    @classmethod
+    def from_command_line(cls, ctx: click.Context) -> Self:
+        source = click.core.ParameterSource.COMMANDLINE
+        typed = {name: value for name, value in ctx.params.items() if ctx.get_parameter_source(name) == source}
+        return cls(typed, ctx.args)
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, object]) -> Self:
+        """Keys and values are those of a profile, and "profile" may name one."""
+        table = dict(keywords)
+        profile = {"profile": str(table.pop("profile"))} if "profile" in table else {}
+        return cls(_read_table(table, "loadgen.run", Path()) | profile)
+
+    def changed(self, **values: Any) -> "Flags":
+        """A copy with these values, where None removes a flag. Its warnings are added to this one's."""
+        return self._derived({name: value for name, value in (self | values).items() if value is not None})
+
+    def models(self) -> "list[Flags]":
+        """The flags of each model that a profile lists. Their warnings are added to this one's."""
+        return [self._derived(_overridden(_overridden(self._saved, own), self._typed)) for own in self._models]
+
+    def _derived(self, values: Mapping[str, Any]) -> "Flags":
+        flags = Flags({name: value for name, value in values.items() if name != "profile"})
+        flags.warnings = self.warnings
+        return flags
+
+    def arguments(self) -> list[str]:
+        """What was typed, without its secrets, to be saved with the result."""
+        words, typed = [], _switched_on(self._typed)
+        for option, value in ((option, typed[name]) for name, option in BY_NAME.items() if name in typed):
+            for each in value if option.multiple else [value]:
+                words += option.opts[:1] if option.metavar is None else [option.opts[0], option.hide(str(each))]
+        return words
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
+
+    def ignore(self, reason: str, *names: str) -> None:
+        """Removes these flags, which cannot take effect, and warns of those that were given."""
+        if present := [spell(name) for name in names if self.pop(name, None) is not None]:
+            self.warn(f"{', '.join(present)} {'has' if len(present) == 1 else 'have'} no effect {reason}")
+
+    def refuse_together(self, name: str, *others: str) -> None:
+        for other in others:
+            if name in self and other in self:
+                raise LoadgenError(f"{spell(name)} and {spell(other)} cannot be used together. Choose one.")
+
+
+def spell(name: str) -> str:
+    """The flag as a user types it."""
+    return BY_NAME[name].opts[0]
+
+
+def _switched_on(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not False}
+
+
+def _overridden(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    chosen, replaced = _switched_on(later).keys(), set[str]()
+    for alternatives in (LOAD_MODES, STOPPING_RULES):
+        if any(names & chosen for names in alternatives):
+            replaced.update(*(names for names in alternatives if not names & chosen))
+    return {name: value for name, value in earlier.items() if name not in replaced} | dict(later)
+
+
+def _read_profile(path: Path) -> dict[str, Any]:
+    """The profile's flags, and under "models" those of each model that it lists."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_PROFILE_BYTES + 1)
+        if len(content) > _MAX_PROFILE_BYTES:
+            raise ValueError(f"it has more than {_MAX_PROFILE_BYTES:,} bytes")
+        table = tomllib.loads(content.decode("utf-8-sig"))
+    except OSError as error:
+        raise LoadgenError(f"cannot read the profile {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise LoadgenError(f"the profile {path} is not UTF-8. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise LoadgenError(f'the profile {path} is not valid TOML: {error}\nA line reads: model = "yolo"') from None
+    models = table.pop("models", [])
+    if not isinstance(models, list) or not all(isinstance(model, dict) for model in models):
+        raise LoadgenError(
+            f"{path}: each of several models is a table of its own, which starts with the line [[models]]"
+        )
+    listed = [_read_table(model, str(path), path.parent) for model in models]
+    if shared := next((option for option in _WHOLE_RUN for model in listed if option.name in model), None):
+        raise LoadgenError(f"{path}: {shared.opts[-1]} holds for all models. Move it above the first [[models]].")
+    return _read_table(table, str(path), path.parent) | {"models": listed}
+
+
+def _read_table(table: Mapping[str, object], source: str, folder: Path) -> dict[str, Any]:
+    """Takes flags by the names that users type, and gives them by click's. Paths are relative to the folder.
+
+    A switch that is off is False, so that it can override one that is on.
+    """
+    values: dict[str, Any] = {}
+    for key, value in table.items():
+        option = _option(key, source)
+        if option.name in values:
+            raise LoadgenError(f"{source} gives {option.opts[-1]} twice.")
+        try:
+            if (converted := _convert(option, value, folder)) is not None:
+                values[str(option.name)] = converted
+        except click.BadParameter as error:
+            raise LoadgenError(f"{source}, key '{key}': {error.message}") from None
+    return values
+
+
+def _option(key: str, source: str) -> Option:
+    name = key.lstrip("-").replace("_", "-")
+    if option := _BY_KEY.get(name) or _BY_KEY.get(name.lower()):
+        return option
+    nearest = difflib.get_close_matches(name.lower(), _BY_KEY, 1, cutoff=0)[0]
+    raise LoadgenError(f"{source} has the unknown key '{key}'. Did you mean '{nearest}'?")
+
+
+def _convert(option: Option, value: object, folder: Path) -> object:
+    if option.is_flag or (option.count and isinstance(value, bool)):
+        return click.BOOL.convert(str(value), option, None)
+    values = value if isinstance(value, list) and option.multiple else [value]
+    if any(isinstance(each, bool) or not isinstance(each, str | int | float) for each in values):
+        raise click.BadParameter(f'give text in quotes or a number, as in "{option.metavar}".')
+    texts = [str(each) for each in values]
+    if any("\0" in text for text in texts):
+        raise click.BadParameter("it holds a NUL character.")
+    if option.path:
+        if "" in texts:
+            raise click.BadParameter("the path is empty.")
+        generated = ("random", "zero") if option.name == "input_data" else ()
+        expand = os.path.expanduser  # pathlib's raises for a name such as ~data.json.
+        texts = [text if text.lower() in generated else str(folder / expand(text)) for text in texts]
+    converted = tuple(option.type.convert(text, option, None) for text in texts)
+    return (converted or None) if option.multiple else converted[0]
