@@ -2,7 +2,8 @@
 
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, TextIO
 
 from loadgen.errors import LoadgenError
@@ -15,9 +16,19 @@ if TYPE_CHECKING:
 
 
 def complain(kind: str, message: str) -> None:
-    with suppress(OSError, AttributeError):  # Python has None for a stream that was closed from the start.
-        sys.stderr.write(f"{kind}: {clean(message)}\n")
-        sys.stderr.flush()
+    if sys.stderr is not None:  # Python has None for a stream that was closed from the start.
+        with suppress(LoadgenError), _writing(sys.stderr):
+            sys.stderr.write(f"{kind}: {clean(message)}\n")
+
+
+@contextmanager
+def _writing(stream: TextIO) -> Iterator[None]:
+    try:
+        yield
+        stream.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # Or Python would fail again as it exits.
+        raise LoadgenError(f"cannot write to standard output: {error.strerror}.") from None
 
 
 def _stdout() -> TextIO:
@@ -27,12 +38,8 @@ def _stdout() -> TextIO:
 
 
 def show(text: str) -> None:
-    try:
-        _stdout().write(text)
-        _stdout().flush()
-    except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python would fail again as it exits.
-        raise LoadgenError(f"cannot write to standard output: {error.strerror}.") from None
+    with _writing(_stdout()):
+        sys.stdout.write(text)
 
 
 def wants_table(chosen: str | None) -> bool:
@@ -48,7 +55,7 @@ def console() -> "Console":
 
 def draw(renderable: object) -> None:
     target = console()
-    with target.capture() as captured:
+    with _writing(_stdout()), target.capture() as captured:
         target.print(renderable)
     show(captured.get())
 
