@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from loadgen.metrics import split_key
-from loadgen.secrecy import HIDDEN, without_secrets
+from loadgen.secrecy import HIDDEN, url_without_secrets, without_secrets
 
 Protocol = Literal["http", "grpc"]
 TensorFormat = Literal["binary", "json"]
@@ -96,7 +96,7 @@ class Service:
     kind: str = "triton"  # A key of `targets.KINDS`.
     server_directory: str | None = None  # This and the next are for the C API.
     model_repository: str | None = None
-    path: str = "v1/chat/completions"  # This and the rest are for OpenAI endpoints.
+    path: str = "v1/chat/completions"  # This and the rest are for OpenAI endpoints. Its query is a secret.
     prompt_tokens: int = 128  # Of generated prompts.
     output_tokens: int | None = None
     sessions: bool = False  # Each slot holds a chat of several turns.
@@ -202,9 +202,18 @@ class Plan:
         keys += [threshold.statistic or "" for threshold in (*self.load.slo, *self.gates.requirements)]
         return tuple(sorted({*DEFAULT_PERCENTILES, *(float(key[1:]) for key in keys if key.startswith("p"))}))
 
+    def hide(self, text: str) -> str:
+        """The text without any secret of this plan."""
+        return without_secrets(text, self.connection.headers, (self.service.path, self.load.ray_address or ""))
+
     def without_secrets(self) -> "Plan":
-        hidden = dict.fromkeys(self.connection.headers, HIDDEN)
-        return replace(self, connection=replace(self.connection, headers=hidden))
+        ray_address = self.load.ray_address and url_without_secrets(self.load.ray_address)
+        return replace(
+            self,
+            connection=replace(self.connection, headers=dict.fromkeys(self.connection.headers, HIDDEN)),
+            service=replace(self.service, path=url_without_secrets(self.service.path)),
+            load=replace(self.load, ray_address=ray_address),
+        )
 
 
 def percentile_key(percent: float) -> str:

@@ -121,38 +121,29 @@ async def test_every_call_gets_its_turn_with_a_peer_that_takes_one_for_each_conn
         assert len(peers) == 20
 
 
-@pytest.mark.parametrize(
-    ("answer", "again"),
-    [(f.reset(1, 7), True), (f.reset(1, 2), False), (f.headers(1, f.HEAD) + f.reset(1, 7), False)],
-    ids=["refused", "reset", "refused after answering"],
-)
+@pytest.mark.parametrize("code", [7, 2], ids=["REFUSED_STREAM", "INTERNAL_ERROR"])
 @on_uvloop
-async def test_a_reset_call_is_sent_again_only_if_it_was_not_processed(answer, again):
-    async with channel_to(lambda peer, id_, _: peer.write(answer if id_ == 1 else f.reply(id_))) as (channel, peers):
+async def test_a_reset_call_fails_and_is_not_sent_again(code):
+    async with channel_to(lambda peer, stream_id, _: peer.write(f.reset(stream_id, code))) as (channel, peers):
         [[status]] = await ended(Owner(channel))
-        assert (status is None, len(peers[0].requests)) == (again, 1 + again)
+        assert (status.cause, len(peers[0].requests)) == ("connection", 1)
 
 
 @on_uvloop
-async def test_a_refused_call_that_has_sent_a_second_message_is_not_sent_again():
+async def test_an_unprocessed_call_that_has_sent_a_second_message_is_not_sent_again():
     async with channel_to(hold) as (channel, peers):
         await channel.reserve(1)
         call = Owner(channel, end=False)
         call.send(call.link, [f.message(b"")], 5)
-        peers[0].write(f.reset(1, 7))
+        peers[0].write(f.goaway(0))
         [[status]] = await ended(call)
-        assert "REFUSED_STREAM" in status.message
+        assert (status.message, len(peers)) == ("the server is closing the connection", 1)
 
 
-@pytest.mark.parametrize(
-    "refusal",
-    [lambda id_: f.reset(id_, 7), lambda _: f.goaway(0), lambda id_: f.goaway(id_) + f.reset(id_, 7)],
-    ids=["reset", "goaway", "both"],
-)
 @on_uvloop
-async def test_a_peer_that_refuses_for_ever_gets_a_few_tries_with_pauses(refusal, monkeypatch):
-    monkeypatch.setattr("loadgen.wire.grpc._RETRY_PAUSES_S", (0, 0.01, 0.03), raising=False)
-    async with channel_to(lambda peer, stream_id, _: peer.write(refusal(stream_id))) as (channel, peers):
+async def test_a_peer_that_always_goes_away_gets_a_few_tries_with_pauses(monkeypatch):
+    monkeypatch.setattr("loadgen.wire.grpc._RETRY_PAUSES_S", (0, 0.01, 0.03))
+    async with channel_to(lambda peer, *_: peer.write(f.goaway(0))) as (channel, peers):
         started, call = time.monotonic(), Owner(channel)
         [[status]] = await ended(call)
         assert (status.cause, sum(len(peer.requests) for peer in peers)) == ("connection", 4)
@@ -164,15 +155,16 @@ async def test_a_peer_that_refuses_for_ever_gets_a_few_tries_with_pauses(refusal
 
 @on_uvloop
 async def test_a_call_cancelled_between_tries_is_not_sent_again(monkeypatch):
-    monkeypatch.setattr("loadgen.wire.grpc._RETRY_PAUSES_S", (0.02,), raising=False)
+    monkeypatch.setattr("loadgen.wire.grpc._RETRY_PAUSES_S", (0.02,))
     async with channel_to(hold) as (channel, peers):
-        await channel.reserve(2)
-        refused, other = Owner(channel), Owner(channel)
-        other.then = refused.cancel
-        peers[0].write(f.reset(1, 7) + f.reply(3))
-        await ended(other)
+        call = Owner(channel)
+        await received(peers, 1)
+        abort = call.on_abort
+        call.on_abort = lambda *args: (abort(*args), call.cancel())
+        peers[0].write(f.goaway(0))
+        await until(lambda: peers[0].closed)
         await asyncio.sleep(0.05)
-        assert (refused.statuses, len(peers[0].requests)) == ([], 2)
+        assert (call.statuses, len(peers)) == ([], 1)
 
 
 @pytest.mark.parametrize("greeting", [f.settings({f.STREAM_LIMIT: 0}), f.settings() + f.goaway(0), b"HTTP/1.1 400 "])

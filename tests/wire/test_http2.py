@@ -254,7 +254,7 @@ def test_a_reset_ends_one_call_and_drops_the_rest_of_its_request(code, name):
     pair.settle()
     pair.server.reset_stream(1, code), pair.answer(3, [b"reply"]), pair.settle()
     assert reset.statuses == [Failure(CONNECTION, f"the server reset the stream ({name})")]
-    assert (reset.unprocessed, other.statuses, pair.begun, pair.written) == (code == 7, [None], 2, 2)
+    assert (reset.unprocessed, other.statuses, pair.begun, pair.written) == (False, [None], 2, 2)
 
 
 def test_an_error_in_trailers_alone_gives_the_servers_words_and_closes_our_half():

@@ -1,7 +1,8 @@
 """Between KServe's raw form of a tensor and a numpy array."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
@@ -45,6 +46,14 @@ def split_elements(data: bytes) -> Iterator[bytes]:
         if end > len(data):
             raise ValueError(f"a BYTES element runs to byte {end:,} of {len(data):,}")
         yield data[start:end]
+
+
+def map_strings(tensor: Tensor, change: Callable[[str], str]) -> Tensor:
+    """Applies `change` to each element of a BYTES tensor, and leaves others alone. Raises ValueError."""
+    if tensor.datatype != "BYTES":
+        return tensor
+    texts = (element.decode(errors="surrogateescape") for element in split_elements(tensor.data))
+    return replace(tensor, chunks=(join_elements(change(text).encode(errors="surrogateescape") for text in texts),))
 
 
 def to_array(tensor: Tensor) -> Array:

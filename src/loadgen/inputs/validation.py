@@ -1,7 +1,6 @@
 """Whether a reply is what the model promised, and what the data file expects. Each returns what is wrong, or None."""
 
 import math
-import reprlib
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,7 +11,7 @@ from loadgen.inputs.signature import Signature, TensorSpec
 from loadgen.inputs.tensors import DTYPES, FLOATS, Array, item_bytes, show_shape, to_array
 from loadgen.inputs.workload import Request, Tensor
 
-SHOWN_DIFFERENCES = 3
+SHOWN_DIFFERENCES, SHOWN_BYTES = 3, 40
 
 
 def check_reply(signature: Signature, request: Request, outputs: Sequence[Tensor]) -> str | None:
@@ -114,5 +113,6 @@ def _difference(expected: Tensor, output: Tensor, rtol: float, atol: float) -> s
 
 
 def _show(values: Array, index: int) -> str:
+    """Only the start of a long string: a secret that is cut short is still recognized and hidden by its start."""
     value = values[index]
-    return reprlib.repr(value) if isinstance(value, bytes) else str(value)
+    return repr(value[:SHOWN_BYTES]) + "..." * (len(value) > SHOWN_BYTES) if isinstance(value, bytes) else str(value)

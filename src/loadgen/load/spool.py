@@ -1,12 +1,14 @@
 """Raw rows on disk, for an export. Replies are decoded when the rows are read, so that the load does not pay for it."""
 
 import pickle
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import BinaryIO
 
 from loadgen.errors import LoadgenError
-from loadgen.inputs.workload import Request
+from loadgen.inputs.tensors import map_strings
+from loadgen.inputs.workload import Request, Tensor
 from loadgen.targets.base import Reply
 
 
@@ -27,6 +29,18 @@ class Rows:
     rows: Iterator[Row]
     requests: Sequence[Request]
     started_ns: int  # On the monotonic clock, where the windows' times start.
+
+    def hiding(self, hide: Callable[[str], str]) -> "Rows":
+        """These rows with `hide` applied to the text in their replies, where a server may have echoed a secret."""
+
+        def hidden(reply: Reply) -> list[Tensor]:
+            return [map_strings(tensor, hide) for tensor in reply()]
+
+        rows = (
+            replace(row, responses=[(at_ns, partial(hidden, reply)) for at_ns, reply in row.responses])
+            for row in self.rows
+        )
+        return replace(self, rows=rows)
 
 
 def write_row(file: BinaryIO, row: Row | None) -> None:

@@ -37,7 +37,7 @@ class Summarizer:
 
     def figures(self, ending: Ending) -> Level:
         """Enough to hold thresholds against."""
-        ticker, hide = self.ticker, self.plan.connection.hide
+        ticker, hide = self.ticker, self.plan.hide
         level = replace(
             self.blank,
             status=ending.status,

@@ -32,7 +32,7 @@ class Observer:
 
 class Record:
     def __init__(self, plans: Iterable[Plan], observer: Observer) -> None:
-        self._connections, self._observer = [plan.connection for plan in plans], observer
+        self._plans, self._observer = list(plans), observer
         self._warnings: dict[str, str] = {}
         self._run: Run | None = None
         self._latest: Level | None = None  # The blank level that the observer heard of last.
@@ -48,8 +48,8 @@ class Record:
         return self._run
 
     def hide(self, text: str) -> str:
-        for connection in self._connections:
-            text = connection.hide(text)
+        for plan in self._plans:
+            text = plan.hide(text)
         return text
 
     def begin(self, run: Run) -> None:
@@ -64,7 +64,7 @@ class Record:
         run = self.update()
         if not self._streamed:
             self._observer.level_began(run, level, True)
-        self._observer.level_ended(self.update(levels=(*run.levels, level)), rows)
+        self._observer.level_ended(self.update(levels=(*run.levels, level)), rows.hiding(self.hide))
 
     def conclude(self, baseline: tuple[str, Run] | None, versus: bool) -> None:
         if (run := self.run) is None or not run.levels:

@@ -7,6 +7,7 @@ from time import monotonic_ns
 from typing import Generic, TypeVar
 
 from loadgen.errors import CONNECTION, Failure
+from loadgen.secrecy import url_without_secrets
 from loadgen.targets.base import Job, Sink
 from loadgen.targets.connection import address, grpc_head, http_url
 from loadgen.wire.framing import Buffer
@@ -38,14 +39,13 @@ class SocketSender:
 
 
 _DIALS_AT_ONCE = 64  # Far below any listen backlog.
-_CROSSING_NS = 1_000_000_000  # A close that comes later than this did not cross the request on the way.
+_KEEP_ALIVE_TRIAL_S = 0.25
 
 
 class HttpConnection:
     """A connection, dialed whenever it is needed. A subclass says what a reply means."""
 
     on_piece: Callable[[Buffer, int], None] | None = None
-    _framing = Http1
 
     def __init__(self, wire: LinkPool) -> None:
         self._wire = wire
@@ -54,7 +54,7 @@ class HttpConnection:
 
     async def connect(self) -> Link[Http1]:
         if self._link is None or self._link.framing.spent:
-            self._link = await self._wire.dial(self._framing(self, self.on_piece))
+            self._link = await self._wire.dial(Http1(self, self.on_piece))
         return self._link
 
     def write(self, parts: Sequence[Buffer], size: int, keep: bool) -> None:
@@ -98,34 +98,59 @@ class HttpSlot(HttpConnection):
         self._sender.sink.done(self._number, at_ns, failure)
 
 
-class _Watched(Http1):
-    heard_ns = 0
+class KeepAliveTrial:
+    """Finds out whether a server really keeps its connections, by leaving one idle for a moment after a success.
 
-    def feed(self, data: memoryview, at_ns: int) -> None:
-        self.heard_ns = at_ns
-        super().feed(data, at_ns)
-
-
-class ResendingSlot(HttpSlot):
-    """llama-server closes a connection after each stream, though it promised to keep it (RFC 9112, section 9.3.1).
-
-    So a request goes once more, on a new connection, when a used one closes at once with no byte of a reply.
+    llama-server closes a connection after each stream without saying so. A request written to it meanwhile is lost,
+    and looks just like one that the server has read and dropped, which must count as a failure.
     """
 
-    _framing = _Watched
+    def __init__(self, wire: LinkPool) -> None:
+        self.passed = False
+        self._wire = wire
+        self._running = False
+
+    def retire(self, link: Link[Http1]) -> None:
+        """Takes a used connection that cannot be trusted with another request yet."""
+        if self._running or link.framing.status != 200:
+            link.close()
+        else:
+            self._running = True
+            self._wire.in_background(self._watch(link))
+
+    async def _watch(self, link: Link[Http1]) -> None:
+        await asyncio.sleep(_KEEP_ALIVE_TRIAL_S)
+        self.passed, self._running = not link.framing.spent, False
+        link.close()
+
+
+class KeepAliveSlot(HttpSlot):
+    """A slot that tells an idle connection's end from a dropped request.
+
+    A request goes again only if the server had closed the idle connection before any of it arrived (RFC 9112, section
+    9.3.1). Connections are reused only once the server has passed the trial.
+    """
+
+    def __init__(self, sender: SocketSender, number: int, trial: KeepAliveTrial) -> None:
+        super().__init__(sender, number)
+        self._trial = trial
 
     def write(self, parts: Sequence[Buffer], size: int, keep: bool) -> None:
-        self._request, self._written_ns = (parts, size, keep), monotonic_ns()
-        self._used = self._link is not None and not self._link.framing.spent
+        link = self._link if self._link and not self._link.framing.spent else None
+        if link is not None and link.framing.status and not self._trial.passed:
+            self._trial.retire(link)
+            self._link = link = None
+        self._request, self._idle_link = (parts, size, keep), link
         super().write(parts, size, keep)
 
     def on_failure(self, failure: Failure, at_ns: int) -> None:
-        framing = self._link and self._link.framing
-        unanswered = self._used and isinstance(framing, _Watched) and 0 < framing.heard_ns <= self._written_ns
-        if failure.cause == CONNECTION and unanswered and at_ns - self._written_ns < _CROSSING_NS:
-            self.write(*self._request)
-        else:
-            super().on_failure(failure, at_ns)
+        link = self._idle_link
+        if failure.cause == CONNECTION and link is not None:
+            if link.undelivered_bytes >= self._request[1]:
+                self.write(*self._request)
+                return
+            self._trial.passed = False  # A server that was slow to close may have passed by mistake.
+        super().on_failure(failure, at_ns)
 
 
 S = TypeVar("S", bound=HttpSlot)
@@ -134,7 +159,7 @@ S = TypeVar("S", bound=HttpSlot)
 class HttpSender(SocketSender, Generic[S]):
     def __init__(self, job: Job, path: str, make_slot: Callable[[int], S]) -> None:
         super().__init__(job)
-        self.url = http_url(job.endpoint, path)
+        self.url = http_url(job.endpoint, url_without_secrets(path))  # For messages.
         self._make_slot = make_slot
         self._slots: list[S] = []
 

@@ -180,12 +180,12 @@ class GrpcStream(Stream):
         return Failure(BAD_REPLY, "the server ended the call in the middle of a message")
 
 
-# Before each further try of a call that is refused. After the last, the refusal is its failure.
+# Before each further try of a call whose connections keep going away with no call processed. Then it fails.
 _RETRY_PAUSES_S = (0, 0.005, 0.02, 0.05, 0.1, 0.25, 0.5)
 
 
 class Call(GrpcStream):
-    """One call at a time, reusable. A call that the peer says it did not process starts again by itself."""
+    """One call at a time, reusable. A call that a GOAWAY says was never processed starts again by itself."""
 
     __slots__ = ("_channel", "_parts", "_repeatable", "_retrying", "_size", "link", "one_message", "refusals", "wire")
 

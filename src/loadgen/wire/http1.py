@@ -112,6 +112,7 @@ class Http1:
         self._on_piece = on_piece
         self.ready = True
         self.spent = False
+        self.status = 0  # Of the latest whole reply. 0 while there has been none.
         self._listener = listener
         self._open = False
         self._keep = False
@@ -223,7 +224,7 @@ class Http1:
         body = b""
         if self._body:
             body, self._body = bytes(self._body), bytearray()
-        self._open, self._head, self._chunks = False, None, None
+        self._open, self._head, self._chunks, self.status = False, None, None, head.status
         if not head.keep_alive or self._unsent.size:  # A refusal may come before the request is all written.
             self.spent = True
         self._listener.on_reply(head, body, self._first_ns, at_ns)

@@ -73,7 +73,10 @@ class Stream:
         raise NotImplementedError
 
     def on_abort(self, failure: Failure, unprocessed: bool, at_ns: int) -> None:
-        """`unprocessed` is the peer's promise that it did nothing with the stream."""
+        """`unprocessed` means that a GOAWAY put the stream above the last one that the peer will process.
+
+        A reset never sets it. Even with REFUSED_STREAM, the server has turned a request away, which is a failure.
+        """
         raise NotImplementedError
 
 
@@ -333,7 +336,7 @@ class Http2:
         elif kind == frames.RST_STREAM and stream_id in self.streams:
             code = int.from_bytes(payload)
             failure = Failure(CONNECTION, f"the server reset the stream ({frames.error_name(code)})")
-            self._abort(self.streams[stream_id], failure, code == frames.REFUSED_STREAM, at_ns)
+            self._abort(self.streams[stream_id], failure, False, at_ns)
         elif kind == frames.PING and not flags & frames.ACK:
             self._reply(frame(frames.PING, frames.ACK, 0, bytes(payload)))
         elif kind == frames.SETTINGS and not flags & frames.ACK:

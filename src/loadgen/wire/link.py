@@ -1,10 +1,14 @@
 """Sockets. A link carries one framing over one connection; a wire is what all of a sender's links share."""
 
 import asyncio
+import fcntl
 import os
 import socket
 import ssl
+import sys
+import termios
 from collections.abc import Coroutine
+from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic_ns
 from typing import Any, Generic, TypeVar, cast
@@ -111,6 +115,7 @@ class Link(asyncio.BufferedProtocol, Generic[F]):
         self.framing = framing
         self.settled = asyncio.Event()  # The framing is ready, or never will be.
         self.failure: Failure | None = None
+        self.undelivered_bytes = 0  # Those that we wrote and the peer had not received when it closed its side.
         self._wire = wire
         self._transport: asyncio.Transport | None = None
         self._turn_bytes = _TLS_TURN_BYTES if wire.address.tls else _TURN_BYTES
@@ -207,6 +212,11 @@ class Link(asyncio.BufferedProtocol, Generic[F]):
         self._charged_ns = now_ns
 
     def eof_received(self) -> None:
+        if self._transport is not None:
+            # The peer's FIN acknowledges all that had reached it. Only Linux tells how much that leaves (tcp(7)).
+            with suppress(OSError, ValueError):
+                queued = fcntl.ioctl(self._transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
+                self.undelivered_bytes = int.from_bytes(queued, sys.byteorder)
         # The transport would first wait for its unsent bytes to go, which they may never do.
         self.framing.eof(monotonic_ns())
         self.connection_lost(None)

@@ -160,17 +160,17 @@ def test_a_large_varied_batch_changes_only_at_its_end(triton, way):
 
 
 @on_uvloop
-async def test_refusals_of_earlier_calls_do_not_count_against_a_repeated_one():
+async def test_each_refused_stream_is_a_failure_and_is_not_sent_again():
     def refuse_some(peer, stream_id, _):
-        peer.write(f.reply(stream_id) if len(peer.requests) % 25 else f.reset(stream_id, 7))
+        peer.write(f.reply(stream_id) if len(peer.requests) % 5 else f.reset(stream_id, 7))
 
     peers, job = [], job_for(None, "grpc", "loadgen", [Request((sample("FP32", 4),))], ["OUT_FP32"])
     async with serving(lambda: GrpcPeer(peers, refuse_some, f.settings())) as (wire, _):
         sender = make_sender(replace(job, endpoint=Endpoint(wire.address.host, wire.address.port)))
-        for _ in range(480):  # Well past the point at which the reply is known by heart.
+        for number in range(1, 481):  # Well past the point at which replies are matched by their pattern.
             await sender.open(1, 1, waiter := Waiter(1))
             sender.send(0, 0, None)
             sender.flush()
-            assert await waiter.outcomes[0] is None
+            assert (await waiter.outcomes[0] is None) == bool(number % 5)
         await sender.close()
-    assert len(peers[0].requests) == 499
+    assert len(peers[0].requests) == 480

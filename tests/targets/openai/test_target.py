@@ -2,28 +2,32 @@
 
 import asyncio
 import json
+import queue
 import re
 import socket
+import struct
 import threading
 import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from itertools import repeat
+from itertools import cycle, repeat
+from urllib.parse import quote
 
 import pytest
 import uvloop
 
 from loadgen.analysis.figures import show
 from loadgen.analysis.parsing import parse_threshold
-from loadgen.errors import Failure
 from loadgen.plan import Connection, Data, Endpoint, Plan, Service, Transport
+from loadgen.targets import senders
 from loadgen.targets.base import Job, SequenceStep
 from loadgen.targets.openai import replies
 from loadgen.targets.openai import target as openai
 from tests.targets.openai.chunks import DONE, GOOD, ROLE, STOP, WORD, delta, event, usage
 
 KEY = "sk-0123456789abcdef"
-DROP = object()  # In a script: close the connection here.
+DROP, RESET = object(), object()  # In a script: close the connection here, with a FIN or with a RST.
+WHOLE = b'{"choices":[{"message":{"content":"so"}}]}'
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -31,14 +35,30 @@ class Handler(BaseHTTPRequestHandler):
 
     protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
 
+    def setup(self):
+        super().setup()
+        self.server.accepted.put(self.connection)
+
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        self.server.seen.append({"at": time.monotonic(), "path": self.path, "headers": self.headers, "body": body})
+        self.server.seen.append(
+            {
+                "at": time.monotonic(),
+                "path": self.path,
+                "headers": self.headers,
+                "body": body,
+                "connection": self.connection,
+            }
+        )
         head = b"HTTP/1.1 %d X\r\ntransfer-encoding: chunked\r\n\r\n"
         status, self.close_connection = 200, True
         with suppress(OSError):
             for step in self.server.script(body):
-                if step is DROP:
+                if step is RESET:
+                    self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                    self.rfile.close()
+                    self.connection.close()
+                if step in (DROP, RESET):
                     return
                 if isinstance(step, int):
                     status = step
@@ -55,6 +75,7 @@ class Handler(BaseHTTPRequestHandler):
 def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.seen, server.closes, server.script = [], False, lambda body: GOOD
+        server.accepted = queue.SimpleQueue()
         server.socket.listen(128)
         server.flags = "-m", "m", "--service-kind", "openai", "-u", f"127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -87,7 +108,7 @@ class Heard:
         self.send()
 
 
-def ask(server, *scripts, steps=None, streaming=True, prefix="", files=(), **service):
+def ask(server, *scripts, steps=None, streaming=True, prefix="", files=(), before_sending=lambda: None, **service):
     """One request for each script, in turn."""
     remaining = iter(scripts)
     server.script = lambda body: next(remaining)
@@ -103,6 +124,7 @@ def ask(server, *scripts, steps=None, streaming=True, prefix="", files=(), **ser
         )
         heard = Heard(sender, steps or [None] * len(scripts))
         assert await sender.open(1, 1, heard) is None
+        before_sending()
         heard.send()
         sender.flush()
         await asyncio.wait_for(heard.ended.wait(), 60)
@@ -213,15 +235,29 @@ def test_a_whole_reply_is_counted_or_refused(server, path, body, expected):
         assert (heard.outcomes, heard.counts, heard.responses) == ([None], [expected], 0)
 
 
-def test_a_server_that_closes_after_each_reply_gets_each_request_once(server):
+@pytest.mark.parametrize("streaming", [True, False])
+def test_a_server_that_closes_after_each_reply_gets_each_request_once(server, streaming):
     server.closes = True
-    assert ask(server, *[GOOD] * 20).outcomes == [None] * 20
+    assert ask(server, *[GOOD if streaming else [WHOLE]] * 20, streaming=streaming).outcomes == [None] * 20
     assert len(server.seen) == 20
 
 
-def test_a_request_is_sent_again_only_once_and_only_from_a_used_connection(server):
-    outcomes = ask(server, [DROP], GOOD, [DROP], [DROP], GOOD, steps=[None] * 4).outcomes
-    assert [isinstance(outcome, Failure) for outcome in outcomes] == [True, False, True, False]
+@pytest.mark.parametrize("abort", [DROP, RESET], ids=["closed", "reset"])
+@pytest.mark.parametrize("trial_s", [0, 60], ids=["connections reused", "not yet reused"])
+def test_each_request_that_the_server_aborts_is_a_failure_and_is_not_sent_again(server, monkeypatch, abort, trial_s):
+    monkeypatch.setattr(senders, "_KEEP_ALIVE_TRIAL_S", trial_s)
+    outcomes = ask(server, *[GOOD, GOOD, GOOD, GOOD, [abort]] * 6).outcomes
+    assert [outcome and outcome.cause for outcome in outcomes] == [None, None, None, None, "connection"] * 6
+    assert len(server.seen) == 30
+    assert (len({seen["connection"] for seen in server.seen}) < 30) == (trial_s == 0)
+
+
+def test_a_request_goes_again_when_the_idle_connection_had_been_closed_under_it(server):
+    def close_idle():  # It blocks the loop, so the sender has not seen the close when it writes.
+        server.accepted.get(timeout=60).shutdown(socket.SHUT_RDWR)
+
+    assert ask(server, GOOD, before_sending=close_idle).outcomes == [None]
+    assert len(server.seen) == 1
 
 
 def test_a_history_holds_the_answered_turns_of_its_own_chat(server):
@@ -311,6 +347,23 @@ def test_a_schedule_is_kept_with_faults_counted_and_the_key_hidden(server, loadg
     assert len(written) == 5
     assert KEY not in "".join([outcome.out, outcome.err, *written])
     assert "(hidden) is over its limit" in outcome.out
+
+
+def test_a_key_in_the_query_and_an_echoed_cookie_reach_no_output(server, loadgen):
+    token, cookie = "q+uery/0123456789", "c00kie-0123456789"
+    echo = f"{token} {cookie}"
+    scripts = cycle([[delta(content=echo), DONE], [delta(content=echo), DONE], [500, echo.encode()]])
+    server.script = lambda body: next(scripts)
+    path = f"v1/chat/completions?version=1&key={quote(token, '')}"
+    flags = "--endpoint", path, "-H", f"Cookie: theme=dark; id={cookie}; a=b", "--streaming", "--session-concurrency", 1
+    files = *(f"-oout.{kind}" for kind in ("json", "csv", "md", "xml", "html")), "--profile-export-file", "out.export"
+    outcome = loadgen(*server.flags, *flags, *files, "--request-count", 8, "--max-error-rate", "50%", "-v")
+    assert {seen["path"] for seen in server.seen} == {f"/{path}"}
+    written = {path.name: path.read_text() for path in loadgen.folder.glob("out.*")}
+    assert len(written) == 6
+    assert "(hidden) (hidden)" in written["out.export"]
+    assert "(hidden) (hidden)" in written["out.json"]
+    assert [name for name, text in (written | {"log": outcome.out + outcome.err}).items() if "0123456789" in text] == []
 
 
 def test_nothing_listening_is_said_plainly(loadgen):

@@ -17,6 +17,7 @@ from loadgen.inputs import limits
 from loadgen.inputs.files import read_bytes, without_repeats
 from loadgen.inputs.workload import Request, Tensor, Workload
 from loadgen.plan import Plan, Service
+from loadgen.secrecy import url_without_secrets
 
 PLACEHOLDER = "(generated)"  # Ends the text of a generated body, until the sender puts a new prompt there.
 
@@ -57,11 +58,14 @@ def text_tensor(name: str, text: bytes) -> Tensor:
 
 def prompt_field(service: Service) -> str:
     """Where this endpoint's bodies hold their text."""
+    path = service.path.partition("?")[0]
+    if "://" in path:  # It is not quoted, since it may hold credentials.
+        raise LoadgenError("--endpoint takes a path, not a URL.\nGive the address with -u, and the rest here.")
     for ending, field in _FIELDS.items():
-        if service.path.partition("?")[0].endswith(ending):
+        if path.endswith(ending):
             return field
     raise LoadgenError(
-        f"--endpoint {service.path!r} is of no kind that loadgen can read.\n"
+        f"--endpoint {url_without_secrets(service.path)!r} is of no kind that loadgen can read.\n"
         "Give a path such as v1/chat/completions, v1/completions or v1/embeddings."
     )
 
@@ -78,7 +82,10 @@ def build_prompts(plan: Plan) -> tuple[Workload, bool]:
     """Also whether the replies are streamed."""
     service, files, field = plan.service, plan.data.files, prompt_field(plan.service)
     if service.sessions and field != "messages":
-        raise LoadgenError(f"--session-concurrency holds chats, which {service.path} does not.\nLeave out --endpoint.")
+        raise LoadgenError(
+            f"--session-concurrency holds chats, which {url_without_secrets(service.path)} does not.\n"
+            "Leave out --endpoint."
+        )
     if files:
         entries = [_entry(origin, value, plan, field) for name in files for origin, value in _read(Path(name))]
     else:
@@ -209,7 +216,8 @@ def _complete(origin: str, given: dict[str, Any], plan: Plan, field: str) -> dic
     key = next((key for key in (field, *_PROMPT_KEYS) if key in body), None)
     if key is None:
         raise LoadgenError(
-            f'{origin} has no "{field}", which {plan.service.path} needs, but {reprlib.repr(list(given))}.\n{_FORM}'
+            f'{origin} has no "{field}", which {url_without_secrets(plan.service.path)} needs, '
+            f"but {reprlib.repr(list(given))}.\n{_FORM}"
         )
     text = body.pop(key)
     kinds = list if key == "messages" else str if field == "messages" else (str, list)

@@ -13,7 +13,7 @@ from loadgen.targets.base import Description, Job, Reply, Sender, SequenceStep, 
 from loadgen.targets.connection import http_head, refusal
 from loadgen.targets.openai.prompts import PLACEHOLDER, build_prompts, prompt_field, random_prompt, text_tensor
 from loadgen.targets.openai.replies import EVIDENCE_BYTES, ReplyError, ReplyReader, error_message
-from loadgen.targets.senders import HttpSender, ResendingSlot
+from loadgen.targets.senders import HttpSender, KeepAliveSlot, KeepAliveTrial
 from loadgen.wire.framing import Buffer, ProtocolError
 from loadgen.wire.http1 import Head
 
@@ -40,11 +40,11 @@ def _tensors(response: bytes, payload: bytes) -> list[Tensor]:
     return [text_tensor("response", response), *([text_tensor("payload", payload)] if payload else [])]
 
 
-class _OpenAiSlot(ResendingSlot):
+class _OpenAiSlot(KeepAliveSlot):
     _sender: "OpenAiSender"
 
     def __init__(self, sender: "OpenAiSender", number: int) -> None:
-        super().__init__(sender, number)
+        super().__init__(sender, number, sender.trial)
         self.on_piece = self._on_piece if sender.job.decoupled else None
         self.history = b""  # The chat's messages so far, each with a comma after it.
         self._error: ReplyError | None = None
@@ -61,9 +61,6 @@ class _OpenAiSlot(ResendingSlot):
         if not self._keep:
             return None
         payload, self._payload = self._payload, b""
-        connection = self._sender.job.plan.connection
-        if connection.headers:
-            response = connection.hide(response.decode(errors="replace")).encode()
         return partial(_tensors, response, payload)
 
     def _on_piece(self, piece: Buffer, at_ns: int) -> None:
@@ -107,7 +104,7 @@ class _OpenAiSlot(ResendingSlot):
         error, self._error = self._error, None
         if error is not None:
             text = error_message(error.evidence) if error.cause == REFUSED else error.evidence.decode(errors="replace")
-            words = " ".join(self._sender.job.plan.connection.hide(text[:EVIDENCE_BYTES]).split())[:_SHOWN]
+            words = " ".join(self._sender.job.plan.hide(text[:EVIDENCE_BYTES]).split())[:_SHOWN]
             failure = Failure(error.cause, f"{error.problem}: {words}" if words else error.problem)
         super().on_failure(failure, at_ns)
 
@@ -119,6 +116,7 @@ class OpenAiSender(HttpSender[_OpenAiSlot]):
             prefix = prefix.removesuffix("/v1")  # Providers give their address with it.
         path = f"{prefix}/{quote(service.path, safe='/?=&%:@')}"
         super().__init__(job, path, partial(_OpenAiSlot, self))
+        self.trial = KeepAliveTrial(self.wire)
         self._head = http_head(job.plan.connection, job.endpoint, path, binary=False)
         self._generated_tokens = 0 if job.plan.data.files else service.prompt_tokens
         self._bodies = [request.inputs[0].data[4:] for request in job.requests]
