@@ -3,7 +3,6 @@
 The command line, profiles and `loadgen.run` all read it. `--help` imports it, so it must stay quick to import.
 """
 
-import re
 from collections.abc import Callable
 from decimal import Decimal
 from operator import attrgetter
@@ -12,7 +11,7 @@ from typing import Any
 import click
 
 from loadgen.plan import Plan
-from loadgen.secrecy import HIDDEN
+from loadgen.secrecy import HIDDEN, url_without_secrets
 
 MOST_IN_FLIGHT = 100_000
 
@@ -96,20 +95,12 @@ def _hide_header(text: str) -> str:
     return f"{text.partition(':')[0]}: {HIDDEN}" if ":" in text else HIDDEN
 
 
-def _hide_login(text: str) -> str:
-    return re.sub(r"[^/,]*@", f"{HIDDEN}@", text)
-
-
-def _hide_query(text: str) -> str:
-    return re.sub(r"\?.+", f"?{HIDDEN}", text, flags=re.DOTALL)
-
-
 # fmt: off
 GROUPS: dict[str, list[Option]] = {
     "Model and server": [
         Option("-m --model", "NAME", "The model to measure.", "model", ours=True),
         Option("-x --model-version", "VERSION", "Its version. Default: the latest.", "version", ours=True),
-        Option("-u --url", "ADDRESS", "host:port or a URL; several with commas. Default: localhost:8000, or 8001 for gRPC.", ours=True, hide=_hide_login),
+        Option("-u --url", "ADDRESS", "host:port or a URL; several with commas. Default: localhost:8000, or 8001 for gRPC.", ours=True, hide=url_without_secrets),
         _choice("-i --protocol", "http|grpc", "Default: {default}, or what the URL says.", "connection.protocol", ours=True),
         Option("-H --header", "NAME:VALUE", "A header for every call. Repeatable. Its value is never written out.", ours=True, multiple=True, hide=_hide_header),
         _real("--timeout", "SECONDS", "Bounds each request and each control call. Default: {default}.", "connection.timeout_s", most=1e6, ours=True),
@@ -131,7 +122,7 @@ GROUPS: dict[str, list[Option]] = {
         Option("--slo", "THRESHOLD", "Find the highest load that meets it, such as 'p99<30ms'. Repeatable.", "load.slo", ours=True, multiple=True),
         _whole("--max-in-flight", "N", "The most requests that a rate or an open range may have in flight. Default: {default}.", "load.max_in_flight", most=MOST_IN_FLIGHT, ours=True),
         Option("--workers", "auto|N", "Processes that send. Default: auto, which adds them as they near their limit.", "load.workers", ours=True),
-        Option("--ray-address", "ADDRESS", "Run the workers on this Ray cluster: host:port, or auto.", "load.ray_address", ours=True, hide=_hide_login),
+        Option("--ray-address", "ADDRESS", "Run the workers on this Ray cluster: host:port, or auto.", "load.ray_address", ours=True, hide=url_without_secrets),
     ],
     "Measurement": [
         _real("--precision", "PERCENT", "Measure until the 95% intervals are this narrow. Default: {default}.", "measurement.precision_percent", most=100, ours=True),
@@ -148,7 +139,7 @@ GROUPS: dict[str, list[Option]] = {
         _whole("-r --max-trials", "N", "The most windows at a level. Default: {default}.", "measurement.max_windows"),
         Option("--bls-composing-models", "NAME[:VERSION],...", "Also report these models, which this one calls.", "measurement.composing_models"),
         Option("--collect-metrics", None, "Read GPU figures from the server's metrics."),
-        Option("--metrics-url", "URL", "Default: port 8002 of the server's host, /metrics.", hide=_hide_login),
+        Option("--metrics-url", "URL", "Default: port 8002 of the server's host, /metrics.", hide=url_without_secrets),
         _whole("--metrics-interval", "MS", "Default: {default}.", "measurement.metrics_interval_ms", most=10**9),
     ],
     "Data": [
@@ -172,7 +163,7 @@ GROUPS: dict[str, list[Option]] = {
         Option("--serial-sequences", None, "One request in flight for each sequence. Always so."),
     ],
     "Language models, with --service-kind openai": [
-        Option("--endpoint", "PATH", "v1/chat/completions, which is the default, v1/completions or v1/embeddings.", "service.path", hide=_hide_query),
+        Option("--endpoint", "PATH", "v1/chat/completions, which is the default, v1/completions or v1/embeddings.", "service.path", hide=url_without_secrets),
         _whole("--prompt-tokens", "N", "About how long a generated prompt is. Default: {default}.", "service.prompt_tokens", most=10**7, ours=True),
         _whole("--output-tokens", "N", "How many tokens to ask for.", "service.output_tokens", most=10**7, ours=True),
         _whole("--session-concurrency", "N", "Hold this many chats of several turns.", most=MOST_IN_FLIGHT),
@@ -196,7 +187,7 @@ GROUPS: dict[str, list[Option]] = {
         Option("--max-error-rate", "SHARE", "Exit 99 above it, such as 1%. Default: {default}.", "gates.max_error_rate", ours=True),
         _whole("--repeat", "N", "Measure every level this many times. Default: {default}, or 4 with --versus.", "load.repeats", most=1000, ours=True),
         Option("--baseline", "RUN.json", "Compare with a saved run.", ours=True, path=True),
-        Option("--versus", "URL|MODEL[:VERSION]", "Compare with another target, measured in turns.", ours=True, hide=_hide_login),
+        Option("--versus", "URL|MODEL[:VERSION]", "Compare with another target, measured in turns.", ours=True, hide=url_without_secrets),
         Option("--tolerance", "SHARE", "The change that a comparison lets pass. Default: 5%.", "gates.tolerance", ours=True),
         Option("--metric", "NAME", "What it compares: throughput, mean, p99... Repeatable. Default: throughput and p50.", "gates.metrics", ours=True, multiple=True),
     ],
@@ -245,7 +236,7 @@ OPTIONS = [option for options in GROUPS.values() for option in options]
 ROUTE_MAX_DURATION_S = 5.0
 BURST_SIZE = BURST_REPEATS = 5
 _OF_SUBCOMMANDS = [
-    Option("--grpc-url", "ADDRESS", "Default: port 8001, where HTTP is on port 8000.", hide=_hide_login),
+    Option("--grpc-url", "ADDRESS", "Default: port 8001, where HTTP is on port 8000.", hide=url_without_secrets),
     Option("-n requests", "N", f"Requests in a burst. Default: {BURST_SIZE}.", type=click.IntRange(1, 10_000)),
 ]
 # fmt: on
