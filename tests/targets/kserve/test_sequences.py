@@ -100,7 +100,7 @@ def test_two_runs_at_once_share_no_ids_and_close_their_sequences_when_interrupte
     ("transport", "load"), [("stream", "--concurrency-range 3"), ("http", "--request-rate-range 400")]
 )
 def test_a_sequence_is_closed_after_a_failure(own_triton, loadgen, transport, load):
-    script = Path(__file__).parents[1] / "load/models/stumbling.py"
+    script = Path(__file__).parents[2] / "load/models/stumbling.py"
     server = own_triton({"seq_recorder": replace(MODELS["seq_recorder"], script=script)})
     run, _ = measure(loadgen, server, f"{FLAGS} {load} --request-count 70 --max-error-rate 20%", transport)
     sequences = whole_sequences(server.records("seq_recorder"))

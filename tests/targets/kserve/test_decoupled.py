@@ -11,7 +11,7 @@ CLIENTS = pytest.mark.parametrize("transport", ["stream", "tritonclient-stream"]
 
 @pytest.fixture(scope="module")
 def fives(installation):
-    script = Path(__file__).parents[1] / "load/models/five.py"
+    script = Path(__file__).parents[2] / "load/models/five.py"
     models = {
         name: Model(script, config=MODELS["tokens"].config, parameters={"endings": endings})
         for name, endings in {"sound": ["empty", "flagged", "silent"], "faulty": ["empty", "fatal", "error"]}.items()
