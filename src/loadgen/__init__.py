@@ -9,17 +9,17 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+from loadgen.version import __version__
+
 __all__ = ["Client", "LoadgenError", "Run", "__version__", "run"]
 
 if TYPE_CHECKING:
-    from loadgen.api import run
+    from loadgen.api import Run, run
     from loadgen.client.client import Client
     from loadgen.errors import LoadgenError
-    from loadgen.result import Run
 else:
     # Each is imported when it is first used, so that `loadgen --help` is quick.
-    _MODULES = {"Client": "client.client", "LoadgenError": "errors", "Run": "result", "run": "api"}
+    _MODULES = {"Client": "client.client", "LoadgenError": "errors", "Run": "api", "run": "api"}
 
     def __getattr__(name):
         if name not in _MODULES:

@@ -1,21 +1,36 @@
-"""`loadgen.run`: the measuring command as a function."""
+"""`loadgen.run`, which is the main command as a function, and the `loadgen.Run` that it returns."""
 
 import asyncio
 import os
 import threading
 from concurrent.futures import Future
 from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import uvloop
 
+from loadgen import result
 from loadgen.cli import exits
 from loadgen.errors import LoadgenError
 from loadgen.launch import make_outputs, make_runner
 from loadgen.planning.flags import Flags
-from loadgen.result import Run
+from loadgen.reports.frame import to_frame
 from loadgen.run.progress import Progress
 from loadgen.run.runner import Runner
+
+if TYPE_CHECKING:
+    import pandas
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run(result.Run):
+    """What was measured. Its fields are those of the result file."""
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """A row for each level and repeat: the table that `-o table.csv` writes."""
+        return to_frame(self)
 
 
 def run(model: str | None = None, **flags: object) -> Run:
@@ -41,7 +56,7 @@ def run(model: str | None = None, **flags: object) -> Run:
     code, message = exits.judge(runner.run)
     if code in (exits.NOTHING_COMPLETED, exits.ERROR):
         raise LoadgenError(message or "no request completed.")
-    return runner.run
+    return Run(**vars(runner.run))
 
 
 def _plain(value: object) -> object:

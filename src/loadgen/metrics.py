@@ -2,6 +2,8 @@
 
 A key names one figure: a metric, and for a time its statistic too, as in "throughput" or "ttft.p99". Latency's keys
 are the statistic alone, as in "p50".
+
+Thresholds, comparisons, the CSV table, the charts and the other reports all read this table.
 """
 
 from dataclasses import dataclass
@@ -13,11 +15,13 @@ from typing import Any, Literal
 class Metric:
     name: str  # As result files hold it.
     label: str
-    unit: Literal["us", "infer/s", "tokens/s", "tokens", "share"]
+    unit: str  # "us" for a time, "share" for 0 to 1, or what to print after the number, such as "tokens/s".
     better: Literal["lower", "higher"] | None
     formula: str
-    path: str  # Attributes, from a Level.
+    path: str  # The attributes that lead to it from a Level: to `Times` for a time, else to a number or an `Estimate`.
     alias: str | None = None  # A shorter name, which keys use.
+    column: str | None = None  # What its columns in the CSV table start with, if not its name.
+    of_tokens: bool = False  # Only a language model has it.
 
     @property
     def is_time(self) -> bool:
@@ -39,7 +43,15 @@ METRICS = {
     for metric in (
         Metric("throughput", "throughput", "infer/s", "higher", "successes * batch size / time", "throughput"),
         Metric("latency", "latency", "us", "lower", "done - sent, or in an open loop done - due", "latency_us"),
-        Metric("errors", "error rate", "share", "lower", "(failed + timed out) / measured requests", "error_rate"),
+        Metric(
+            "errors",
+            "error rate",
+            "share",
+            "lower",
+            "(failed + timed out) / measured requests",
+            "error_rate",
+            column="error",
+        ),
         Metric(
             "first_response",
             "time to the first response",
@@ -66,9 +78,27 @@ METRICS = {
             "(last token - first token) / (tokens - 1), of one choice",
             "tokens.time_per_token_us",
             "tpot",
+            of_tokens=True,
         ),
-        Metric("tokens", "token throughput", "tokens/s", "higher", "output tokens / time", "tokens.output_per_s"),
-        Metric("output_length", "output length", "tokens", None, "output tokens / successes", "output_length"),
+        Metric(
+            "tokens",
+            "token throughput",
+            "tokens/s",
+            "higher",
+            "output tokens / time",
+            "tokens.output_per_s",
+            column="output_tokens",
+            of_tokens=True,
+        ),
+        Metric(
+            "output_length",
+            "output length",
+            "tokens",
+            None,
+            "output tokens / successes",
+            "output_length",
+            of_tokens=True,
+        ),
     )
 }
 BY_ANY_NAME = METRICS | {metric.alias: metric for metric in METRICS.values() if metric.alias}

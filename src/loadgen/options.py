@@ -10,12 +10,15 @@ from typing import Any
 
 import click
 
+from loadgen.metrics import METRICS
 from loadgen.plan import Plan
 from loadgen.secrecy import HIDDEN, url_without_secrets
+from loadgen.targets import KINDS
 
 MOST_IN_FLIGHT = 100_000
 
 _DEFAULTS = Plan(model="")
+_METRIC_KEYS = ", ".join(metric.key("p50" if metric.is_time else None) for metric in METRICS.values())
 
 
 class Option(click.Option):
@@ -104,7 +107,7 @@ GROUPS: dict[str, list[Option]] = {
         _choice("-i --protocol", "http|grpc", "Default: {default}, or what the URL says.", "connection.protocol", ours=True),
         Option("-H --header", "NAME:VALUE", "A header for every call. Repeatable. Its value is never written out.", ours=True, multiple=True, hide=_hide_header),
         _real("--timeout", "SECONDS", "Bounds each request and each control call. Default: {default}.", "connection.timeout_s", most=1e6, ours=True),
-        Option("--service-kind", "triton|triton_c_api|openai", "Default: {default}, which is any KServe v2 server.", "service.kind"),
+        Option("--service-kind", "|".join(KINDS), "Default: {default}, which is any KServe v2 server.", "service.kind"),
         Option("--triton-server-directory", "FOLDER", "For the C API: where lib/libtritonserver.so is.", "service.server_directory", path=True),
         Option("--model-repository", "FOLDER", "For the C API.", "service.model_repository", path=True),
         Option("--profile", "FILE.toml", "Flags from a file. The command line overrides them.", ours=True),
@@ -189,7 +192,7 @@ GROUPS: dict[str, list[Option]] = {
         Option("--baseline", "RUN.json", "Compare with a saved run.", ours=True, path=True),
         Option("--versus", "URL|MODEL[:VERSION]", "Compare with another target, measured in turns.", ours=True, hide=url_without_secrets),
         Option("--tolerance", "SHARE", "The change that a comparison lets pass. Default: 5%.", "gates.tolerance", ours=True),
-        Option("--metric", "NAME", "What it compares: throughput, mean, p99... Repeatable. Default: throughput and p50.", "gates.metrics", ours=True, multiple=True),
+        Option("--metric", "NAME", f"What to compare: mean, p99, {_METRIC_KEYS}. Repeatable. Default: throughput and p50, and for a language model also ttft.p50, tpot.p50 and tokens.", "gates.metrics", ours=True, multiple=True),
     ],
     "Reports": [
         Option("-f --csv", "FILE", "perf_analyzer's CSV.", ours=True, path=True),

@@ -4,13 +4,10 @@ A figure that is not known is None, never 0.
 """
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from loadgen.metrics import METRICS
 from loadgen.plan import Plan
-
-if TYPE_CHECKING:
-    import pandas
 
 FORMAT = 1
 
@@ -341,9 +338,3 @@ class Run:
     comparison: Comparison | None = None
     warnings: tuple[str, ...] = ()
     error: str | None = None  # What ended the run early.
-
-    def to_frame(self) -> "pandas.DataFrame":
-        """A row for each level and repeat: the table that `-o table.csv` writes."""
-        from loadgen.reports.frame import to_frame
-
-        return to_frame(self)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas
 import pytest
 
+from loadgen.reports.frame import to_frame
 from loadgen.reports.result_file import load_run
 from tests.support import echo
 
@@ -27,7 +28,7 @@ def test_a_gate_that_holds_passes_and_every_report_can_be_made_again(loadgen, tr
     assert load_run(tmp_path / "again-run.json") == load_run(tmp_path / "run.json")
     for name in names[1:]:
         assert (tmp_path / f"again-{name}").read_text() == (tmp_path / name).read_text()
-    written, frame = pandas.read_csv(tmp_path / "table.csv"), load_run(tmp_path / "run.json").to_frame()
+    written, frame = pandas.read_csv(tmp_path / "table.csv"), to_frame(load_run(tmp_path / "run.json"))
     assert list(written.columns) == list(frame.columns)
     assert written.iloc[0]["model"] == frame.iloc[0]["model"] == "paced"
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from rich.console import Console
 
-from loadgen.reports.live import LiveView, sparkline
+from loadgen.reports.terminal import LiveView, sparkline
 from tests.reports.runs import HOSTILE, level, run, sweep
 
 COLOUR = re.compile(r"\x1b\[[\d;]*3[1-7]m")

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterable
-from decimal import Decimal
 
+from loadgen import units
+from loadgen.metrics import METRICS
 from loadgen.plan import Threshold
 from loadgen.result import Estimate, Level, Run
 from loadgen.stats.intervals import samples_needed
@@ -12,11 +13,7 @@ SETTLED = ("stable", "counted")
 
 
 def estimate(level: Level, figure: str, statistic: str | None) -> Estimate | None:
-    if figure == "throughput":
-        return level.throughput
-    if figure == "tokens":
-        return level.tokens.output_per_s if level.tokens else None
-    return level.times(figure).get(statistic or "")
+    return level.estimate(figure, statistic)
 
 
 def samples_for(statistic: str | None) -> int:
@@ -66,26 +63,17 @@ def t_quantile(freedom: float, tail: float) -> float:
 
 
 def name(threshold: Threshold) -> str:
-    return {
-        "latency": f"{threshold.statistic} latency",
-        "first_response": f"{threshold.statistic} time to the first response",
-        "response_gap": f"{threshold.statistic} gap between responses",
-        "time_per_token": f"{threshold.statistic} time per output token",
-        "throughput": "throughput",
-        "tokens": "the token throughput",
-        "errors": "the error rate",
-    }[threshold.figure]
+    """The threshold's figure, as the subject of a sentence."""
+    metric = METRICS[threshold.figure]
+    if metric.is_time:
+        return f"{threshold.statistic} {metric.label}"
+    return metric.label if metric.name == "throughput" else f"the {metric.label}"
 
 
-def show(figure: str, value: float) -> str:
-    """A value in a threshold's units, in those that people read."""
-    if figure == "errors":
-        return f"{number(100 * value)}%"
-    if figure in ("throughput", "tokens"):
-        return f"{number(value)} {'tokens' if figure == 'tokens' else 'infer'}/s"
-    unit, scale = ("s", 1e6) if value >= 1e6 else ("ms", 1e3) if value >= 1e3 else ("us", 1)
-    return f"{number(value / scale)} {unit}"
+def show(metric: str, value: float) -> str:
+    """A value of a metric with its unit, for a sentence."""
+    return units.quantity(value, METRICS[metric].unit, prose=True)
 
 
 def number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 1000 else f"{Decimal(f'{value:.4g}'):f}"
+    return units.number(value, prose=True)

@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
-from loadgen import __version__
 from loadgen.errors import LoadgenError
 from loadgen.options import GROUPS, OPTIONS, REFUSED
+from loadgen.version import __version__
 
 _INTRODUCTION = """\
 Measures a model on Triton or another KServe v2 server. It takes perf_analyzer's flags.

@@ -19,8 +19,8 @@ from loadgen.launch import make_outputs, make_runner
 from loadgen.planning.experiments import burst_plan, route_plans
 from loadgen.planning.flags import Flags
 from loadgen.reports import terminal
-from loadgen.reports.live import LiveView
 from loadgen.reports.perf_analyzer import text
+from loadgen.reports.terminal import LiveView
 from loadgen.reports.wording import timer
 from loadgen.result import Run
 from loadgen.run.explain import Bursts, Explainer

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from loadgen import __version__
 from loadgen.errors import LoadgenError
 from loadgen.load.host import Answer, Host
 from loadgen.load.pool import WorkerLostError, all_answers
+from loadgen.version import __version__
 
 _JOIN_S = 20.0
 _START_S = 120.0  # For an actor's process, and for encoding its requests.
@@ -22,7 +22,7 @@ class _Actor:
     _host: Host | None = None
 
     async def version(self) -> str:
-        from loadgen import __version__ as installed
+        from loadgen.version import __version__ as installed
 
         return installed
 

@@ -13,10 +13,12 @@ from typing import Any
 from loadgen.analysis.parsing import parse_metric, parse_share, parse_threshold
 from loadgen.errors import LoadgenError
 from loadgen.options import BY_NAME, GROUPS, MOST_IN_FLIGHT, REFUSED_KINDS
-from loadgen.plan import Endpoint, Load, Plan, Protocol
+from loadgen.plan import Endpoint, Load, Plan, Protocol, Service
 from loadgen.planning import values
 from loadgen.planning.flags import CONCURRENCY, LOAD_MODES, STOPPING_RULES, WINDOW_RULE, Flags, spell
+from loadgen.targets import KINDS
 from loadgen.targets.addresses import parse_headers, parse_url, parse_urls
+from loadgen.targets.traits import Traits
 
 Fields = dict[str, Any]  # Values by their place in a Plan, such as "load.start".
 
@@ -67,11 +69,13 @@ def make_plan(given: Flags) -> Plan:
     if not flags.get("model"):
         raise LoadgenError("no model is named.\nGive -m MODEL, or try `loadgen demo`.")
     # Each of these steps drops the flags that cannot take effect, so the table's fields are read after them.
-    derived = _service(flags)
+    traits = _traits(flags)
+    _check_service(flags, traits)
     _check_values(flags)
-    derived |= _connection(flags)
+    derived: Fields = {"service.sessions": "session_concurrency" in flags}
+    derived |= _connection(flags, traits)
     load = _load(flags)
-    _check_transport(flags, derived["connection.protocol"])
+    _check_transport(flags, traits, derived["connection.protocol"])
     derived |= _data(flags) | _sequences(flags, load) | _measurement(flags, load) | _gates(flags) | _trace(flags)
     derived["measurement.metrics_url"] = _metrics_url(flags, derived["connection.endpoints"][0])
     return with_fields(Plan(flags["model"], load=load), table_fields(flags) | derived)
@@ -161,31 +165,39 @@ def _group(*titles: str) -> list[str]:
     return [str(option.name) for title in titles for option in GROUPS[title]]
 
 
-def _service(flags: Flags) -> Fields:
-    kind = flags.get("service_kind", "triton").lower()
-    if kind in REFUSED_KINDS:
+def _traits(flags: Flags) -> Traits:
+    kind = flags.get("service_kind", Service.kind).lower()
+    if kind not in KINDS and kind in REFUSED_KINDS:
         raise LoadgenError(f"--service-kind {kind} is not supported. {REFUSED_KINDS[kind]}")
-    if kind not in ("triton", "triton_c_api", "openai"):
-        raise LoadgenError(f"--service-kind {kind!r} is unknown.\nGive triton, triton_c_api or openai.")
-    folders = ("triton_server_directory", "model_repository")
-    prompts = ("endpoint", "prompt_tokens", "output_tokens", "session_concurrency")
-    for needed, names in (("triton_c_api", folders), ("openai", prompts)):
-        if kind != needed and (misplaced := [name for name in names if name in flags]):
-            raise LoadgenError(f"{spell(misplaced[0])} needs --service-kind {needed}.")
-    if kind == "triton_c_api":
-        if missing := [spell(name) for name in folders if name not in flags]:
-            raise LoadgenError(f"--service-kind {kind} needs {' and '.join(missing)}.")
-        network = ["url", "protocol", "header", "workers", "ray_address", "collect_metrics"]
-        flags.ignore("with the C API", *network, *_group("Transport", "TLS", "Tracing, set on the server"))
+    if kind not in KINDS:
+        *others, last = KINDS
+        raise LoadgenError(f"--service-kind {kind!r} is unknown.\nGive {', '.join(others)} or {last}.")
+    return KINDS[kind]
+
+
+def _check_service(flags: Flags, traits: Traits) -> None:
+    """Refuses or drops the flags that need something which this kind of service lacks."""
+    for other in KINDS.values():
+        if misplaced := [name for name in other.options if name in flags and name not in traits.options]:
+            raise LoadgenError(f"{spell(misplaced[0])} needs --service-kind {other.kind}.")
+    if missing := [spell(name) for name in traits.required_options if name not in flags]:
+        raise LoadgenError(f"--service-kind {traits.kind} needs {' and '.join(missing)}.")
+    unfit = []
+    if traits.in_process:
         flags.refuse_together("service_kind", "versus")
-    if kind == "openai":
-        if flags.get("protocol") == "grpc":
-            raise LoadgenError("an OpenAI endpoint speaks HTTP.\nLeave out -i grpc.")
-        tensors = [name for name in _group("Transport") if name not in ("streaming", "no_gather")]
-        tensors += ["model_version", "shape", "batch_size", "string_length", "string_data", "bls_composing_models"]
-        tensors += ["request_parameter", "vary_inputs", *_group("Tracing, set on the server")]
-        flags.ignore("with an OpenAI endpoint", *tensors)
-    return {"service.sessions": "session_concurrency" in flags}
+        unfit += ["url", "protocol", "header", "workers", "ray_address", "collect_metrics", *_group("Transport", "TLS")]
+    if not traits.regions:
+        unfit += [name for name in _group("Transport") if name not in ("streaming", "no_gather")]
+    if not traits.streams:
+        unfit += ["streaming"]
+    if not traits.tensors:
+        unfit += ["model_version", "shape", "batch_size", "string_length", "string_data"]
+        unfit += ["request_parameter", "vary_inputs"]
+    if not traits.counters:
+        unfit += ["bls_composing_models"]
+    if traits.in_process or not traits.counters:
+        unfit += _group("Tracing, set on the server")
+    flags.ignore(f"with --service-kind {traits.kind}", *unfit)
 
 
 def _check_values(flags: Flags) -> None:
@@ -206,10 +218,12 @@ def _check_values(flags: Flags) -> None:
             flags.refuse_together(*chosen)
 
 
-def _connection(flags: Flags) -> Fields:
+def _connection(flags: Flags, traits: Traits) -> Fields:
     urls = parse_urls("-u", flags.get("url", "localhost"))
     # perf_analyzer lets http:// stand before a gRPC address, so -i has the last word.
-    protocol: Protocol = flags.get("protocol") or urls[0].protocol or "http"
+    protocol: Protocol = flags.get("protocol") or urls[0].protocol or next(iter(traits.protocols), "http")
+    if traits.protocols and protocol not in traits.protocols:
+        raise LoadgenError(f"--service-kind {traits.kind} does not speak {protocol}.\nUse -i {traits.protocols[0]}.")
     if protocol == "http" and any(url.protocol == "grpc" for url in urls):
         raise LoadgenError("-u gives a gRPC address, but the protocol is HTTP.\nUse -i grpc, or only http:// URLs.")
     if protocol == "grpc":
@@ -245,12 +259,12 @@ def _api_key(variable: str) -> str:
     raise LoadgenError("--api-key-env names an environment variable that is not set.\nGive its name, not the key.")
 
 
-def _check_transport(flags: Flags, protocol: Protocol) -> None:
+def _check_transport(flags: Flags, traits: Traits, protocol: Protocol) -> None:
     memory = flags.get("shared_memory", "none")
     if memory == "none":
         flags.ignore("without --shared-memory", "shared_memory_use")
     if protocol == "http":
-        if "streaming" in flags and flags.get("service_kind", "").lower() != "openai":
+        if "streaming" in flags and "grpc" in traits.protocols:
             raise LoadgenError("--streaming needs gRPC.\nAdd -i grpc.")
         flags.ignore("over HTTP", "grpc_compression_algorithm")
         flags.ignore("over HTTP, which has a connection for each request in flight", "connections")

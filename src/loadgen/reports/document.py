@@ -1,38 +1,77 @@
-"""What a report for people says, and in which order. The terminal, Markdown and the page each draw it."""
+"""The report for people, as titled tables and lists. The terminal, Markdown and HTML each draw this one document."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from loadgen.analysis.parts import target_of
-from loadgen.reports import tables, wording
-from loadgen.reports.sections import sections
+from loadgen.reports import tables, verdict, wording
 from loadgen.reports.tables import Grid
 from loadgen.result import Run
+from loadgen.units import count
 
 
 @dataclass(frozen=True)
 class Listing:
-    title: str  # The run's answers have none.
+    title: str  # Empty for the run's answers, which stand out without one.
     items: list[tuple[str, str]]  # A short label or "", and its words.
 
 
 Block = Grid | Listing
 
 
-def figures(run: Run) -> list[Block]:
+@dataclass(frozen=True)
+class Document:
+    """Its text is not yet escaped. Each format orders the parts for its own readers."""
+
+    title: str
+    setting: str
+    verdict: str  # Passed, Failed, Undecided or Measured.
+    reasons: list[tuple[str, str]]  # The outcome and the words of each case that kept the run from passing.
+    figures: list[Block]
+    verdicts: list[Block]
+    details: list[Block]
+    timers: list[Block]
+    problems: list[Block]
+    command: str  # For a shell, to repeat the run.
+    environment: str
+
+
+def document(run: Run) -> Document:
+    word, cases = verdict.overall(run)
+    machine = run.environment
+    cores = count(machine.cores, "core") if machine.cores else ""
+    environment = (machine.started_at, machine.loadgen and f"loadgen {machine.loadgen}", machine.cpu, cores)
+    return Document(
+        title=wording.model(run),
+        setting=" · ".join(wording.setting(run)),
+        verdict=word,
+        reasons=[(c.outcome, c.message if c.group == "run" else f"{c.name}: {c.message}") for c in cases],
+        figures=_figures(run),
+        verdicts=_verdicts(run),
+        details=list(tables.details(run)),
+        timers=_timers(run),
+        problems=_problems(run),
+        command=shlex.join(("loadgen", *run.command)) if run.command else "",
+        environment=" · ".join(filter(None, environment)),
+    )
+
+
+def _figures(run: Run) -> list[Block]:
     """The main table, and what must be read with it."""
     blocks: list[Block] = []
     if run.levels:
-        blocks.append((tables.routes if run.routes else tables.bursts if run.plan.load.burst else tables.levels)(run))
+        main = (tables.routes if run.routes else tables.bursts if run.plan.load.burst else tables.levels)(run)
+        blocks.append(replace(main, footnotes=[*main.footnotes, *filter(None, [wording.left_out(run.levels)])]))
     blocks.append(Listing("Skipped", [(route.name, route.skipped) for route in run.routes if route.skipped]))
     if run.plan.load.burst:
         blocks.append(Listing("Batcher", [("", wording.batcher(run.model))]))
-    return _said([*blocks, Listing("Notes", [("", note) for note in _notes(run)])])
+    return _not_empty([*blocks, Listing("Notes", [("", note) for note in _notes(run)])])
 
 
-def verdicts(run: Run) -> list[Block]:
-    return _said(
+def _verdicts(run: Run) -> list[Block]:
+    return _not_empty(
         [
             Listing("", [("", answer) for answer in wording.answers(run)]),
             Listing("Findings", [("", finding.message) for finding in run.findings]),
@@ -42,28 +81,24 @@ def verdicts(run: Run) -> list[Block]:
     )
 
 
-def details(run: Run) -> list[Block]:
-    return list(sections(run))
-
-
-def timers(run: Run) -> list[Block]:
+def _timers(run: Run) -> list[Block]:
     if run.routes:
-        return _said([Listing("Timers", list(_route_timers(run)))])
+        return _not_empty([Listing("Timers", list(_route_timers(run)))])
     each = {name: wording.timer(target_of(run, variant)) for variant, name in tables.names(run).items()}
     return [Listing("Timer", list(each.items()) if len(set(each.values())) > 1 else [("", wording.timer(run))])]
 
 
-def problems(run: Run) -> list[Block]:
+def _problems(run: Run) -> list[Block]:
     said = [("warning", warning) for warning in run.warnings] + ([("error", run.error)] if run.error else [])
-    return _said([Listing("Problems", said)])
+    return _not_empty([Listing("Problems", said)])
 
 
-def _said(blocks: list[Block]) -> list[Block]:
+def _not_empty(blocks: list[Block]) -> list[Block]:
     return [block for block in blocks if isinstance(block, Grid) or block.items]
 
 
 def _route_timers(run: Run) -> Iterator[tuple[str, str]]:
-    """The commonest in full, then only how each other route differs from it."""
+    """The commonest timer in full, then only how each other route differs from it."""
     timers = {route.name: route.timer for route in run.routes if not route.skipped}
     for usual, _ in Counter(timers.values()).most_common(1):
         yield "most routes", usual
@@ -76,6 +111,7 @@ def _notes(run: Run) -> Iterator[str]:
     for level in tables.ordered(run):
         unshown = (run.routes or run.plan.load.burst) and not wording.settled(level)  # Their tables have no status.
         said = [wording.status(level)] if level.reason or unshown else []
+        said += filter(None, [wording.unanswered(level)])
         if level.within_limit is False and not run.plan.load.slo:
             said.append(f"did not meet {wording.limit(run)}, so -f leaves it out")
         if level.server and level.server.doubt:

@@ -1,4 +1,4 @@
-"""Text from servers and users stays text."""
+"""Makes text from servers and users harmless to a terminal, a report and a spreadsheet."""
 
 
 def clean(text: str, limit: int = 4000) -> str:
@@ -9,11 +9,11 @@ def clean(text: str, limit: int = 4000) -> str:
 
 
 def one_line(text: str, limit: int = 1000) -> str:
-    """Cannot pass for a line of the report that holds it."""
+    """The text on one line, so that it cannot pass for a line of the report that holds it."""
     return " ".join(clean(text, limit).split())
 
 
 def cell(text: str) -> str:
-    """A spreadsheet would run a cell that starts with one of these signs."""
+    """The text for a CSV cell. A spreadsheet would run one that starts with = + - or @ as a formula."""
     line = one_line(text)
     return f"'{line}" if line.startswith(("=", "+", "-", "@")) else line

@@ -35,7 +35,7 @@ class Outputs:
         self._paths = tuple(paths)
 
     def check(self, keep: Sequence[Path] = ()) -> None:
-        """Changes nothing on disk. `keep` are files that are read, and so must not be written."""
+        """Raises LoadgenError for a path that cannot be written. `keep` are inputs, which must not be overwritten."""
         kept = {Path(os.path.realpath(path)) for path in keep}
         seen: dict[Path, Path] = {}
         for path, _ in self._reporters():
@@ -83,7 +83,7 @@ class Outputs:
             return False
 
         for path, reporter in self._reporters():
-            if reporter is page and not final:  # It takes seconds to draw, which would hold up the next level.
+            if reporter is page and not final:  # The page takes seconds to draw, which would hold up the next level.
                 continue
             if attempt(path, partial(reporter, run)) and path is self._csv_path:
                 for step, text in step_csvs(run).items():
@@ -103,7 +103,7 @@ class Outputs:
 
 
 def replace_file(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, and a link stays a link."""
+    """Replaces the file in one step, so that a reader sees the old text or the new. A link stays a link."""
     target = Path(os.path.realpath(path))
     temporary = target.with_name(f".loadgen-{secrets.token_hex(6)}.tmp")
     try:
@@ -142,7 +142,7 @@ def _is_stream(path: Path) -> bool:
 
 
 def _own_descriptor(path: Path) -> int | None:
-    """Where the shell sends our output to a file, /dev/stdout looks like any other file."""
+    """1 or 2 if the path is our standard output or error. Redirected to a file, /dev/stdout looks like any file."""
     for descriptor in (1, 2):
         with suppress(OSError):
             if os.path.samestat(path.stat(), os.fstat(descriptor)):

@@ -1,21 +1,48 @@
-"""The full table (-o FILE.csv): a row for each level and repeat, in the order of measuring."""
+"""The full table (-o FILE.csv and `Run.to_frame`): a row for each level and repeat, in the order of measuring."""
 
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from loadgen.analysis.parts import mean_batch, target_of
+from loadgen.metrics import METRICS, Metric
 from loadgen.plan import percentile_key
 from loadgen.reports import wording
 from loadgen.reports.escaping import cell
 from loadgen.result import Estimate, Level, Run
+from loadgen.targets import traits_of
 
 if TYPE_CHECKING:
     import pandas
 
 _SERVER_TIMES = ("request", "overhead", "queue", "compute_input", "compute_infer", "compute_output")
 _CLIENT = ("send_us", "recv_us", "copy_in_us", "copy_out_us", "register_us", "sent_bytes", "received_bytes")
-_TOKENS = ("prompt_tokens", "output_tokens")
-_WHOLE = ("repeat", "concurrency", "batch_size", "requests", "errors", "sequences", "cache_hits", "cache_misses")
-_WORDS = ("model", "version", "variant", "status", "reason", "error_causes", "server_doubt", "token_source", "timer")
+_WITH_INTERVALS = ("throughput", "latency")
+_FATES = ("sent", "warm_up", "failed", "unanswered", "cool_down")  # Those that succeeded are the column "requests".
+_INTEGER_COLUMNS = (
+    "repeat",
+    "concurrency",
+    "batch_size",
+    "requests",
+    "errors",
+    "sequences",
+    "cache_hits",
+    "cache_misses",
+    "prompt_tokens",
+    "output_tokens",
+    *(f"{fate}_requests" for fate in _FATES),
+)
+_TEXT_COLUMNS = (
+    "model",
+    "version",
+    "variant",
+    "status",
+    "reason",
+    "error_causes",
+    "server_doubt",
+    "token_source",
+    "timer",
+    "lower_bounds",
+)
 
 
 def to_frame(run: Run) -> "pandas.DataFrame":
@@ -24,7 +51,8 @@ def to_frame(run: Run) -> "pandas.DataFrame":
 
     columns = _row(run, Level(status="failed", duration_s=0, requests=0, throughput=Estimate(0), latency_us={}))
     types = {
-        name: "Int64" if name in _WHOLE + _TOKENS else "string" if name in _WORDS else "float64" for name in columns
+        name: "Int64" if name in _INTEGER_COLUMNS else "string" if name in _TEXT_COLUMNS else "float64"
+        for name in columns
     }
     rows = [_row(run, level) for level in run.levels]
     return pandas.DataFrame(rows, columns=list(columns)).astype(types | {"within_limit": "boolean"})
@@ -35,14 +63,20 @@ def frame_csv(run: Run) -> str:
 
 
 def _plain(value: float) -> str:
+    """The number without an exponent."""
     return f"{value:.9f}".rstrip("0").rstrip(".") if abs(value) < 1 else f"{value:.12g}"
 
 
 def _row(run: Run, level: Level) -> dict[str, object]:
-    server, client, pacing = level.server, level.client, level.pacing
+    server, client, pacing, ledger = level.server, level.client, level.pacing, level.ledger
     cache = server.cache if server else None
-    keys = ("mean", *map(percentile_key, run.plan.percentiles))
-    target = target_of(run, level.variant)
+    target, has_tokens = target_of(run, level.variant), traits_of(run.plan).tokens
+    statistics = ("mean", *map(percentile_key, run.plan.percentiles))
+    metrics = {
+        name: _metric_columns(metric, level, statistics)
+        for name, metric in METRICS.items()
+        if has_tokens or not metric.of_tokens
+    }
     row: dict[str, object] = {
         "model": target.model.name,
         "version": target.model.version,
@@ -55,16 +89,13 @@ def _row(run: Run, level: Level) -> dict[str, object]:
         "within_limit": level.within_limit,
         "duration_s": level.duration_s,
         "requests": level.requests,
-        "errors": sum(level.errors.values()),
-        "error_share": level.error_rate,
-        **_bounded("throughput", "per_s", level.throughput),
+        "errors": level.error_counts[0],
+        **metrics["errors"],
+        **metrics["throughput"],
         "goodput_per_s": level.goodput,
-    }
-    for key in keys:
-        row |= _bounded(f"latency_{key}", "us", level.latency_us.get(key))
-    row |= {f"latency_{key}_us": wording.value_of(level.latency_us, key) for key in ("std", "min", "max")}
-    row |= {f"server_{name}_us": getattr(server, f"{name}_us", None) for name in _SERVER_TIMES}
-    row |= {
+        **metrics["latency"],
+        **{f"latency_{key}_us": wording.value_of(level.latency_us, key) for key in ("std", "min", "max")},
+        **{f"server_{name}_us": getattr(server, f"{name}_us", None) for name in _SERVER_TIMES},
         "server_mean_batch": mean_batch(server),
         "cache_hits": cache and cache.hits,
         "cache_misses": cache and cache.misses,
@@ -76,28 +107,49 @@ def _row(run: Run, level: Level) -> dict[str, object]:
         "send_lag_p99_us": pacing and wording.value_of(pacing.lag_us, "p99"),
         "sequences": level.sequences,
         "responses_per_s": level.responses_per_s,
+        **metrics["first_response"],
+        **metrics["response_gap"],
     }
-    for name, times in (("first_response", level.first_response_us), ("response_gap", level.response_gap_us)):
-        row |= {f"{name}_{key}_us": wording.value_of(times, key) for key in keys}
-    if run.plan.service.kind == "openai":
+    if has_tokens:
         tokens = level.tokens
         row |= {
             "token_source": tokens and tokens.source,
             "prompt_tokens": tokens and tokens.prompt,
             "output_tokens": tokens and tokens.output,
-            "output_tokens_per_s": tokens and tokens.output_per_s.value,
+            **metrics["tokens"],
             "user_output_tokens_per_s": tokens and tokens.output_per_s_per_user,
-            **{f"time_per_token_{key}_us": tokens and wording.value_of(tokens.time_per_token_us, key) for key in keys},
+            **metrics["time_per_token"],
         }
     row |= {
         "reason": level.reason,
         "error_causes": "; ".join(f"{cause}: {amount}" for cause, amount in level.errors.items()),
         "server_doubt": server and server.doubt,
         "timer": wording.timer_of(run, level),
+        **{f"{fate}_requests": getattr(ledger, fate, None) for fate in _FATES},
+        "warm_up_s": ledger and level.warm_up_s,
+        "lower_bounds": " ".join(_lower_bounds(level, statistics)),
     }
+    for columns in metrics.values():  # A metric with no place above goes last, so that no older column moves.
+        row |= columns
     return {name: cell(value) or None if isinstance(value, str) else value for name, value in row.items()}
 
 
-def _bounded(name: str, unit: str, estimate: Estimate | None) -> dict[str, float | None]:
-    parts = {"": "value", "_low": "low", "_high": "high"}
-    return {f"{name}{suffix}_{unit}": getattr(estimate, part, None) for suffix, part in parts.items()}
+def _metric_columns(metric: Metric, level: Level, statistics: Sequence[str]) -> dict[str, float | None]:
+    unit = "_per_s" if metric.unit.endswith("/s") else f"_{metric.unit}"
+    parts = {"": "value", "_low": "low", "_high": "high"} if metric.name in _WITH_INTERVALS else {"": "value"}
+    columns: dict[str, float | None] = {}
+    for statistic in statistics if metric.is_time else [None]:
+        name, estimate = (
+            "_".join(filter(None, (metric.column or metric.name, statistic))),
+            level.estimate(metric.name, statistic),
+        )
+        columns |= {f"{name}{suffix}{unit}": getattr(estimate, part, None) for suffix, part in parts.items()}
+    return columns
+
+
+def _lower_bounds(level: Level, statistics: Sequence[str]) -> Iterator[str]:
+    """The keys of the figures whose true value is higher, because of unanswered requests."""
+    for name, metric in METRICS.items():
+        for statistic, estimate in level.times(name).items():
+            if estimate.at_least and statistic in (*statistics, "max"):
+                yield metric.key(statistic)

@@ -27,6 +27,9 @@ def junit(run: Run) -> str:
     properties = SubElement(suite, "properties")
     for timer in dict.fromkeys(wording.timer_of(run, level) for level in run.levels):
         SubElement(properties, "property", name="timer", value=one_line(timer))
+    for level in run.levels:
+        if left_out := wording.left_out([level]):
+            SubElement(properties, "property", name=one_line(wording.label(run, level)), value=left_out)
     seen: Counter[tuple[str, str]] = Counter()
     for case in cases:
         # A search can measure a load twice, and some viewers keep only one case of each name.

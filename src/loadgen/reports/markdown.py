@@ -3,8 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from loadgen.reports import document, verdict, wording
-from loadgen.reports.document import Block
+from loadgen.reports.document import Block, Document, document
 from loadgen.reports.escaping import one_line
 from loadgen.reports.tables import Grid
 from loadgen.result import Run
@@ -17,21 +16,18 @@ _LINK = re.compile(r"@|#(?=\d)|:(?=//)|www(?=\.)")
 
 
 def markdown(run: Run) -> str:
-    parts = [*_verdict(run), _escape(" · ".join(wording.setting(run))), *_blocks(document.verdicts(run))]
+    report = document(run)
+    parts = [*_verdict(report), _escape(report.setting), *_blocks(report.verdicts)]
     parts += ["### Figures"] if run.levels else []
-    parts += _blocks(document.figures(run) + document.timers(run) + document.problems(run))
-    if details := document.details(run):
-        parts += ["<details><summary>Details</summary>", *_blocks(details), "</details>"]
+    parts += _blocks(report.figures + report.timers + report.problems)
+    if report.details:
+        parts += ["<details><summary>Details</summary>", *_blocks(report.details), "</details>"]
     return "\n\n".join(parts) + "\n"
 
 
-def _verdict(run: Run) -> Iterator[str]:
-    word, cases = verdict.overall(run)
-    yield f"## {word}: {_escape(wording.model(run))}"
-    reasons = [
-        f"- **{case.outcome}** {_escape(case.message if case.group == 'run' else f'{case.name}: {case.message}')}"
-        for case in cases
-    ]
+def _verdict(report: Document) -> Iterator[str]:
+    yield f"## {report.verdict}: {_escape(report.title)}"
+    reasons = [f"- **{outcome}** {_escape(words)}" for outcome, words in report.reasons]
     if len(reasons) > _MOST_REASONS:
         reasons[_MOST_REASONS:] = [f"- and {len(reasons) - _MOST_REASONS} more"]
     if reasons:

@@ -55,7 +55,7 @@ def load_run(path: Path) -> Run:
 
 
 def _encodable(value: Any, spell: bool) -> Any:
-    """JSON has no infinity or NaN: a setting is spelt out, and a figure becomes null. Nor has it stray bytes."""
+    """Escapes text that is not UTF-8. JSON has no infinity or NaN: `spell` makes them strings, or they become null."""
     if isinstance(value, dict):
         return {_encodable(key, spell): _encodable(each, spell) for key, each in value.items()}
     if isinstance(value, list | tuple):

@@ -1,17 +1,21 @@
 """A run as tables of short strings, which the terminal, Markdown and the page each draw in their own way."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 
-from loadgen.analysis.ladder import listed
-from loadgen.analysis.parts import compute_us, mean_batch, named_targets, target_of, wire_bytes
+from loadgen.analysis.experiments import listed
+from loadgen.analysis.parts import compute_us, mean_batch, named_targets, steps, target_of, wire_bytes
 from loadgen.plan import percentile_key
 from loadgen.reports import wording
-from loadgen.reports.wording import UNKNOWN, decimals, duration, number, share, value_of
-from loadgen.result import Comparison, Level, Run
+from loadgen.reports.wording import time, value_of
+from loadgen.result import Comparison, Level, Run, ServerFigures
+from loadgen.units import UNKNOWN, count, decimals, duration, number, share, size
 
-_MOST_LATENCIES = 64  # Of a burst, to list one by one.
+_MOST_LATENCIES = 64  # A burst of more requests shows only the range of its latencies.
+_SIZES = "sizes, by share of executions"
+_TEXT_COLUMNS = ("step", _SIZES, "time", "endpoint", "GPU", "cause", "sample", "metric", "value")
 
 
 @dataclass(frozen=True)
@@ -19,8 +23,8 @@ class Column:
     name: str
     cells: list[str]
     unit: str = ""
-    words: bool = False  # Set to the left, and may wrap.
-    spare: int = 0  # Where room is short, the highest goes first. 0 always stays.
+    words: bool = False  # The cells are text, which is set to the left and may wrap.
+    drop_order: int = 0  # A narrow terminal drops the columns with the highest first, and never one with 0.
 
 
 @dataclass(frozen=True)
@@ -31,16 +35,16 @@ class Grid:
 
 
 def levels(run: Run, latest: int | None = None) -> Grid:
-    """All of them by load, or the latest few in the order of measuring."""
+    """The main table: every level by load, or the `latest` few in the order of measuring."""
     rows = ordered(run) if latest is None else list(run.levels[-latest:])
-    unit, size = _time_unit(run)
+    unit, unit_us = _time_unit(run)
     chosen = run.plan.statistic
     named = {chosen, *(each.statistic for each in (*run.plan.load.slo, *run.plan.gates.requirements))}
     lacking = [wording.samples_lacking(run, level) for level in rows]
 
-    def times(name: str, values: Sequence[float | None], spare: int) -> Column:
-        scaled = [None if value is None else value / size for value in values]
-        return Column(name, _aligned(scaled, 0 if unit == "us" else 2), unit, spare=spare)
+    def times(name: str, values: Sequence[float | None], drop_order: int) -> Column:
+        scaled = [None if value is None else value / unit_us for value in values]
+        return Column(name, _aligned(scaled, 0 if unit == "us" else 2), unit, drop_order=drop_order)
 
     sizes = [str(target_of(run, level.variant).plan.data.batch_size) for level in rows]
     columns = [
@@ -48,34 +52,43 @@ def levels(run: Run, latest: int | None = None) -> Grid:
         Column(
             "throughput", _aligned([level.throughput.value if level.requests else None for level in rows]), "infer/s"
         ),
-        Column("", [wording.margin(level.throughput) for level in rows], spare=1),
-        Column("goodput", _aligned([level.goodput for level in rows]), "infer/s", spare=6),
+        Column("", [wording.margin(level.throughput) for level in rows], drop_order=1),
+        Column("goodput", _aligned([level.goodput for level in rows]), "infer/s", drop_order=6),
     ]
     for key in ("mean", *map(percentile_key, run.plan.percentiles)):
-        spare = 0 if key in named else {"p99": 2, "p50": 4, "mean": 5}.get(key, 8)
-        column = times(key, [value_of(level.latency_us, key) for level in rows], spare)
-        column.cells[:] = [f"~{cell}" if key in few else cell for cell, few in zip(column.cells, lacking, strict=True)]
+        drop_order = 0 if key in named else {"p99": 2, "p50": 4, "mean": 5}.get(key, 8)
+        column = times(key, [value_of(level.latency_us, key) for level in rows], drop_order)
+        for row, level in enumerate(rows):
+            mark = ">" if key in level.latency_us and level.latency_us[key].at_least else "~" * (key in lacking[row])
+            column.cells[row] = mark + column.cells[row]
         columns.append(column)
         if key == chosen:
             margins = [wording.margin(level.latency_us[key]) if key in level.latency_us else "" for level in rows]
-            columns.append(Column("", margins, spare=7))
+            columns.append(Column("", margins, drop_order=7))
     columns += [
         times("queue", [level.server.queue_us if level.server else None for level in rows], 3),
         times("compute", [compute_us(level.server) for level in rows], 3),
         times("network", [level.client.network_us for level in rows], 9),
-        Column("batch", _aligned([mean_batch(level.server) for level in rows], 1), "mean", spare=4),
-        Column("client CPU", _aligned([level.client.cpu_us_per_request for level in rows], 1), "us/req", spare=10),
-        Column("errors", [share(level.error_rate) if level.errors else "" for level in rows], spare=1),
+        Column("batch", _aligned([mean_batch(level.server) for level in rows], 1), "mean", drop_order=4),
+        Column("client CPU", _aligned([level.client.cpu_us_per_request for level in rows], 1), "us/req", drop_order=10),
+        Column("errors", [share(level.error_rate) if level.error_rate else "" for level in rows], drop_order=1),
+        Column(
+            "unanswered",
+            [f"{n:,}" if (n := level.ledger and level.ledger.unanswered) else "" for level in rows],
+            drop_order=1,
+        ),
     ]
     status = Column("status", [_status(level) for level in rows], words=True)
     footnotes = [f"{letter} is {variant}" for variant, letter in names(run).items() if letter != variant]
     if worst := max(((more, key) for few in lacking for key, more in few.items()), default=None):
-        footnotes.append(f"~ has too few samples for an interval: {worst[1]} needs up to {worst[0]:,} more")
-    return Grid("", [*keys(run, rows), *filter(filled, columns), status], footnotes)
+        footnotes.append(f"~ has too few samples for an interval: {worst[1]} needs up to {worst[0]:,} more requests")
+    if any(cell.startswith(">") for column in columns for cell in column.cells):
+        footnotes.append("> is a lower bound: unanswered requests count at the age that they had reached")
+    return Grid("", [*_keys(run, rows), *filter(_filled, columns), status], footnotes)
 
 
 def routes(run: Run) -> Grid:
-    """Those that were measured."""
+    """The main table of `loadgen explain`: the routes that were measured."""
     measured = {level.variant: level for level in run.levels}
     ran = [route for route in run.routes if route.name in measured]
     rows = [measured[route.name] for route in ran]
@@ -83,21 +96,21 @@ def routes(run: Run) -> Grid:
     key = run.plan.statistic
     columns = [
         Column("infer/s", [number(level.throughput.value if level.requests else None) for level in rows]),
-        Column("latency", [duration(value_of(level.latency_us, key)) for level in rows], key),
-        Column("client CPU", [duration(level.client.cpu_us_per_request) for level in rows], "a request", spare=1),
-        Column("wire", [wording.size(wire_bytes(level)) for level in rows], "in + out", spare=2),
+        Column("latency", [time(level.latency_us, key) for level in rows], key),
+        Column("client CPU", [duration(level.client.cpu_us_per_request) for level in rows], "a request", drop_order=1),
+        Column("wire", [size(wire_bytes(level)) for level in rows], "in + out", drop_order=2),
         Column("step", costs, "adds"),
         Column("against", [(cost and route.against) or "" for route, cost in zip(ran, costs, strict=True)], words=True),
     ]
     footnotes = [f"{route.name}: {route.step}" for route in ran if route.step and route.step_us is not None]
-    return Grid("", [*keys(run, rows), *filter(filled, columns)], footnotes)
+    return Grid("", [*_keys(run, rows), *filter(_filled, columns)], footnotes)
 
 
 def bursts(run: Run) -> Grid:
-    unit, size = _time_unit(run)
+    unit, unit_us = _time_unit(run)
 
     def latencies(level: Level) -> str:
-        each = [number(us / size) for us in level.each_latency_us]
+        each = [number(us / unit_us) for us in level.each_latency_us]
         return " ".join(each) if len(each) <= _MOST_LATENCIES else f"{each[0]} to {each[-1]}"
 
     columns = [
@@ -106,12 +119,12 @@ def bursts(run: Run) -> Grid:
         Column("each request's latency", [latencies(level) for level in run.levels], unit, words=True),
         Column("errors", [f"{sum(level.errors.values()):,}" if level.errors else "" for level in run.levels]),
     ]
-    footnotes = [f"Each burst releases {wording.count(int(run.plan.load.start), 'request')} at once."]
-    return Grid("", list(filter(filled, columns)), footnotes)
+    footnotes = [f"Each burst releases {count(int(run.plan.load.start), 'request')} at once."]
+    return Grid("", list(filter(_filled, columns)), footnotes)
 
 
 def _batches_formed(level: Level) -> str:
-    """Ascending, since the counters do not keep their order."""
+    """The batch sizes ascend, since the server's counters do not keep the order of the batches."""
     formed = [
         ("" if server is level.server else f"{server.model}: ") + listed(Counter(server.batch_sizes).elements())
         for server in wording.servers(level)
@@ -125,33 +138,33 @@ def changes(comparison: Comparison) -> Grid:
     columns = [
         Column("level", [change.level.replace("concurrency ", "conc. ") for change in rows], words=True),
         Column("metric", [change.metric for change in rows], words=True),
-        Column("base", [wording.compared(change, change.base) for change in rows], spare=2),
-        Column("new", [wording.compared(change, change.new) for change in rows], spare=1),
+        Column("base", [wording.compared(change, change.base) for change in rows], drop_order=2),
+        Column("new", [wording.compared(change, change.new) for change in rows], drop_order=1),
         Column("change", [wording.percent_change(change) for change in rows]),
         Column("interval", [wording.change_interval(change) for change in rows]),
         Column("verdict", [change.verdict for change in rows], words=True),
     ]
     advice = [f"{change.metric} at {change.level}: {words}" for change in rows if (words := wording.advice(change))]
     title = f"Comparison of {wording.comparison_title(comparison)}"
-    return Grid(title, list(filter(filled, columns)), [*advice, *comparison.notes])
+    return Grid(title, list(filter(_filled, columns)), [*advice, *comparison.notes])
 
 
 def ordered(run: Run) -> list[Level]:
-    """By load, unless each variant has a load of its own."""
+    """The levels by load and then variant, or by variant where each has a load of its own."""
     place = {variant: index for index, variant in enumerate(names(run))}
     alike = len({(level.concurrency, level.rate) for level in run.levels}) * max(1, len(place)) <= len(run.levels)
     return sorted(run.levels, key=lambda level: (alike * level.load, place.get(level.variant or "", 0), level.load))
 
 
 def names(run: Run) -> dict[str, str]:
-    """For each variant. A model or a route goes by its name, but an address is too long for a column."""
+    """A short name for each variant. A model or a route goes by its name, and an address by a letter."""
     if named := [route.name for route in run.routes] or list(named_targets(run)):
         return dict(zip(named, named, strict=True))
     variants = dict.fromkeys(level.variant for level in run.levels if level.variant)
     return {variant: chr(ord("A") + index) for index, variant in enumerate(variants)}
 
 
-def keys(run: Run, rows: list[Level]) -> list[Column]:
+def _keys(run: Run, rows: list[Level]) -> list[Column]:
     """The columns that say which level a row is."""
     short, closed = names(run), {level.concurrency is not None for level in rows}
     variants = [short.get(level.variant or "", "") for level in rows]
@@ -164,7 +177,7 @@ def keys(run: Run, rows: list[Level]) -> list[Column]:
     ]
     heading = "load" if len(closed) > 1 else "conc." if True in closed else "rate/s"
     target = Column("model" if named_targets(run) else "target", variants, words=True)
-    return [*filter(filled, [target]), Column(heading, loads)]
+    return [*filter(_filled, [target]), Column(heading, loads)]
 
 
 def load(level: Level) -> str:
@@ -181,11 +194,170 @@ def _time_unit(run: Run) -> tuple[str, float]:
 
 
 def _aligned(values: Sequence[float | None], most_decimals: int = 2) -> list[str]:
-    """The points line up, and the column's smallest value sets how many digits follow them."""
+    """Numbers whose decimal points line up: the column's smallest value sets how many digits follow them."""
     known = [value for value in values if value] or [100]
-    places = min(decimals(min(known)), max(most_decimals, decimals(max(known)) - 2))
+    places = min(6, decimals(min(known)), max(most_decimals, decimals(max(known)) - 2))
     return [UNKNOWN if value is None else f"{value:,.{places}f}" for value in values]
 
 
-def filled(column: Column) -> bool:
+def _filled(column: Column) -> bool:
     return any(cell not in ("", UNKNOWN) for cell in column.cells)
+
+
+def details(run: Run) -> Iterator[Grid]:
+    """The smaller tables that follow the main one. Each has rows only for the levels that it applies to."""
+    makers = {
+        "Requests": _ledger,
+        "Tokens": _tokens,
+        "Token times": _token_times,
+        "Batch sizes": _batches,
+        "Steps": _steps,
+        "Responses": _responses,
+        "Response cache": _cache,
+        "Shared memory, for each request": _copies,
+        "Other metrics": _other_metrics,
+        "Pacing": _pacing,
+        "Endpoints": _endpoints,
+        "GPUs": _gpus,
+        "Errors": _errors,
+    }
+    wanted = (_ledger, _copies, _errors) if run.routes or run.plan.load.burst else makers.values()
+    chunks = any(level.tokens and level.tokens.source == "chunks" for level in run.levels)
+    for title, make in makers.items():
+        if make in wanted and (rows := [(level, cells) for level in ordered(run) for cells in make(level)]):
+            columns = [
+                Column(name, [cells[name] for _, cells in rows], words=name in _TEXT_COLUMNS) for name in rows[0][1]
+            ]
+            footnotes = [wording.CHUNKS] if chunks and make is _tokens else []
+            yield Grid(title, [*_keys(run, [level for level, _ in rows]), *filter(_filled, columns)], footnotes)
+            if make is _batches:
+                yield from _batch_compute(run)
+
+
+def _batch_compute(run: Run) -> Iterator[Grid]:
+    """The compute time of each batch size, pooled over the levels since each sees only some of the sizes."""
+    pooled: dict[str, dict[int, list[tuple[float, int]]]] = {}
+    for level in ordered(run):
+        for step, server in _servers(level) if level.server and not level.server.doubt else ():
+            name = f"{names(run).get(level.variant or '', '')} {step}".strip()
+            for rows, us in server.batch_compute_us.items() if not server.steps else ():
+                if executions := server.batch_sizes.get(rows):
+                    pooled.setdefault(name, {}).setdefault(rows, []).append((us, executions))
+    cells = [
+        ", ".join(f"{rows}={number(fmean(*zip(*sizes[rows], strict=True)) / 1e3)}" for rows in sorted(sizes))
+        for sizes in pooled.values()
+    ]
+    columns = [Column("model", list(pooled), words=True), Column("rows=ms for one batch", cells, words=True)]
+    if pooled:
+        yield Grid("Compute time by batch size", list(filter(_filled, columns)))
+
+
+def _servers(level: Level) -> Iterator[tuple[str, ServerFigures]]:
+    """The server's figures for the model and each step, with a name where there are several."""
+    for server in wording.servers(level):
+        yield server.model if steps(level.server) else "", server
+
+
+def _batches(level: Level) -> Iterator[dict[str, str]]:
+    for name, server in _servers(level):
+        if wording.batches_formed(server):
+            yield {"step": name, _SIZES: wording.batch_sizes(server, 4, timed=False)}
+
+
+def _steps(level: Level) -> Iterator[dict[str, str]]:
+    for step in steps(level.server):
+        yield {
+            "step": f"{step.model} v{step.version}",
+            "requests": f"{step.requests:,}",
+            "total": duration(step.request_us),
+            "queue": duration(step.queue_us),
+            "compute": duration(compute_us(step)),
+            "batch": number(mean_batch(step)),
+        }
+
+
+def _responses(level: Level) -> Iterator[dict[str, str]]:
+    if level.first_response_us and not level.tokens:
+        kinds = {"first": level.first_response_us, "gap": level.response_gap_us}
+        times = {f"{kind} {key}": time(kinds[kind], key) for kind in kinds for key in ("p50", "p99")}
+        yield {"responses/s": number(level.responses_per_s), **times}
+
+
+def _tokens(level: Level) -> Iterator[dict[str, str]]:
+    if tokens := level.tokens:
+        amounts = {"prompt": tokens.prompt, "output": tokens.output or None}
+        yield {
+            "tokens/s": number(tokens.output_per_s.value or None),
+            "for each user": number(tokens.output_per_s_per_user),
+            **{f"mean {kind}": number(n and n / max(1, level.requests)) for kind, n in amounts.items()},
+        }
+
+
+def _token_times(level: Level) -> Iterator[dict[str, str]]:
+    for title, times in wording.stream_times(level).items() if level.tokens else ():
+        yield {"time": title.partition(" ")[2], **{key: time(times, key) for key in ("mean", "p50", "p90", "p99")}}
+
+
+def _copies(level: Level) -> Iterator[dict[str, str]]:
+    if set((times := wording.copies(level)).values()) != {UNKNOWN}:
+        yield times
+
+
+def _cache(level: Level) -> Iterator[dict[str, str]]:
+    for name, server in _servers(level):
+        if (cache := server.cache) and cache.hits + cache.misses:
+            yield {
+                "step": name,
+                "hits": f"{cache.hits:,}",
+                "misses": f"{cache.misses:,}",
+                "hit rate": f"{cache.hits / (cache.hits + cache.misses):.2%}",
+                "hit lookup": duration(cache.hit_us),
+                "miss lookup": duration(cache.miss_us),
+            }
+
+
+def _pacing(level: Level) -> Iterator[dict[str, str]]:
+    if pacing := level.pacing:
+        lags = {f"lag {key}": time(pacing.lag_us, key) for key in ("p50", "p99", "max")}
+        yield {"sent/s": number(pacing.sent_per_s), "late": share(pacing.late_share), **lags}
+
+
+def _endpoints(level: Level) -> Iterator[dict[str, str]]:
+    for each in level.endpoints:
+        times = {key: time(each.latency_us, key) for key in ("mean", "p99")}
+        yield {"endpoint": each.endpoint, "infer/s": number(each.throughput), **times, "errors": f"{each.errors:,}"}
+
+
+def _gpus(level: Level) -> Iterator[dict[str, str]]:
+    for uuid, gpu in level.gpus.items():
+        used, total = (
+            None if size is None else size / 2**30 for size in (gpu.max_memory_bytes, gpu.total_memory_bytes)
+        )
+        yield {
+            "GPU": uuid,
+            "busy": UNKNOWN if gpu.utilization is None else share(gpu.utilization),
+            "watts": number(gpu.power_watts),
+            "GiB used": f"{number(used)} of {number(total)}" if used is not None and total else number(used),
+        }
+
+
+def _errors(level: Level) -> Iterator[dict[str, str]]:
+    for cause, amount in sorted(level.errors.items(), key=lambda item: -item[1]):
+        yield {"count": f"{amount:,}", "cause": cause, "sample": level.error_samples.get(cause, "")}
+
+
+def _ledger(level: Level) -> Iterator[dict[str, str]]:
+    if (ledger := level.ledger) and (ledger.warm_up or ledger.cool_down or ledger.unanswered or level.warm_up_s):
+        yield {
+            "sent": f"{ledger.sent:,}",
+            "warm-up": f"{ledger.warm_up:,}" + (f" in {duration(level.warm_up_s * 1e6)}" if level.warm_up_s else ""),
+            "succeeded": f"{ledger.succeeded:,}",
+            "failed": f"{ledger.failed:,}",
+            "unanswered": f"{ledger.unanswered:,}",
+            "cool-down": f"{ledger.cool_down:,}",
+        }
+
+
+def _other_metrics(level: Level) -> Iterator[dict[str, str]]:
+    for label, value in wording.other_figures(level).items():
+        yield {"metric": label, "value": value}

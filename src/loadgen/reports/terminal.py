@@ -1,19 +1,27 @@
-"""The report for a terminal. Every string is drawn as a `Text`, so none is read as markup."""
+"""The report and the live view for a terminal. Every string is drawn as a `Text`, so none is read as markup."""
 
 import io
+import sys
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Self
 
 from rich import box
 from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.live import Live
+from rich.segment import SegmentLines
 from rich.table import Table
 from rich.text import Text
 
-from loadgen.reports import document, tables, wording
-from loadgen.reports.document import Listing
+from loadgen.reports import tables, wording
+from loadgen.reports.document import Listing, document
 from loadgen.reports.escaping import one_line
 from loadgen.reports.tables import Column, Grid
 from loadgen.result import Run
+from loadgen.units import count, duration, number
 
 _GAP = 2
 _LONGEST_WORD = 12  # Columns of words wrap down to this width before another column is given up.
@@ -23,26 +31,26 @@ _STYLES = {
     **dict.fromkeys(("failed", "regressed", "error"), "bold red"),
     "warning": "yellow",
 }
+_BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.-:=+*#"
+_HISTORY = 120
+_FIGURE_WIDTH = 31
+_OTHER_LINES = 14  # Lines of the live view that are not finished levels, with room to wrap.
 _RULE_UNDER_HEAD = box.Box("    \n    \n ── \n    \n    \n    \n    \n    \n")
 
 
 def render(run: Run, problems: bool = True) -> RenderableType:
     """`problems` adds the run's warnings and its error, for a reader who has not just seen them."""
-    figures, details, timers, verdicts = (
-        document.figures(run),
-        document.details(run),
-        document.timers(run),
-        document.verdicts(run),
-    )
-    # A terminal shows the end, but the routes' conclusion belongs under their table.
-    blocks = figures + (verdicts + details + timers if run.routes else details + timers + verdicts)
-    blocks += document.problems(run) if problems else []
+    report = document(run)
+    rest = report.details + report.timers
+    # The verdicts come last, where a terminal shows them, but the routes' conclusion belongs under their table.
+    blocks = report.figures + (report.verdicts + rest if run.routes else rest + report.verdicts)
+    blocks += report.problems if problems else []
     drawn = (Fitted(block) if isinstance(block, Grid) else _listing(block) for block in blocks)
     return Group(title(run), *(part for block in drawn for part in (Text(), block)))
 
 
 def as_text(run: Run, problems: bool = True) -> str:
-    """For a pipe: no colour, and no line is wrapped."""
+    """The report for a pipe: no colour, and no line is wrapped."""
     text = io.StringIO()
     Console(file=text, width=10_000, color_system=None).print(render(run, problems))
     return "".join(f"{line.rstrip()}\n" for line in text.getvalue().splitlines())
@@ -65,9 +73,9 @@ class Fitted:
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         columns = list(self.grid.columns)
         while sum(_least_width(column) + _GAP for column in columns) - _GAP > options.max_width:
-            if not (spare := max(column.spare for column in columns)):
+            if not (highest := max(column.drop_order for column in columns)):
                 break
-            columns.remove(next(column for column in columns if column.spare == spare))
+            columns.remove(next(column for column in columns if column.drop_order == highest))
         if self.grid.title:
             yield Text(one_line(self.grid.title), "bold")
         if columns:
@@ -110,3 +118,70 @@ def _listing(listing: Listing) -> RenderableType:
     for label, words in listing.items:
         table.add_row(Text(one_line(label) or "-", _STYLES.get(label, "dim")), Text(one_line(words)))
     return Group(Text(listing.title, "bold"), table)
+
+
+class LiveView:
+    """What a terminal shows while a level is measured.
+
+    This process's CPU counts towards the cost of a request. So nothing is drawn between calls, and the table of
+    finished levels is laid out once for each level.
+    """
+
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._live = Live(
+            console=console,
+            auto_refresh=False,
+            transient=True,
+            vertical_overflow="crop",
+            redirect_stderr=sys.stderr is not None and sys.stderr.isatty(),  # Warnings then appear above the view.
+        )
+        self._finished = SegmentLines([])
+        self._label = ""
+        self._throughputs: deque[float | None] = deque(maxlen=_HISTORY)
+        self._latencies_us: deque[float | None] = deque(maxlen=_HISTORY)
+
+    def __enter__(self) -> Self:
+        self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(OSError):
+            self._live.stop()
+
+    def begin(self, run: Run, label: str) -> None:
+        shown = Group(title(run), Text())
+        if run.levels:
+            grid = tables.levels(run, latest=max(1, self._console.height - _OTHER_LINES))
+            shown.renderables.extend((Fitted(grid), Text()))
+        self._finished = SegmentLines(self._console.render_lines(shown, pad=False), new_lines=True)
+        self._label = one_line(label, 200)
+        self._throughputs.clear()
+        self._latencies_us.clear()
+        self._draw(Text.assemble((self._label, "bold"), ("  starting", "dim")))
+
+    def update(self, elapsed_s: float, throughput: float, latency_us: float | None, errors: int, progress: str) -> None:
+        self._throughputs.append(throughput)
+        self._latencies_us.append(latency_us)
+        now = Text.assemble((self._label, "bold"), f"  {elapsed_s:.1f} s  ")
+        now.append(count(errors, "error"), "bold red" if errors else "dim")
+        bars = _ASCII_BARS if self._console.options.ascii_only else _BARS
+        room = max(1, self._console.width - _FIGURE_WIDTH - 1)
+        for figure, history, style in (
+            (f"throughput   {number(throughput):>8} infer/s", self._throughputs, "cyan"),
+            ("mean latency {:>8} {}".format(*duration(latency_us).partition(" ")[::2]), self._latencies_us, "magenta"),
+        ):
+            now.append(f"\n{figure:{_FIGURE_WIDTH}}")
+            now.append(sparkline(list(history)[-room:], bars), style)
+        self._draw(now.append(f"\n{one_line(progress, 200)}", "dim"))
+
+    def _draw(self, now: Text) -> None:
+        now.no_wrap, now.overflow = True, "crop"
+        with suppress(OSError):  # A terminal that has closed must not end the run before its results are saved.
+            self._live.update(Group(self._finished, now), refresh=True)
+
+
+def sparkline(values: Sequence[float | None], bars: str = _BARS) -> str:
+    """Bars that rise from zero, so that a steady figure looks steady. A tick with no answer is a gap."""
+    top = max((value for value in values if value), default=1.0)
+    return "".join(bars[round(value / top * (len(bars) - 1))] if value else " " for value in values)

@@ -31,6 +31,7 @@ def cases(run: Run) -> Iterator[Case]:
         said = [wording.status(level)]
         said += [wording.error_total(level), *wording.errors(level)] if level.errors else []
         said += [f"did not meet {wording.limit(run)}"] if level.within_limit is False else []
+        said += filter(None, [wording.unanswered(level)])
         yield Case("levels", wording.label(run, level), _outcome(run, level), "; ".join(said), level.duration_s)
     for check in run.checks:
         yield Case("checks", f"{check.threshold} at {check.level}", check.outcome, check.message)

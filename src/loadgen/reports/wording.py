@@ -1,54 +1,34 @@
 """The figures and sentences that several reports share. Each report makes them safe for its own medium."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from loadgen.analysis.figures import SETTLED
 from loadgen.analysis.parts import named_targets, steps, target_of
+from loadgen.metrics import METRICS, Metric, split_key
 from loadgen.plan import percentile_key
 from loadgen.result import Change, Comparison, Estimate, Level, Model, Run, ServerFigures, Times
 from loadgen.stats.intervals import samples_needed
+from loadgen.targets import traits_of
+from loadgen.units import UNKNOWN, count, duration, number, quantity, share
 
-UNKNOWN = "-"
 CHUNKS = "The server counts no tokens, so each chunk stands for one."
+# The metrics that have their own place in the reports. Any other in the metric table gets a plain table and chart.
+_LAID_OUT = {
+    "throughput",
+    "latency",
+    "errors",
+    "first_response",
+    "response_gap",
+    "time_per_token",
+    "tokens",
+    "output_length",
+}
 _MEMORY_USE = {
     "reuse": "Shared memory is registered once, and an application's copies into it and out are not timed.",
     "copy": "Copying the inputs into shared memory and the outputs out is timed too.",
     "register": "Allocating, registering, filling, reading and freeing its shared memory is timed too.",
 }
-
-
-def decimals(value: float) -> int:
-    """How many digits after the point give three significant ones."""
-    return min(6, max(0, 2 - math.floor(math.log10(abs(float(f"{value:.3g}")))))) if value else 0
-
-
-def number(value: float | None) -> str:
-    return UNKNOWN if value is None or not math.isfinite(value) else f"{value:,.{decimals(value)}f}"
-
-
-def duration(us: float | None) -> str:
-    if us is None:
-        return UNKNOWN
-    unit, size = ("s", 1e6) if us >= 999_500 else ("ms", 1e3) if us >= 999.5 else ("us", 1)
-    return f"{number(us / size)} {unit}"
-
-
-def size(amount: float | None) -> str:
-    if amount is None:
-        return UNKNOWN
-    unit, scale = ("MB", 1e6) if amount >= 999_500 else ("kB", 1e3)
-    return f"{number(amount / scale)} {unit}" if amount >= 999.5 else f"{amount:.0f} B"
-
-
-def share(value: float) -> str:
-    digits = number(value * 100)
-    return f"{digits.rstrip('0').rstrip('.') if '.' in digits else digits}%"
-
-
-def count(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
 
 
 def margin(estimate: Estimate) -> str:
@@ -63,8 +43,17 @@ def value_of(times: Times | None, key: str) -> float | None:
     return times[key].value if times and key in times else None
 
 
+def figure(estimate: Estimate | None, unit: str = "us") -> str:
+    """A metric's value. `>` marks a lower bound."""
+    return UNKNOWN if estimate is None else (">" if estimate.at_least else "") + quantity(estimate.value, unit)
+
+
+def time(times: Times | None, key: str) -> str:
+    return figure(times.get(key) if times else None)
+
+
 def spread(times: Times | None) -> str:
-    return ", ".join(f"{key} {duration(times[key].value)}" for key in ("mean", "p50", "p99") if times and key in times)
+    return ", ".join(f"{key} {time(times, key)}" for key in ("mean", "p50", "p99") if times and key in times)
 
 
 def label(run: Run, level: Level) -> str:
@@ -76,14 +65,15 @@ def repeated(run: Run) -> bool:
 
 
 def transport(run: Run) -> str:
-    how, connection = run.plan.transport, run.plan.connection
-    if run.plan.service.kind == "triton_c_api":
+    how, connection, traits = run.plan.transport, run.plan.connection, traits_of(run.plan)
+    if traits.in_process:
         return "the C API, in process"
     parts = ["HTTP" if connection.protocol == "http" else "gRPC streams" if how.streaming else "gRPC"]
     if any(endpoint.secure for endpoint in connection.endpoints):
         parts.append("TLS")
-    if run.plan.service.kind == "openai":
-        parts += [run.plan.service.path, *(["streamed"] if run.model.decoupled else [])]
+    parts += [run.plan.service.path] if traits.path else []
+    if not traits.tensors:
+        parts += ["streamed"] if run.model.decoupled else []
     elif how.shared_memory != "none":
         use = "" if how.memory_use == "reuse" else f" ({how.memory_use})"
         parts.append(f"{'CUDA' if how.shared_memory == 'cuda' else 'system'} shared memory{use}")
@@ -99,24 +89,28 @@ def transport(run: Run) -> str:
 
 def timer(run: Run) -> str:
     """What the plan's latency covers."""
-    plan, how = run.plan, run.plan.transport
-    if plan.service.kind == "triton_c_api":
+    plan, how, traits = run.plan, run.plan.transport, traits_of(run.plan)
+    if traits.in_process:
         start, end, work = "the call into the server", "its last callback", "There is no network."
     elif how.client == "tritonclient":
         start, end = "before tritonclient builds a request", "when it has parsed the reply"
         work = "Each request is built anew from arrays."
-    elif plan.service.kind == "openai":
+    elif traits.tokens:
         start, end, work = "a request's first byte", "its reply's last byte", "Making the prompt is not timed."
     else:
         start, end = "a request's first byte", "its reply's last byte"
         built = "Requests, JSON and all," if how.input_format == "json" and how.shared_memory == "none" else "Requests"
         work = f"{built} are built beforehand, and decoding replies is not timed."
-    if run.model.decoupled:
-        end = "its last chunk with content" if plan.service.kind == "openai" else "its last response"
+    if run.model.decoupled and traits.tokens:
+        # Result files without a ledger were timed to the last chunk that held text.
+        by_content = any(level.requests and level.ledger is None for level in run.levels)
+        end = "its last chunk with content" if by_content else "its finish reason"
+    elif run.model.decoupled:
+        end = "its last response"
     if plan.load.mode not in ("concurrency", "periodic"):
         start = "when a request is due, even if it is sent late,"
     memory = "" if how.shared_memory == "none" else f" {_MEMORY_USE[how.memory_use]}"
-    if run.model.decoupled:  # Its regions are given back after its last response.
+    if run.model.decoupled:  # A request's regions are freed after its last response, outside the timer.
         memory = memory.replace(", reading and freeing", " and reading")
     return f"Latency runs from {start} to {end}. {work}{memory}"
 
@@ -132,26 +126,25 @@ def model(run: Run) -> str:
 
 
 def setting(run: Run) -> list[str]:
-    """What every level shares. Each route has a transport of its own, and each of several models its own data."""
-    kind = run.plan.service.kind
-    server = f"{run.environment.server} {run.environment.server_version}".strip()
-    server = server or ("OpenAI API" if kind == "openai" else "")
+    """The server, transport and inputs, for a report's heading. What differs between the levels is left out."""
+    traits = traits_of(run.plan)
+    server = f"{run.environment.server} {run.environment.server_version}".strip() or traits.label
     targets = [replace(run, plan=plan, model=model) for plan, model in ((run.plan, run.model), *run.others)]
     endpoints = ", ".join(dict.fromkeys(str(end) for each in targets for end in each.plan.connection.endpoints))
-    parts = [" at ".join(filter(None, (server, "" if kind == "triton_c_api" else endpoints)))]
+    parts = [" at ".join(filter(None, (server, "" if traits.in_process else endpoints)))]
     if len(set(map(transport, targets))) > 1 and (named := named_targets(run)):
         parts += [f"{name}: {transport(each)}" for name, each in named.items()]
     elif not run.routes:
         parts += dict.fromkeys(map(transport, targets))
-    if kind != "openai" and all(each.model.inputs == run.model.inputs for each in targets):
+    if traits.tensors and all(each.model.inputs == run.model.inputs for each in targets):
         parts += [f"{name}={tensor}" for name, tensor in run.model.inputs.items()]
-    if kind != "openai" and len({each.plan.data.batch_size for each in targets}) == 1:
+    if traits.tensors and len({each.plan.data.batch_size for each in targets}) == 1:
         parts.append(f"batch {run.plan.data.batch_size}")
     return list(filter(None, parts))
 
 
 def batcher(model: Model) -> str:
-    """In the words of config.pbtxt."""
+    """The model's batching settings, by their names in config.pbtxt."""
     if model.max_batch_size is None:
         return "The server does not say how it batches."
     parts = [f"max_batch_size {model.max_batch_size}"]
@@ -175,7 +168,7 @@ def settled(level: Level) -> bool:
 
 
 def limit(run: Run) -> str:
-    """What `within_limit` was held against."""
+    """The latency limit or the SLO, which a level's `within_limit` is about."""
     load = run.plan.load
     limits = [f"the limit of {load.latency_limit_ms:g} ms"] if load.latency_limit_ms else []
     return " and ".join(limits + [threshold.text for threshold in load.slo]) or "the limit"
@@ -192,12 +185,45 @@ def error_total(level: Level) -> str:
     return f"{count(sum(level.errors.values()), 'error')} ({share(level.error_rate)} of requests)"
 
 
+def left_out(levels: Sequence[Level]) -> str:
+    """The requests that the figures of these levels do not cover. Empty for a result file without ledgers."""
+    ledgers = [level.ledger for level in levels if level.ledger]
+    if not ledgers:
+        return ""
+    sent, warm_up, cool_down = (
+        sum(getattr(each, fate) for each in ledgers) for fate in ("sent", "warm_up", "cool_down")
+    )
+    warm_up_s, parts = max(level.warm_up_s for level in levels), []
+    if warm_up or warm_up_s:
+        length = duration(warm_up_s * 1e6) if len(levels) == 1 else f"at most {duration(warm_up_s * 1e6)} of a level"
+        parts.append(f"{warm_up:,} as warm-up" + (f" ({length})" if warm_up_s else ""))
+    if cool_down:
+        parts.append(f"{cool_down:,} as cool-down")
+    return f"Left out of the figures: {' and '.join(parts) or 'none'}, of {count(sent, 'request')} sent"
+
+
+def unanswered(level: Level) -> str:
+    """Empty where every measured request had an answer."""
+    if not (level.ledger and level.ledger.unanswered):
+        return ""
+    kinds = {"timed out": level.ledger.unanswered - level.given_up, "given up": level.given_up}
+    words = f"{count(level.ledger.unanswered, 'request')} unanswered"
+    words += f" ({', '.join(f'{amount:,} {kind}' for kind, amount in kinds.items() if amount)})"
+    bounds = [key for key, estimate in level.latency_us.items() if estimate.at_least]
+    return words + (f", so the latency is longer than shown at {', '.join(bounds)}" if bounds else "")
+
+
 def samples_lacking(run: Run, level: Level) -> dict[str, int]:
     """How many more requests each percentile without an interval needs."""
     lacking = {}
     for percent in run.plan.percentiles:
         key = percentile_key(percent)
-        if percent < 100 and key in level.latency_us and level.latency_us[key].low is None:
+        if (
+            percent < 100
+            and key in level.latency_us
+            and level.latency_us[key].low is None
+            and not level.latency_us[key].at_least
+        ):
             lacking[key] = samples_needed(percent) - level.requests
     return {key: more for key, more in lacking.items() if more > 0}
 
@@ -231,19 +257,39 @@ def detail_lines(level: Level) -> Iterator[str]:
     """The client's copies, and the figures of streamed responses or of tokens."""
     if known := [f"{name} {time}" for name, time in copies(level).items() if time != UNKNOWN]:
         yield f"Shared memory, for each request: {', '.join(known)}"
-    times = {"First response": level.first_response_us, "Gap between responses": level.response_gap_us}
     if tokens := level.tokens:
         counts = {"prompt": tokens.prompt, "output": tokens.output or None}
         parts = [f"{amount:,} {kind}" for kind, amount in counts.items() if amount is not None]
         parts += [f"{number(tokens.output_per_s.value)} a second in total"] if tokens.output else []
         parts += [f"{number(tokens.output_per_s_per_user)} for each user"] if tokens.output_per_s_per_user else []
         yield f"Tokens: {', '.join(parts)}" + (f". {CHUNKS}" if tokens.source == "chunks" else "")
-        times = {
-            "Time to first token": level.first_response_us,
-            "Time per output token": tokens.time_per_token_us,
-            "Gap between chunks": level.response_gap_us,
+    yield from (f"{title}: {spread(times)}" for title, times in stream_times(level).items())
+    yield from (f"{label.capitalize()}: {value}" for label, value in other_figures(level).items())
+
+
+def stream_times(level: Level) -> dict[str, Times]:
+    """The times within a streamed reply that the level has, by their titles."""
+    titles = {"first_response": "First response", "response_gap": "Gap between responses"}
+    if level.tokens:
+        titles = {
+            "first_response": "Time to first token",
+            "time_per_token": "Time per output token",
+            "response_gap": "Gap between chunks",
         }
-    yield from (f"{name}: {spread(each)}" for name, each in times.items() if each)
+    return {title: level.times(metric) for metric, title in titles.items() if level.times(metric)}
+
+
+def other_metrics() -> list[Metric]:
+    return [metric for metric in METRICS.values() if metric.name not in _LAID_OUT]
+
+
+def other_figures(level: Level) -> dict[str, str]:
+    """The level's values of `other_metrics`, by their labels."""
+    return {
+        metric.label: spread(level.times(metric.name)) or figure(level.estimate(metric.name), metric.unit)
+        for metric in other_metrics()
+        if level.estimate(metric.name, "mean")
+    }
 
 
 def answers(run: Run) -> list[str]:
@@ -260,7 +306,8 @@ def comparison_title(comparison: Comparison) -> str:
 
 
 def compared(change: Change, value: float | None) -> str:
-    return f"{number(value)}/s" if change.metric == "throughput" and value is not None else duration(value)
+    unit = split_key(change.metric)[0].unit
+    return quantity(value, unit).replace(" infer/s", "/s")
 
 
 def percent_change(change: Change) -> str:

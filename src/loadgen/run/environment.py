@@ -8,9 +8,9 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 
-from loadgen import __version__
 from loadgen.inputs.signature import Document
 from loadgen.result import Environment
+from loadgen.version import __version__
 
 
 def environment(server: Document) -> Environment:

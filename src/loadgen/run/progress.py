@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from loadgen.load.spool import Rows
 from loadgen.reports.files import Outputs
-from loadgen.reports.live import LiveView
 from loadgen.reports.perf_analyzer import text
+from loadgen.reports.terminal import LiveView
 from loadgen.result import Level, Run, Window
 from loadgen.run.record import Observer
 

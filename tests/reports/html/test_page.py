@@ -3,13 +3,11 @@
 import html
 import re
 import shlex
-from dataclasses import replace
 
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
-from loadgen.analysis.conclusions import conclusions
 from loadgen.analysis.parts import split_us
 from loadgen.errors import LoadgenError
 from loadgen.reports.html import charts
@@ -22,8 +20,7 @@ from tests.reports.runs import HOSTILE, burst, everything, failed, level, run, t
 def test_the_knee_is_marked_where_throughput_stops_growing():
     rates = {500: 100, 1000: 200, 1500: 300, 2000: 301, 4000: 302}
     levels = [level(concurrency=None, rate=load, throughput=Estimate(rate)) for load, rate in rates.items()]
-    measured = run(*levels)
-    assert ">1500 (knee)<" in page(replace(measured, conclusions=conclusions(measured)))
+    assert ">1500 (knee)<" in page(run(*levels))
 
 
 def test_a_percentile_curve_follows_the_samples():

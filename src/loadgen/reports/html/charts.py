@@ -1,38 +1,47 @@
 """The page's charts, as SVG. matplotlib takes a second to load, so import this only to draw."""
 
-import re
-from collections.abc import Callable
+import io
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import matplotlib as mpl
 import numpy as np
 from hdrh.histogram import HdrHistogram
+from matplotlib.figure import Figure
 
 from loadgen.analysis import figures
+from loadgen.analysis.knee import knees
 from loadgen.analysis.parts import split_us
 from loadgen.errors import LoadgenError
+from loadgen.metrics import METRICS, Metric
 from loadgen.reports import tables, wording
 from loadgen.reports.escaping import one_line
-from loadgen.reports.html.canvas import (
-    BLUE,
-    GREEN,
-    GREY,
-    ORANGE,
-    PURPLE,
-    RED,
-    SERIES,
-    arms,
-    canvas,
-    legend,
-    name_rows,
-    row_name,
-    some,
-    svg,
-)
-from loadgen.result import Level, Run
+from loadgen.result import Estimate, Level, Run
 from loadgen.stats.histogram import Histogram
+from loadgen.units import duration
 
+_MOST_ROWS = 12
+BLUE, ORANGE, GREEN, RED, PURPLE, GREY = "#2563b0", "#e08a1e", "#2a9468", "#c8402f", "#8660b5", "#9aa3ad"
+SERIES = (BLUE, ORANGE, GREEN, PURPLE, RED, "#4fb3c9", "#8c5a3c", "#d878b0", "#8f9a27", "#44505c")
+_STYLE = {
+    "svg.fonttype": "none",  # Text stays text, and no glyph is embedded.
+    "text.parse_math": False,  # A name may hold dollar signs.
+    "font.size": 9,
+    "font.sans-serif": ["DejaVu Sans"],
+    "legend.frameon": False,
+    "axes.formatter.useoffset": False,
+    "axes.formatter.limits": (-9, 9),
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": GREY,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#eceff2",
+}
 _PARTS = {
     "compute": BLUE,
     "outputs": SERIES[5],
@@ -41,6 +50,8 @@ _PARTS = {
     "client copies": PURPLE,
     "send lag": RED,
 }
+# The unit that an axis shows for one of the metric table, and how many of the table's it holds.
+_AXIS_UNITS = {"us": ("ms", 1e3), "share": ("%", 0.01), "infer/s": ("inferences a second", 1)}
 _VERDICTS = {"regressed": RED, "improved": GREEN, "same": BLUE, "inconclusive": ORANGE}
 
 
@@ -52,7 +63,7 @@ class Chart:
 
 
 def charts(run: Run) -> list[Chart]:
-    """Those that the run has figures for. Each function draws one and returns its caption, or returns None."""
+    """The charts that the run has figures for. Each function below draws one and returns its caption, or None."""
     levels = [level for level in tables.ordered(run) if level.requests and "mean" in level.latency_us]
     chosen: dict[str, Callable[[Any, Run, list[Level]], str | None]] = {
         "Change against the baseline": _changes,
@@ -63,12 +74,13 @@ def charts(run: Run) -> list[Chart]:
         "Batch sizes": _batches,
         "Over time": _windows,
         "GPUs": _gpus,
+        **{metric.label.capitalize(): partial(_against_load, metric) for metric in wording.other_metrics()},
     }
     drawn = []
     for title, draw in chosen.items():
-        with canvas(title) as figure:
+        with _canvas(title) as figure:
             if (caption := draw(figure, run, levels)) is not None:
-                drawn.append(Chart(title, caption, svg(figure)))
+                drawn.append(Chart(title, caption, _svg(figure)))
     return drawn
 
 
@@ -85,7 +97,7 @@ def _curve(figure: Any, run: Run, levels: list[Level]) -> str | None:
         own = [level for level in levels if level.variant == variant and each in level.latency_us]
         colour = SERIES[number % len(SERIES)]
         xs, ys = [level.throughput for level in own], [level.latency_us[each] for level in own]
-        bars = {"xerr": arms(xs, 1), "yerr": arms(ys, 1e3)} if own else {}
+        bars = {"xerr": _error_bars(xs, 1), "yerr": _error_bars(ys, 1e3)} if own else {}
         axes.errorbar(
             [x.value for x in xs], [y.value / 1e3 for y in ys], fmt="o", ms=4, lw=1, color=colour, alpha=0.55, **bars
         )
@@ -100,17 +112,38 @@ def _curve(figure: Any, run: Run, levels: list[Level]) -> str | None:
     for limit in run.plan.load.slo:
         if limit.figure == "latency":
             axes.axhline(limit.limit / 1e3, color=RED, ls="--", lw=1, label=f" {one_line(limit.text, 30)}")
-    axes.set(xlabel="throughput, inferences a second", ylabel="latency, ms")
+    axes.set(xlabel=_axis(METRICS["throughput"]), ylabel=_axis(METRICS["latency"]))
     axes.update_datalim([(0, 0)])
     axes.margins(0.1)
     axes.set(xlim=(0, None), ylim=(0, None))
-    legend(figure, axes)
+    _legend(figure, axes)
     load = "concurrency" if all(level.concurrency is not None for level in levels) else "load"
-    return f"Each point is a level, numbered by its {load}. Bars are 95% intervals, where the samples support one."
+    caption = f"Each point is a level, numbered by its {load}. Bars are 95% intervals, where the samples support one."
+    if any(estimate.at_least for level in levels for name, estimate in level.latency_us.items() if name in keys):
+        caption += " Where requests were unanswered, the true latency is longer than the point shows."
+    return caption
+
+
+def _against_load(metric: Metric, figure: Any, run: Run, levels: list[Level]) -> str | None:
+    statistic = run.plan.statistic if metric.is_time else None
+    rows = _sample([(level, found) for level in levels if (found := level.estimate(metric.name, statistic))])
+    if not rows:
+        return None
+    axes, estimates, scale = figure.subplots(), [found for _, found in rows], _AXIS_UNITS.get(metric.unit, ("", 1))[1]
+    axes.barh(
+        range(len(rows)),
+        [each.value / scale for each in estimates],
+        0.66,
+        xerr=_error_bars(estimates, scale),
+        color=BLUE,
+    )
+    axes.set_xlabel(f"{statistic or ''} {_axis(metric)}".strip())
+    _name_rows(axes, [_row_name(run, level) for level, _ in rows])
+    return f"For each level: {metric.formula}."
 
 
 def _name_points(axes: Any, centres: dict[float, Any], landmark: tuple[float, str] | None) -> None:
-    """A point too near one that has a name gets none."""
+    """Writes each point's load beside it, unless it is too near a point that already has one."""
     reach = np.max([(0, 0), *centres.values()], axis=0) / 16
     named: list[Any] = []
     for load, point in sorted(centres.items(), key=lambda item: not landmark or item[0] != landmark[0]):
@@ -125,16 +158,15 @@ def _name_points(axes: Any, centres: dict[float, Any], landmark: tuple[float, st
 
 
 def _landmark(run: Run, variant: str | None) -> tuple[float, str] | None:
-    """The load that the run's own conclusion names, so that the two never disagree."""
+    """The load to mark on a variant's curve, and its name."""
     for load in (run.capacity or {}).values():
         return load, "capacity"
-    pattern = (re.escape(f"{variant}: ") if variant else "") + r"The knee is .*?\. From \D*(\d[\d,]*\.?\d*) "
-    found = next(filter(None, (re.match(pattern, each) for each in run.conclusions)), None)
-    return (float(found[1].replace(",", "")), "knee") if found else None
+    knee = knees(run).get(variant)
+    return (knee.load, "knee") if knee and knee.load is not None else None
 
 
 def _split(figure: Any, run: Run, levels: list[Level]) -> str | None:
-    rows = some(levels)
+    rows = _sample(levels)
     splits = [_parts_us(level) for level in rows]
     if not rows or run.plan.load.burst or not (any(splits) or run.routes):
         return None
@@ -146,10 +178,10 @@ def _split(figure: Any, run: Run, levels: list[Level]) -> str | None:
             axes.barh(range(len(rows)), us / 1e3, 0.66, left, color=_PARTS.get(name, GREY), label=name)
             left = left + us / 1e3
     for row, us in enumerate(means):
-        axes.annotate(wording.duration(us), (us / 1e3, row), (4, 0), textcoords="offset points", va="center")
+        axes.annotate(duration(us), (us / 1e3, row), (4, 0), textcoords="offset points", va="center")
     axes.set(xlabel="mean latency, ms", xlim=(0, 1.14 * means.max() / 1e3))
-    name_rows(axes, [row_name(run, level) for level in rows])
-    legend(figure, axes)
+    _name_rows(axes, [_row_name(run, level) for level in rows])
+    _legend(figure, axes)
     return (
         "Compute, outputs and queue come from the server's counters, where outputs can include writing JSON. "
         "Client copies include any registering. Transport is the rest of the way there and back."
@@ -164,7 +196,7 @@ def _parts_us(level: Level) -> dict[str, float]:
 
 
 def _percentiles(figure: Any, run: Run, levels: list[Level]) -> str | None:
-    rows = [level for level in some(levels, 10) if "latency" in level.histograms]
+    rows = [level for level in _sample(levels, 10) if "latency" in level.histograms]
     if not rows or run.plan.load.burst:
         return None
     axes, ordered = figure.subplots(), len({level.variant for level in rows}) == 1
@@ -173,7 +205,7 @@ def _percentiles(figure: Any, run: Run, levels: list[Level]) -> str | None:
         nines = np.linspace(0, np.log10(2 * histogram.count), 80)  # Far enough for the last rank.
         values = [histogram.percentile(100 * (1 - 10**-each)) / 1e6 for each in nines]
         colour = mpl.colormaps["viridis"](0.88 * number / max(1, len(rows) - 1)) if ordered else SERIES[number]
-        axes.plot(nines, values, color=colour, label=f" {row_name(run, level)}")
+        axes.plot(nines, values, color=colour, label=f" {_row_name(run, level)}")
     marks = {0: "min", np.log10(2): "p50", 1: "p90", 2: "p99", 3: "p99.9", 4: "p99.99", 5: "p99.999"}
     shown = [at for at in marks if at <= axes.get_xlim()[1]]
     axes.set_xticks(shown, [marks[at] for at in shown])
@@ -182,7 +214,7 @@ def _percentiles(figure: Any, run: Run, levels: list[Level]) -> str | None:
         axes.yaxis.set_major_formatter("{x:,g}")
     else:
         axes.set_ylim(0, None)
-    axes.set_ylabel("latency, ms")
+    axes.set_ylabel(_axis(METRICS["latency"]))
     figure.legend(loc="outside right upper")
     return "A curve ends at its slowest request, so its last stretch rests on a few requests."
 
@@ -199,7 +231,7 @@ def _histogram(level: Level) -> Histogram:
 
 
 def _windows(figure: Any, run: Run, levels: list[Level]) -> str | None:
-    rows = [level for level in some(run.levels) if level.windows]
+    rows = [level for level in _sample(run.levels) if level.windows]
     if all(len(level.windows) < 2 for level in rows):
         return None
     (top, bottom), key = figure.subplots(2, sharex=True), run.plan.statistic
@@ -216,7 +248,7 @@ def _windows(figure: Any, run: Run, levels: list[Level]) -> str | None:
         middles.append((start_s + edges[-1]) / 2)
         start_s = edges[-1]
     names = top.secondary_xaxis("top")
-    names.set_xticks(middles, [row_name(run, level) for level in rows], rotation=0 if len(rows) < 7 else 30)
+    names.set_xticks(middles, [_row_name(run, level) for level in rows], rotation=0 if len(rows) < 7 else 30)
     names.tick_params(length=0)
     for axes, label in ((top, "inferences/s"), (bottom, f"{key} latency, ms")):
         axes.set(ylabel=label, ylim=(0, 1.1 * axes.get_ylim()[1]), xlim=(0, start_s))
@@ -227,7 +259,7 @@ def _windows(figure: Any, run: Run, levels: list[Level]) -> str | None:
 
 def _batches(figure: Any, run: Run, levels: list[Level]) -> str | None:
     servers = [
-        (row_name(run, level) + ("" if server is level.server else f" {one_line(server.model, 16)}"), server)
+        (_row_name(run, level) + ("" if server is level.server else f" {one_line(server.model, 16)}"), server)
         for level in levels
         for server in wording.servers(level)
         if server.batch_sizes and not server.steps and not server.doubt
@@ -235,10 +267,10 @@ def _batches(figure: Any, run: Run, levels: list[Level]) -> str | None:
     if run.plan.load.burst or not any(wording.batches_formed(server) for _, server in servers):
         return None
     sizes, compute = figure.subplots(1, 2, width_ratios=(3, 2))
-    for row, (_, server) in enumerate(shown := some(servers)):
+    for row, (_, server) in enumerate(shown := _sample(servers)):
         shares = np.array(list(server.batch_sizes.values())) / max(1, sum(server.batch_sizes.values()))
         sizes.scatter(list(server.batch_sizes), [row] * len(shares), 330 * shares, BLUE, alpha=0.7, lw=0)
-    name_rows(sizes, [name for name, _ in shown])
+    _name_rows(sizes, [name for name, _ in shown])
     for number, model in enumerate(dict.fromkeys(server.model for _, server in servers)):
         points = [each for _, server in servers if server.model == model for each in server.batch_compute_us.items()]
         colour, name = SERIES[number % len(SERIES)], f" {one_line(model, 20)}"
@@ -253,7 +285,7 @@ def _batches(figure: Any, run: Run, levels: list[Level]) -> str | None:
 
 
 def _gpus(figure: Any, run: Run, levels: list[Level]) -> str | None:
-    rows = some([level for level in levels if level.gpus])
+    rows = _sample([level for level in levels if level.gpus])
     if not rows:
         return None
     uuids = list(dict.fromkeys(uuid for level in rows for uuid in level.gpus))
@@ -269,8 +301,8 @@ def _gpus(figure: Any, run: Run, levels: list[Level]) -> str | None:
             places, colour = np.arange(len(rows)) - 0.35 + number * height, SERIES[number % len(SERIES)]
             axes.barh(places, values, height, align="edge", color=colour, label=f" {one_line(uuid, 16)}")
         axes.set(xlabel=label, xlim=(0, 100 if field == "utilization" else None))
-        name_rows(axes, [row_name(run, level) for level in rows])
-    legend(figure, panels[0])
+        _name_rows(axes, [_row_name(run, level) for level in rows])
+    _legend(figure, panels[0])
     return "From the server's metrics, over each level."
 
 
@@ -278,27 +310,80 @@ def _changes(figure: Any, run: Run, levels: list[Level]) -> str | None:
     rows = [(each, each.change) for each in run.comparison.changes if each.change] if run.comparison else []
     if not rows or run.comparison is None:
         return None
-    axes, tolerance, rows = figure.subplots(), 100 * run.comparison.tolerance, some(rows, 40)
+    axes, tolerance, rows = figure.subplots(), 100 * run.comparison.tolerance, _sample(rows, 40)
     axes.axvspan(-tolerance, tolerance, color=GREY, alpha=0.25, lw=0)
     axes.axvline(0, color=GREY, lw=0.8)
     for row, (each, change) in enumerate(rows):
         colour = _VERDICTS[each.verdict]
-        axes.errorbar(100 * change.value, row, xerr=arms([change], 0.01), fmt="o", color=colour, label=each.verdict)
+        axes.errorbar(
+            100 * change.value, row, xerr=_error_bars([change], 0.01), fmt="o", color=colour, label=each.verdict
+        )
     axes.use_sticky_edges = False
     axes.set_xlabel("change, % of the baseline")
-    name_rows(axes, [one_line(f"{each.metric}, {each.level}", 40) for each, _ in rows])
-    legend(figure, axes)
+    _name_rows(axes, [one_line(f"{each.metric}, {each.level}", 40) for each, _ in rows])
+    _legend(figure, axes)
     return "Bars are intervals over the repeats, and the grey band is the tolerance."
 
 
 def _bursts(figure: Any, run: Run, levels: list[Level]) -> str | None:
-    rows = some([level for level in levels if level.each_latency_us])
+    rows = _sample([level for level in levels if level.each_latency_us])
     if not rows:
         return None
     axes = figure.subplots()
     for row, level in enumerate(rows):
-        each = np.array(some(level.each_latency_us, 200)) / 1e3
+        each = np.array(_sample(level.each_latency_us, 200)) / 1e3
         axes.plot(each, row + np.linspace(-0.3, 0.3, len(each)), "o", ms=4, color=BLUE)
-    axes.set(xlabel="latency, ms", xlim=(0, None))
-    name_rows(axes, [f"burst {level.repeat + 1}" for level in rows])
+    axes.set(xlabel=_axis(METRICS["latency"]), xlim=(0, None))
+    _name_rows(axes, [f"burst {level.repeat + 1}" for level in rows])
     return "Each dot is a request. Those of one batch end together."
+
+
+def _axis(metric: Metric) -> str:
+    return f"{metric.label}, {_AXIS_UNITS.get(metric.unit, (metric.unit, 1))[0]}"
+
+
+@contextmanager
+def _canvas(title: str) -> Iterator[Figure]:
+    with mpl.rc_context(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser draws the text, with its own fonts.
+        mpl.rcdefaults()  # The user's matplotlibrc must not change the report.
+        mpl.rcParams.update(_STYLE | {"svg.hashsalt": title})  # type: ignore[arg-type]
+        yield Figure((6.4, 3.3), layout="constrained")
+
+
+def _svg(figure: Figure) -> str:
+    """The <svg> element without its XML prologue, to stand inside a page."""
+    text = io.StringIO()
+    figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    return text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def _sample(items: Sequence[Any], most: int = _MOST_ROWS) -> list[Any]:
+    """At most that many of the items, evenly spread, with the first and the last."""
+    return [items[round(at)] for at in np.linspace(0, len(items) - 1, min(most, len(items)))]
+
+
+def _row_name(run: Run, level: Level) -> str:
+    variant = one_line(tables.names(run).get(level.variant or "", ""), 20)
+    repeat = f" #{level.repeat + 1}" if wording.repeated(run) else ""
+    return variant if run.routes else f"{variant} {tables.load(level)}{repeat}".strip()
+
+
+def _error_bars(estimates: Sequence[Estimate], unit: float) -> Any:
+    lengths = [(0, 0) if e.low is None or e.high is None else (e.value - e.low, e.high - e.value) for e in estimates]
+    return np.maximum(0, np.transpose(lengths)) / unit
+
+
+def _name_rows(axes: Any, names: list[str]) -> None:
+    """A row for each name, from the top, in a figure as tall as they need."""
+    axes.set_yticks(range(len(names)), names)
+    axes.set_ylim(len(names) - 0.4, -0.6)
+    axes.grid(False, axis="y")
+    axes.figure.set_figheight(max(2.2, 1.3 + 0.3 * len(names)))
+
+
+def _legend(figure: Any, axes: Any) -> None:
+    """A legend with each label once. A label that holds a user's text starts with a space,
+    since matplotlib hides a label that starts with _."""
+    handles = dict(zip(*reversed(axes.get_legend_handles_labels()), strict=True))
+    figure.legend(handles.values(), handles, loc="outside upper left", ncols=6)

@@ -39,11 +39,11 @@ def perf_csv(run: Run, verbose: bool) -> str:
     if verbose:
         columns += [*(["Avg latency"] if percentile is None else []), "request/response", "response wait"]
         columns += _GPU if run.plan.measurement.metrics_url is not None else ()
-    return _text([*columns, "Status", *_telling_apart(run)], rows)
+    return _text([*columns, "Status", *_variant_columns(run)], rows)
 
 
 def step_csvs(run: Run) -> dict[str, str]:
-    """One for each composing model, by `<model>_v<version>` with what a file name cannot hold percent-encoded."""
+    """The text of each composing model's file, by `<model>_v<version>`, percent-encoded to fit in a file name."""
     files: dict[str, list[Row]] = defaultdict(list)
     for level in _levels(run):
         for step in wording.servers(level)[1:]:
@@ -51,7 +51,7 @@ def step_csvs(run: Run) -> dict[str, str]:
                 name = quote(f"{step.model}_v{step.version}", safe="", errors="replace")
                 files[name].append(_step_row(run, level, step, step.requests / level.server.requests))
     return {
-        name: _text([*_load_columns(run), "Inferences/Second", *_time_columns(run, rows), *_telling_apart(run)], rows)
+        name: _text([*_load_columns(run), "Inferences/Second", *_time_columns(run, rows), *_variant_columns(run)], rows)
         for name, rows in files.items()
     }
 
@@ -61,7 +61,7 @@ def _levels(run: Run) -> list[Level]:
 
 
 def _load_columns(run: Run) -> list[str]:
-    """One, unless several models are loaded at once in different ways."""
+    """One column, unless several models are loaded at once in different ways."""
     return list(dict.fromkeys(load_name(run, level) for level in (None, *run.levels)))
 
 
@@ -73,7 +73,7 @@ def _time_columns(run: Run, rows: list[Row]) -> list[str]:
     return ["Client Send", *([_NETWORK, *server] if server else []), "Client Recv"]
 
 
-def _telling_apart(run: Run) -> list[str]:
+def _variant_columns(run: Run) -> list[str]:
     variants = any(level.variant is not None for level in run.levels)
     return [*(["Variant"] if variants else []), *(["Repeat"] if wording.repeated(run) else [])]
 
@@ -103,7 +103,7 @@ def _step_row(run: Run, level: Level, step: ServerFigures, share: float) -> Row:
 def _row(run: Run, level: Level, throughput: float, times: dict[str, float], server: ServerFigures | None) -> Row:
     times = times | {f"Server {name.title()}": us for name, us in server_times(server).items()}
     if run.model.response_cache and server and server.requests and server.cache is None:
-        times |= dict.fromkeys(_CACHE, 0.0)  # It made no lookup: the cache is another step's, or the server has none.
+        times |= dict.fromkeys(_CACHE, 0.0)  # No lookup was made: the cache is another step's, or is off.
     return {
         load_name(run, level): load_value(run, level),
         "Inferences/Second": real(throughput),

@@ -18,12 +18,13 @@ from loadgen.inputs.workload import Tensor
 from loadgen.load.spool import Row, Rows
 from loadgen.plan import Service
 from loadgen.result import Level, Run
+from loadgen.targets import traits_of
 
-_encode = msgspec.json.encode  # It writes NaN and infinity as null, which keeps the file valid.
+_encode = msgspec.json.encode  # msgspec writes NaN and infinity as null, which keeps the file valid.
 
 
 class ProfileExport:
-    """It grows in a file with no name, so that even a killed run leaves no part of it behind."""
+    """The export grows in a file with no name, so that even a killed run leaves no part of it behind."""
 
     def __init__(self, path: Path) -> None:
         if path.exists() or path.is_symlink():
@@ -42,7 +43,7 @@ class ProfileExport:
             raise LoadgenError(f"cannot write {self._path}: {error.strerror}.") from None
 
     def add(self, run: Run, rows: Rows) -> None:
-        """The run's last level."""
+        """Appends the run's last level, whose requests are `rows`."""
         level, epoch_ns = run.levels[-1], time.time_ns() - time.monotonic_ns()
         batched, self._service = bool(run.model.max_batch_size), run.plan.service
         boundaries = _boundaries(run, level, rows.started_ns + epoch_ns)
@@ -62,7 +63,7 @@ class ProfileExport:
                 )
                 first_ns = min(first_ns or row.sent_ns, row.sent_ns)
                 last_ns = max(last_ns, row.responses[-1][0] if row.responses else row.sent_ns)
-            if counted and last_ns:  # Its one window holds every request.
+            if counted and last_ns:  # A counted level has one window, which holds every request.
                 boundaries = [first_ns + epoch_ns, last_ns + epoch_ns]
             self._file.write(b'],"window_boundaries":%b}' % _encode(boundaries))
             self._file.flush()
@@ -72,7 +73,7 @@ class ProfileExport:
         try:
             if self._levels:
                 with self._errors():
-                    kind, path = self._service.kind, self._service.path if self._service.kind == "openai" else ""
+                    kind, path = self._service.kind, self._service.path if traits_of(self._service).path else ""
                     self._file.write(b"]," + _encode({"version": "0.0.0", "service_kind": kind, "endpoint": path})[1:])
                     self._publish()
         finally:
@@ -111,7 +112,7 @@ def _request(row: Row, inputs: object, epoch_ns: int, service: Service) -> bytes
             outputs.append(_values(reply()))
         except ValueError:
             outputs.append({})
-    if service.kind == "openai" and outputs and "payload" in outputs[0]:  # A body is made as it is sent.
+    if not traits_of(service).tensors and outputs and "payload" in outputs[0]:  # The sender made the body, and kept it.
         inputs = {"payload": outputs[0].pop("payload")}
     return _encode(
         {

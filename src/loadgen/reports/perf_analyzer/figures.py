@@ -10,7 +10,7 @@ def real(value: float) -> str:
 
 
 def _mode(run: Run, level: Level | None) -> str:
-    """Each of several models that are loaded at once has its own."""
+    """The level's load mode, which can differ between models that are loaded at once."""
     return (run if level is None else target_of(run, level.variant)).plan.load.mode
 
 
@@ -35,14 +35,14 @@ def listed(run: Run, level: Level) -> bool:
 
 
 def client_times(level: Level) -> tuple[float, float, float]:
-    """Send, wait and receive. They start at the real send, and a timer that the client lacks reads 0."""
+    """The mean send, wait and receive times, from the real send. A timer that the client lacks reads 0."""
     send, recv = level.client.send_us or 0.0, level.client.recv_us or 0.0
     lag = value_of(level.pacing.lag_us, "mean") if level.pacing else None
     return send, max(0.0, (value_of(level.latency_us, "mean") or 0.0) - (lag or 0.0) - send - recv), recv
 
 
 def server_times(server: ServerFigures | None) -> dict[str, float]:
-    """Only what is known. A stage that the cache let every request skip is known to have taken no time."""
+    """The known stages of the server's time. One that every request skipped by a cache hit took no time."""
     if server is None or not server.requests:
         return {}
     times = {

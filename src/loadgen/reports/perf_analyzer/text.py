@@ -1,7 +1,7 @@
 """perf_analyzer's text, in pieces to print as a run goes. Each piece is whole lines, or empty.
 
 Scripts grep this text. Its lines keep perf_analyzer's form, down to the trailing spaces, and every line of our own
-goes through `_ours`, so that no search for one of those finds it.
+goes through `_own_line`, so that no search for one of perf_analyzer's labels finds it.
 """
 
 import re
@@ -20,10 +20,11 @@ from loadgen.reports.perf_analyzer.figures import (
     real,
     server_times,
 )
-from loadgen.reports.wording import duration, number, share, value_of
 from loadgen.result import Level, Run, ServerFigures, Window
+from loadgen.targets import traits_of
+from loadgen.units import count, duration, number, share
 
-_LATE_SHARE = 0.01  # Above it perf_analyzer warns.
+_LATE_SHARE = 0.01  # perf_analyzer warns when more of the requests than this were sent late.
 _BEFORE_COLON = re.compile(r"(throughput|concurrency|request rate|count|latency|client|server):", re.IGNORECASE)
 _TWO_WORDS = re.compile(r"(Avg|p[\d.]+|Request|Inference|Execution) (latency|count)")
 
@@ -37,13 +38,14 @@ def report(run: Run, verbose: bool = False) -> str:
         if verbose:
             pieces += [window_line(run, index, window) for index, window in enumerate(level.windows, 1)]
         pieces.append(level_report(run, level, verbose))
-    ending = [_ours(f"Warning: {warning}") for warning in run.warnings]
-    ending += [_ours(f"The run ended early: {run.error}")] if run.error else []
+    ending = [_own_line(f"Warning: {warning}") for warning in run.warnings]
+    ending += [_own_line(f"The run ended early: {run.error}")] if run.error else []
     return "".join(pieces) + summary(run) + _text(ending)
 
 
 def header(run: Run) -> str:
-    lines = []
+    lines, traits = [], traits_of(run.plan)
+    remote_counters = traits.counters and not traits.in_process
     if run.model.data_streams is not None:
         steps = f" with {run.model.data_steps} step/steps" if run.model.data_steps is not None else ""
         lines.append(f" Successfully read data for {run.model.data_streams} stream/streams{steps}.")
@@ -51,19 +53,19 @@ def header(run: Run) -> str:
     settings += [*_rule(run), *_search(run), "Using asynchronous calls for inference"]
     if run.model.decoupled:
         settings.append("Detected decoupled model, using the last response for measuring latency")
-    own = run.plan.transport.client == "loadgen" and run.plan.service.kind != "triton_c_api"
+    own = run.plan.transport.client == "loadgen" and not traits.in_process
     client = ", with loadgen's own client" if own else ""
-    settings += [_ours(f"Requests go over {wording.transport(run)}{client}"), _ours(wording.timer(run))]
-    if run.plan.service.kind == "triton" and run.model.max_batch_size is None and run.model.inputs:
+    settings += [_own_line(f"Requests go over {wording.transport(run)}{client}"), _own_line(wording.timer(run))]
+    if remote_counters and run.model.max_batch_size is None and run.model.inputs:
         inputs = ", ".join(f"{name}={tensor}" for name, tensor in run.model.inputs.items())
-        settings.append(_ours(f"The server has no model config, so shapes are whole: {inputs}"))
-    if run.plan.service.kind == "triton" and not run.model.statistics:
+        settings.append(_own_line(f"The server has no model config, so shapes are whole: {inputs}"))
+    if remote_counters and not run.model.statistics:
         settings.append("The server has no statistics, so all figures are the client's")
     return _text([*lines, "*** Measurement Settings ***", *(f"  {line}" for line in settings), ""])
 
 
 def level_heading(run: Run, concurrency: int | None, rate: float | None, variant: str | None) -> str:
-    lines = [] if variant is None else [_ours(f"Target {variant}")]
+    lines = [] if variant is None else [_own_line(f"Target {variant}")]
     mode = target_of(run, variant).plan.load.mode
     if mode == "concurrency":
         lines.append(f"Request concurrency: {concurrency}")
@@ -91,8 +93,9 @@ def level_report(run: Run, level: Level, verbose: bool) -> str:
             lines += ["  Server: ", *_server(level.server, "    ", "  ")]
         if verbose and run.plan.measurement.metrics_url is not None:
             lines += _gpu_block(level)
-    ours = [*_marks(run, level), *wording.errors(level), *(_details(run, level) if listed(run, level) else ())]
-    return _text(lines + [_ours(line, "  * ") for line in ours])
+    ours = [*_caveats(run, level), *wording.errors(level), *(_details(run, level) if listed(run, level) else ())]
+    ours += filter(None, [wording.left_out([level])])
+    return _text(lines + [_own_line(line, "  * ") for line in ours])
 
 
 def summary(run: Run) -> str:
@@ -105,13 +108,13 @@ def summary(run: Run) -> str:
     ]
     if lines:
         lines.insert(0, f"Inferences/Second vs. Client {'Average' if key == 'mean' else key} Batch Latency")
-    marks = [f"{wording.label(run, level)} - {mark}" for level in run.levels for mark in _marks(run, level)]
+    marks = [f"{wording.label(run, level)} - {mark}" for level in run.levels for mark in _caveats(run, level)]
     if any(level.variant is not None for level in run.levels):
         order = ", ".join(str(level.variant) for level in run.levels if listed(run, level))
         marks.insert(0, f"The summary lines are for these targets, in order: {order}")
     lines += _section("Notes", marks)
     if answers := wording.answers(run):
-        lines += ["", *map(_ours, answers)]
+        lines += ["", *map(_own_line, answers)]
     lines += _section("Findings", [finding.message for finding in run.findings])
     lines += _section("Checks", [f"{c.outcome.upper()} {c.threshold} at {c.level} - {c.message}" for c in run.checks])
     return _text(lines) + (f"\n{comparison(run)}" if run.comparison else "")
@@ -124,8 +127,8 @@ def comparison(run: Run) -> str:
         f"{change.verdict.upper()} {change.metric} at {change.level}; {wording.change_figures(change)}"
         for change in run.comparison.changes
     ]
-    title = _ours(f"Comparison of {wording.comparison_title(run.comparison)}")
-    return _text([title, *(_ours(line, "  ") for line in (*lines, *run.comparison.notes))])
+    title = _own_line(f"Comparison of {wording.comparison_title(run.comparison)}")
+    return _text([title, *(_own_line(line, "  ") for line in (*lines, *run.comparison.notes))])
 
 
 def _rule(run: Run) -> Iterator[str]:
@@ -160,7 +163,7 @@ def _search(run: Run) -> Iterator[str]:
     if load.mode == "rate":
         yield f"Using {'poisson' if load.distribution == 'poisson' else 'uniform'} distribution on request generation"
     if load.slo:
-        yield _ours(f"Searching for the highest load that meets {wording.limit(run)}")
+        yield _own_line(f"Searching for the highest load that meets {wording.limit(run)}")
     elif load.binary_search:
         yield "Using Binary Search algorithm"
 
@@ -242,7 +245,8 @@ def _gpu_block(level: Level) -> Iterator[str]:
                 yield f"      {one_line(uuid)} : {value if unit == ' bytes' else real(value * scale)}{unit}"
 
 
-def _marks(run: Run, level: Level) -> Iterator[str]:
+def _caveats(run: Run, level: Level) -> Iterator[str]:
+    """What a reader must know before trusting the level's figures."""
     if level.status == "unstable" and run.plan.measurement.rule in ("time_windows", "count_windows"):
         # These words make Model Analyzer try again with longer windows.
         yield f"Failed to obtain stable measurement, so the level is {wording.status(level)}"
@@ -252,11 +256,13 @@ def _marks(run: Run, level: Level) -> Iterator[str]:
         yield "No request succeeded, so it has no figures"
     elif level.within_limit is False:
         key = run.plan.statistic
-        figures = f"{key} {duration(value_of(level.latency_us, key))} at {number(level.throughput.value)} inferences/s"
+        figures = f"{key} {wording.time(level.latency_us, key)} at {number(level.throughput.value)} inferences/s"
         left_out = f" ({figures}), so it is left out of the summary and the -f file" if over_limit(run, level) else ""
         yield f"It did not meet {wording.limit(run)}{left_out}"
     if level.errors:
         yield wording.error_total(level)
+    if unanswered := wording.unanswered(level):
+        yield unanswered
 
 
 def _details(run: Run, level: Level) -> Iterator[str]:
@@ -285,7 +291,7 @@ def _details(run: Run, level: Level) -> Iterator[str]:
         yield f"The server's figures are in doubt: {level.server.doubt}"
     for each_end in level.endpoints:
         figures = [f"{number(each_end.throughput)} inferences/s", wording.spread(each_end.latency_us)]
-        figures.append(wording.count(each_end.errors, "error"))
+        figures.append(count(each_end.errors, "error"))
         yield f"Endpoint {each_end.endpoint} - {', '.join(filter(None, figures))}"
     for uuid, gpu in level.gpus.items():
         figures = [] if gpu.utilization is None else [f"{share(gpu.utilization)} busy"]
@@ -299,10 +305,10 @@ def _bracket(parts: dict[str, float]) -> str:
 
 
 def _section(title: str, lines: list[str]) -> list[str]:
-    return ["", f"{title}:", *(_ours(line, "  ") for line in lines)] if lines else []
+    return ["", f"{title}:", *(_own_line(line, "  ") for line in lines)] if lines else []
 
 
-def _ours(text: str, prefix: str = "") -> str:
+def _own_line(text: str, prefix: str = "") -> str:
     return prefix + _TWO_WORDS.sub(r"\1-\2", _BEFORE_COLON.sub(r"\1 -", one_line(text)))
 
 

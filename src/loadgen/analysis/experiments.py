@@ -1,4 +1,4 @@
-"""What the routes of `loadgen explain` show, and what the bursts of `loadgen burst` show, in words."""
+"""The conclusions of `loadgen explain` and of `loadgen burst`."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -8,12 +8,12 @@ from loadgen.analysis.findings import brief
 from loadgen.result import Estimate, Level, Route, Run, ServerFigures
 from loadgen.targets.kserve.counters import busy_us
 
-_MATTERS = 0.05  # An interval covers noise within one level only, so a smaller share proves nothing.
-_WIDE = 0.2  # Of the mean, from one end of its interval to the other.
+_LEAST_DIFFERENCE = 0.05  # Between two routes. Less may be noise between levels, which no interval covers.
+_WIDE = 0.2  # The width of a mean's interval, as a share of the mean, that is too wide to compare routes.
 _WIRE = ("http-binary", "grpc", "grpc-stream")
-_PRACTICAL = (*_WIRE, "shm-copy")  # They move fresh data to a server, as an application must.
+_PRACTICAL = (*_WIRE, "shm-copy")  # The routes that send fresh data, as an application must.
 # A route, those that an application can take in its place, what it pays for, and what to do.
-_LEVERS = (
+_REMEDIES = (
     ("http-json", ("http-binary",), "JSON", "Send binary tensors"),
     ("shm-register", ("shm-copy",), "registering regions for each request", "Register them once, and reuse them"),
     ("tritonclient", _WIRE[:2], "tritonclient's work on each request", "Build requests once, or use loadgen.Client"),
@@ -30,21 +30,21 @@ def _means(run: Run) -> dict[str, Estimate]:
 
 def _slower(one: Estimate, other: Estimate) -> bool:
     apart = one.low is not None and other.high is not None and one.low > other.high
-    return apart and one.value > (1 + _MATTERS) * other.value
+    return apart and one.value > (1 + _LEAST_DIFFERENCE) * other.value
 
 
 def with_steps(run: Run) -> Run:
     """Gives each route what its step adds, and the run its conclusions."""
     means = _means(run)
 
-    def priced(route: Route) -> Route:
+    def with_cost(route: Route) -> Route:
         if route.name not in means or route.against not in means:
             return route
         own, other = means[route.name], means[route.against]
         doubt = "" if _slower(own, other) or _slower(other, own) else " (no clear difference)"
         return replace(route, step=f"{route.step}{doubt}", step_us=own.value - other.value)
 
-    run = replace(run, routes=tuple(map(priced, run.routes)))
+    run = replace(run, routes=tuple(map(with_cost, run.routes)))
     said = [_costliest(run, means), _fastest(run, means)]
     if "http-json" in means and run.plan.data.generated == "zero" and not run.plan.data.files:
         said.append("Zeros are short as text, so they understate JSON's cost. Measure with random or real data.")
@@ -54,8 +54,8 @@ def with_steps(run: Run) -> Run:
 def _costliest(run: Run, means: dict[str, Estimate]) -> str | None:
     against = {route.name: route.against for route in run.routes}
     pairs = [
-        (name, other, cause, lever)
-        for name, others, cause, lever in _LEVERS
+        (name, other, cause, advice)
+        for name, others, cause, advice in _REMEDIES
         for other in others
         if name in means and other in means and (len(others) == 1 or other == against.get(name))
     ]
@@ -64,11 +64,11 @@ def _costliest(run: Run, means: dict[str, Estimate]) -> str | None:
     if not pairs:
         return None
     if costly := [pair for pair in pairs if _slower(means[pair[0]], means[pair[1]])]:
-        name, other, cause, lever = max(costly, key=lambda pair: means[pair[0]].value - means[pair[1]].value)
+        name, other, cause, advice = max(costly, key=lambda pair: means[pair[0]].value - means[pair[1]].value)
         slow, quick = means[name].value, means[other].value
         return (
             f"The largest cost that a client can avoid is {cause}: {name} takes {brief(slow)} "
-            f"where {other} takes {brief(quick)}. {lever}."
+            f"where {other} takes {brief(quick)}. {advice}."
         )
     compared = [means[name] for pair in pairs for name in pair[:2]]
     if any(each.low is None or each.high is None or each.high - each.low > _WIDE * each.value for each in compared):
@@ -89,8 +89,8 @@ def _fastest(run: Run, means: dict[str, Estimate]) -> str | None:
     if server is None or server.request_us is None or server.doubt or run.model.decoupled:
         return f"{words}."
     share = min(1.0, min(busy_us(server), server.request_us) / mean_us)
-    lever = ", so send larger batches" if (run.model.max_batch_size or 0) > run.plan.data.batch_size else ""
-    limit = "the model is the limit" if share >= 0.75 else f"the rest is the way there and back{lever}"
+    advice = ", so send larger batches" if (run.model.max_batch_size or 0) > run.plan.data.batch_size else ""
+    limit = "the model is the limit" if share >= 0.75 else f"the rest is the way there and back{advice}"
     return f"{words}. The server's queue and compute are {share:.0%} of that: {limit}."
 
 
