@@ -1,20 +1,30 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# CuPy has a build for each CUDA generation. The driver says which it supports, if there is one.
-CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
+# CuPy has a build for each CUDA generation. The driver says which it supports, if there is one:
+# as "CUDA Version:", or from release 610 as "CUDA UMD Version:".
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -En 's/.*CUDA (UMD )?Version: *([0-9]+).*/\2/p')
 GPU_EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda,cuda13))
 COMMA := ,
 
-.PHONY: demo test test-peers lint bench docs
+.PHONY: demo test test-stand-in test-gpu test-peers lint bench docs
 
 demo: .venv/installed
 	$(BIN)/loadgen demo
 
 # Most tests wait on a model that sleeps, so three run at once. Each starts loadgen, which is quicker compiled.
-# They can upset one another's timing on few cores, so any that fail run once more, alone, and that result counts.
 test: lint
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest --numprocesses 3 --dist worksteal || $(BIN)/pytest --last-failed
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
+
+# The GPU tests that run no kernel, through real CuPy and Triton over a stand-in for the CUDA runtime. It needs cc and nm.
+test-stand-in: .venv/installed-dev
+	$(BIN)/python -m compileall -q src
+	$(BIN)/python -m tests.cuda_stand_in $(BIN)/pytest -m gpu
+
+# On a real GPU: the GPU tests, the headline sweep, and the CUDA benchmark beside perf_analyzer.
+test-gpu: .venv/installed-dev
+	$(BIN)/python -m compileall -q src
+	$(BIN)/python -m benchmarks.gpu
 
 # Against perf_analyzer, Model Analyzer and other servers, which it installs into the cache. It needs micromamba.
 test-peers: .venv/installed-dev

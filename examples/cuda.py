@@ -6,10 +6,11 @@ python examples/cuda.py grpc://localhost:8001
 import sys
 
 import cupy
+import numpy as np
 
 import loadgen
 
 with loadgen.Client("yolo", url=sys.argv[1], shared_memory="cuda") as client:
-    images = cupy.ones((2, 3, 384, 640), cupy.float16)  # A PyTorch tensor on the same GPU would do too.
+    images = cupy.asarray(np.ones((2, 3, 384, 640), np.float16))  # A PyTorch tensor on this GPU would do too.
     detections = client.infer({"images": images})["output0"]
     print(detections.device.id, detections.shape)

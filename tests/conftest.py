@@ -1,25 +1,63 @@
-"""Fixtures around a real Triton. tests/support.py has its models."""
+"""Fixtures around a real Triton, whose models are in tests/support.py, and the rules for GPU tests."""
 
+import shutil
+import subprocess
+import time
 from contextlib import ExitStack, closing
+from functools import cache, partial
 
 import pytest
 from hypothesis import settings
 
 from loadgen.demo.fetch import fetch
+from tests import cuda_stand_in
 from tests.support import MODELS, Loadgen, start_triton
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 
 
+def pytest_collection_modifyitems(config, items):
+    """Tests of kernels need a real GPU, and tests that read or steer the CUDA stand-in need that."""
+    unfit = "kernel" if cuda_stand_in.is_active() else "stand_in"
+    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(unfit)])
+    items[:] = [item for item in items if not item.get_closest_marker(unfit)]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         try:
             import cupy
-        except ModuleNotFoundError:
-            pytest.skip("CuPy is not installed")
-        if not cupy.cuda.is_available():
-            pytest.skip("there is no GPU")
+
+            cupy.cuda.runtime.getDeviceCount()
+        except (ImportError, RuntimeError) as error:
+            pytest.skip(f"CuPy finds no GPU: {error}")
+
+
+@cache
+def gpu_is_present():
+    if cuda_stand_in.is_active():
+        return True
+    return (
+        bool(shutil.which("nvidia-smi")) and b"GPU " in subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.get_closest_marker("gpu") and gpu_is_present():
+        report.outcome, report.longrepr = "failed", f"A GPU is present, so this may not skip. {report.longrepr[-1]}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def cuda_events():
+    """Lists what the CUDA stand-in has been asked since this test began. A misuse of GPU memory fails the test."""
+    events = partial(cuda_stand_in.events, time.monotonic_ns())
+    yield events
+    if cuda_stand_in.is_active():
+        assert [event for event in events() if event.name.startswith("misuse")] == []
 
 
 @pytest.fixture(scope="session")

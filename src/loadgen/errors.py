@@ -1,5 +1,6 @@
 """The two ways things go wrong: an error ends the run, a failure is counted."""
 
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 # Causes of our own. The others are the server's status, such as `http_400` or `grpc_internal`.
@@ -24,3 +25,12 @@ class Failure:
 
     cause: str
     message: str
+
+
+# Set while code that the command line shares works for a `loadgen.Client`.
+FOR_CLIENT = ContextVar("for_client", default=False)
+
+
+def option(flag: str, keyword: str) -> str:
+    """An option as the reader of a message gives it: a flag on the command line, or a keyword of `loadgen.Client`."""
+    return keyword if FOR_CLIENT.get() else flag

@@ -177,6 +177,7 @@ GROUPS: dict[str, list[Option]] = {
         _choice("--shared-memory-use", "reuse|copy|register", "For each request, also copy the tensors, or also register regions. Default: {default}.", "transport.memory_use", ours=True),
         _whole("--output-shared-memory-size", "BYTES", "For each output of variable size. Default: from a first reply.", "transport.output_bytes"),
         _whole("--cuda-device", "N", "The GPU for CUDA regions. Default: {default}.", "transport.cuda_device", least=0, most=1024, ours=True),
+        _whole("--server-cuda-device", "N", "The server's number for that GPU. Default: found by UUID, or else the same.", "transport.server_cuda_device", least=0, most=1024, ours=True),
         Option("--streaming", None, "Use gRPC streams, one for each request in flight, or stream tokens from an OpenAI endpoint.", "transport.streaming"),
         _choice("--input-tensor-format", "binary|json", "Over HTTP. Default: binary where the server takes it.", "transport.input_format"),
         _choice("--output-tensor-format", "binary|json", "Likewise.", "transport.output_format"),

@@ -68,6 +68,7 @@ class Transport:
     gather: bool = True
     shared_memory: Literal["none", "system", "cuda"] = "none"
     cuda_device: int = 0
+    server_cuda_device: int | None = None  # The server's number for that GPU. None finds it out.
     memory_use: Literal["reuse", "copy", "register"] = "reuse"  # What is done with the regions for each request.
     output_bytes: int | None = None  # For each item of a batch, in each output of variable size.
 

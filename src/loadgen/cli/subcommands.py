@@ -32,7 +32,9 @@ def _reworded(name: str, text: str, metavar: str | None = None) -> Option:
         *_options(
             "precision", "duration", "warmup_request_count", "discard", "workers", "bls_composing_models", "Data"
         ),
-        *_options("sequence_length", "output_shared_memory_size", "cuda_device", "max_error_rate"),
+        *_options(
+            "sequence_length", "output_shared_memory_size", "cuda_device", "server_cuda_device", "max_error_rate"
+        ),
         *_options("output", "format", "TLS"),
     ],
     no_args_is_help=True,
@@ -56,7 +58,9 @@ def explain(ctx: click.Context, /, **_: object) -> int:
         *_options("model", "model_version", "requests"),
         _reworded("repeat", f"How many bursts. Default: {BURST_REPEATS}.", "K"),
         *_options("url", "protocol", "header", "timeout", "streaming", "shared_memory", "output_shared_memory_size"),
-        *_options("cuda_device", "no_gather", "Data", "max_error_rate", "output", "format", "TLS"),
+        *_options(
+            "cuda_device", "server_cuda_device", "no_gather", "Data", "max_error_rate", "output", "format", "TLS"
+        ),
     ],
     no_args_is_help=True,
     context_settings=_SETTINGS,

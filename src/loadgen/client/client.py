@@ -1,18 +1,26 @@
-"""The client's public face."""
+"""`Client`, the slices that it lends, and the steps of one request.
+
+Those steps are written once, as coroutines. For a blocking caller they never suspend, and so need no event loop.
+"""
 
 import os
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self
+from collections.abc import Coroutine, Mapping, Sequence
+from time import monotonic
+from types import MappingProxyType
+from typing import Any, Literal, Self, TypeVar
 
-from loadgen.client.calls import Call, Loan
-from loadgen.client.session import Session
-from loadgen.client.settings import Settings, connection
-from loadgen.client.waiting import complete
-from loadgen.errors import LoadgenError
-from loadgen.plan import Tls
+from loadgen.client.codec import RequestLayout, check_parameters
+from loadgen.client.session import Codec, Session
+from loadgen.client.settings import Settings, check_timeout, connection
+from loadgen.client.slots import CLOSED, GIVEN_UP, Claim, Outcome, Slice, Slot
+from loadgen.errors import Failure, LoadgenError
+from loadgen.plan import Parameter, Tls
 
+T = TypeVar("T")
 File = str | os.PathLike[str]
+Arrays = dict[str, Any]
+Parameters = Mapping[str, Parameter] | None
 
 
 class Client:
@@ -35,6 +43,7 @@ class Client:
         shared_memory: Literal["system", "cuda"] | None = None,
         output_shared_memory_size: int | None = None,
         cuda_device: int = 0,
+        server_cuda_device: int | None = None,
         ca_file: File | None = None,
         certificate_file: File | None = None,
         key_file: File | None = None,
@@ -45,16 +54,27 @@ class Client:
             url: host:port, or a URL that starts with http://, https://, grpc:// or grpcs://.
             protocol: By default what the URL says, or else HTTP.
             timeout: Seconds for each request, the wait for its turn included.
-            max_in_flight: Further requests wait for their turn.
+            max_in_flight: Further requests wait for their turn. A blocking call does not wait for tasks that it
+                would itself hold up.
             output_shared_memory_size: Bytes for each output of variable shape, for each item of a batch.
                 Without it, such outputs travel in the reply.
+            server_cuda_device: The server's number for the GPU `cuda_device`, where the two differ.
         """
         ca, certificate, key = (os.fspath(file) if file else None for file in (ca_file, certificate_file, key_file))
         reach = connection(
             url, protocol, headers or {}, Tls(ca, certificate, key, server_name=tls_server_name), timeout
         )
         version = "" if model_version is None else str(model_version)
-        settings = Settings(model, version, reach, shared_memory, cuda_device, output_shared_memory_size, max_in_flight)
+        settings = Settings(
+            model,
+            version,
+            reach,
+            shared_memory,
+            cuda_device,
+            server_cuda_device,
+            output_shared_memory_size,
+            max_in_flight,
+        )
         self._session = Session(settings)
         weakref.finalize(self, _close, self._session)
 
@@ -66,7 +86,7 @@ class Client:
         timeout: float | None = None,
     ) -> dict[str, Any]:
         """Takes arrays by name, with any batch dimension, and returns arrays that are the caller's to keep."""
-        return complete(Call(self._session, True, timeout).infer(inputs, parameters))
+        return _run_blocking(_Request(self._session, True, timeout).infer(inputs, parameters))
 
     async def infer_async(
         self,
@@ -76,9 +96,9 @@ class Client:
         timeout: float | None = None,
     ) -> dict[str, Any]:
         """`infer`, for asyncio."""
-        return await Call(self._session, False, timeout).infer(inputs, parameters)
+        return await _Request(self._session, False, timeout).infer(inputs, parameters)
 
-    def borrow(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Loan:
+    def borrow(self, shapes: Mapping[str, Sequence[int]] | None = None) -> "Loan":
         """Lends a slice of shared memory for a `with` or `async with` block, to write and read with no copy.
 
         `shapes` are by input, with any batch dimension. One that the model fixes may be left out.
@@ -93,7 +113,7 @@ class Client:
 
     def __enter__(self) -> Self:
         try:
-            complete(Call(self._session, True, None).open())
+            _run_blocking(_Request(self._session, True, None).open())
         except BaseException:
             self.close()
             raise
@@ -101,7 +121,7 @@ class Client:
 
     async def __aenter__(self) -> Self:
         try:
-            await Call(self._session, False, None).open()
+            await _Request(self._session, False, None).open()
         except BaseException:
             await self._session.close(blocking=False)
             raise
@@ -115,4 +135,190 @@ class Client:
 
 
 def _close(session: Session) -> None:
-    complete(session.close(blocking=True))
+    _run_blocking(session.close(blocking=True))
+
+
+def _run_blocking(steps: Coroutine[Any, Any, T]) -> T:
+    try:
+        steps.send(None)
+    except StopIteration as stop:
+        return stop.value  # type: ignore[no-any-return]
+    raise AssertionError("a blocking call was suspended")
+
+
+class _TimedOutError(LoadgenError, TimeoutError):
+    """A caller may catch a timeout as either."""
+
+
+class _Request(Claim):
+    """One request, from its caller's arrays to the reply's, within one deadline."""
+
+    def __init__(self, session: Session, blocking: bool, timeout: float | None) -> None:
+        self._session, self._blocking = session, blocking
+        self._timeout = session.settings.connection.timeout_s if timeout is None else check_timeout(timeout)
+        self._deadline = monotonic() + self._timeout
+
+    def _timed_out(self, what: str) -> _TimedOutError:
+        return _TimedOutError(f"{what} within {self._timeout:g} s. timeout= sets the wait.")
+
+    async def open(self) -> Codec:
+        session = self._session
+        if session.codec is not None and not session.closed:
+            return session.codec
+        try:
+            return await session.open(self._blocking, self._deadline)
+        except TimeoutError:
+            raise self._timed_out(f"{session.settings.endpoint} did not describe the model") from None
+
+    async def take(self) -> Slot:
+        try:
+            return await self._session.pool.take(self, self._blocking, self._deadline)
+        except TimeoutError:
+            most = self._session.settings.max_in_flight
+            raise self._timed_out(f"none of the {most} requests in flight (max_in_flight) made room") from None
+
+    async def fit(self, slot: Slot, layout: RequestLayout) -> Slice | None:
+        """The slot's slice, replaced first if it is too small or retired."""
+        if layout.size and (slot.slice is None or slot.slice.retired or slot.slice.size < layout.size):
+            try:
+                await self._session.resize(slot, layout.size, self._blocking, self._deadline)
+            except TimeoutError:
+                raise self._timed_out(f"{self._session.settings.endpoint} did not register a region") from None
+        return slot.slice
+
+    async def infer(self, inputs: Mapping[str, Any], parameters: Parameters) -> Arrays:
+        codec = await self.open()
+        layout, values = codec.layouts.of_arrays(inputs)
+        try:
+            outputs = await self.send(codec, await self.take(), layout, values, parameters, None)
+            self._session.pool.release(self)
+        except BaseException:
+            self._session.pool.abandon(self)
+            raise
+        return outputs
+
+    async def send(
+        self,
+        codec: Codec,
+        slot: Slot,
+        layout: RequestLayout,
+        values: Sequence[Any],
+        parameters: Parameters,
+        lent: Slice | None,
+    ) -> Arrays:
+        """Sends `values`. With `lent`, they already lie in that slice, and the outputs are views of it."""
+        checked = check_parameters(parameters) if parameters else {}
+        # Copies, since a request that ends early may leave its bytes with the connection.
+        data = [_bytes(value) for part, value in zip(layout.inputs, values, strict=True) if part.offset is None]
+        for last in (False, True):
+            memory = await self.fit(slot, layout) if layout.size else None
+            if memory is not None and memory is not lent:
+                for part, value in zip(layout.inputs, values, strict=True):
+                    if part.offset is not None:
+                        memory.write(part.offset, part.datatype, value)
+            parts = codec.requests.frame(layout, memory.name if memory else "", data, checked)
+            outcome = await self._exchange(slot, parts)
+            if not isinstance(outcome, Failure):
+                break
+            # A server that has restarted does not know the region. It ran nothing, so the request can go again.
+            if last or memory is None or memory.name not in outcome.message or "find" not in outcome.message:
+                raise LoadgenError(self._session.settings.connection.hide(outcome.message))
+            memory.retired = True
+        assert not isinstance(outcome, Failure)
+        try:
+            return codec.replies.read(outcome, layout, memory, copy=lent is None)
+        except ValueError as error:
+            raise self._session.settings.error(f"the server's reply cannot be read: {error}") from None
+
+    async def _exchange(self, slot: Slot, parts: Sequence[bytes]) -> Outcome:
+        session = self._session
+        slot.busy = True  # First, so that a close either waits for this request or is seen here.
+        if session.closed:
+            slot.end(CLOSED)
+            return CLOSED
+        try:
+            if self._blocking:
+                return session.blocking_transport.exchange(slot, parts, self._deadline)
+            return await session.async_transport.exchange(slot, parts, self._deadline)
+        except TimeoutError:
+            raise self._timed_out(f"model '{session.settings.model}' did not answer") from None
+
+
+def _bytes(value: Any) -> bytes:
+    return value if type(value) is bytes else value.tobytes()
+
+
+class Loan:
+    """A slice of shared memory, lent for a `with` or `async with` block, to one thread or task."""
+
+    inputs: Mapping[str, Any]
+    """Arrays by name, to be written in place. They start with whatever the slice held before."""
+
+    def __init__(self, owner: object, session: Session, shapes: Mapping[str, Sequence[int]]) -> None:
+        self._owner = owner  # Keeps the client open: one that nothing refers to closes.
+        self._session, self._shapes = session, shapes
+        self._held: tuple[Codec, Slot, RequestLayout, Slice] | None = None
+        self._claim = Claim()
+        self._inferring = False
+        self.inputs = MappingProxyType({})
+
+    def infer(self, *, parameters: Parameters = None, timeout: float | None = None) -> Arrays:
+        """Sends `inputs` as they stand. The outputs are views, valid until the next call or the end of the block."""
+        return _run_blocking(self._infer(_Request(self._session, True, timeout), parameters))
+
+    async def infer_async(self, *, parameters: Parameters = None, timeout: float | None = None) -> Arrays:
+        """`infer`, for asyncio."""
+        return await self._infer(_Request(self._session, False, timeout), parameters)
+
+    async def _infer(self, call: _Request, parameters: Parameters) -> Arrays:
+        if self._held is None:
+            raise LoadgenError("a slice is lent only inside its block: `with client.borrow() as loan:`")
+        codec, slot, layout, lent = self._held
+        await call.open()  # It never waits here, but refuses a client that is closed.
+        if self._inferring or (slot.pending is not None and not slot.pending.done()):
+            raise LoadgenError("this slice's last request is still unanswered. Leave the block, and borrow another.")
+        try:
+            self._inferring = True
+            if slot.busy:  # An interrupt cut the last request short.
+                slot.end(GIVEN_UP)
+            lent.synchronize()
+            return await call.send(codec, slot, layout, list(self.inputs.values()), parameters, lent)
+        finally:
+            self._inferring = False
+            if self._held is None:  # The block was left meanwhile.
+                self._session.pool.release(self._claim)
+
+    async def _enter(self, blocking: bool) -> Self:
+        if self._held is not None or self._inferring:
+            raise LoadgenError("this slice is already lent. Call borrow() for each block.")
+        call = _Request(self._session, blocking, None)
+        codec = await call.open()
+        layout = codec.layouts.of_shapes(self._shapes)
+        try:
+            slot = await call.take()
+            if (lent := await call.fit(slot, layout)) is None:
+                raise LoadgenError("this request has no tensor that can lie in shared memory. Use infer().")
+            views = {part.name: lent.view(part.offset or 0, part.datatype, part.shape) for part in layout.inputs}
+            self._claim, self._held, self.inputs = call, (codec, slot, layout, lent), MappingProxyType(views)
+        except BaseException:
+            self._session.pool.abandon(call)
+            raise
+        return self
+
+    def __enter__(self) -> Self:
+        return _run_blocking(self._enter(True))
+
+    async def __aenter__(self) -> Self:
+        return await self._enter(False)
+
+    def __exit__(self, *_exception: object) -> None:
+        if self._held is not None:
+            (*_, lent), self._held, self.inputs = self._held, None, MappingProxyType({})
+            try:
+                lent.synchronize()
+            finally:
+                if not self._inferring:
+                    self._session.pool.release(self._claim)
+
+    async def __aexit__(self, *_: object) -> None:
+        self.__exit__()

@@ -38,6 +38,7 @@ class Settings:
     connection: Connection
     memory: Kind | None
     device: int
+    server_device: int | None
     output_bytes: int | None
     max_in_flight: int
 
@@ -49,6 +50,8 @@ class Settings:
         if self.memory not in (None, "system", "cuda"):
             raise LoadgenError(f"shared_memory={self.memory!r} is none of 'system', 'cuda' and None.")
         _check_whole("cuda_device", self.device, 0)
+        if self.server_device is not None:
+            _check_whole("server_cuda_device", self.server_device, 0)
         _check_whole("max_in_flight", self.max_in_flight, 1)
         if self.output_bytes is not None:
             _check_whole("output_shared_memory_size", self.output_bytes, 1)

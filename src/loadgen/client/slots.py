@@ -1,31 +1,38 @@
-"""A slot is one request in flight, with a slice if there is shared memory.
+"""A slot is room for one request in flight, with a slice of shared memory if the client uses any.
 
-A caller owns a slot from `take` to `give`. When it stops waiting, a request with no slice is cancelled. One with a
-slice stays open, and keeps the slot, because only its reply says that the server has stopped writing.
+When a caller stops waiting, a request with no slice is cancelled. One with a slice stays open and keeps its slot,
+because only its reply says that the server has stopped writing. After an interrupt, which may have cut the request
+anywhere, the slot is free at once and its slice is retired.
 """
 
+import asyncio
 import threading
-from collections import deque
+from collections import OrderedDict
+from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import Any
+from contextlib import suppress
+from time import monotonic
+from typing import Any, TypeVar
 
-from loadgen.client.slices import Slice
-from loadgen.client.waiting import result_of
 from loadgen.errors import BAD_REPLY, CONNECTION, TIMEOUT, Failure
+from loadgen.inputs.tensors import DTYPES
+from loadgen.memory.cuda import GpuArrays
+from loadgen.memory.regions import Region
 from loadgen.plan import Endpoint
 from loadgen.targets.connection import http_url, refusal
 from loadgen.wire.http1 import Head
 
+T = TypeVar("T")
 Reply = tuple[bytes, bytes | None]  # The body, and over HTTP the header that gives the size of its JSON.
 Outcome = Reply | Failure
 
 CLOSED = Failure(CONNECTION, "the client is closed.")
 GIVEN_UP = Failure(TIMEOUT, "the request was given up")
-LATE_S = 60.0  # How long a reply that nobody waits for may keep its slot.
+LATE_REPLY_S = 60.0  # How long a reply that nobody waits for may keep its slot.
 
-# After these the server may still be at work: the request was lost, or a proxy answered in its place.
-_UNSURE = {CONNECTION, BAD_REPLY, TIMEOUT, "grpc_unavailable", "grpc_deadline_exceeded", "grpc_cancelled"}
-_UNSURE |= {f"http_{status}" for status in (408, 502, 503, 504)}
+# After these failures the server may still be at work: the request was lost, or a proxy answered in its place.
+_MAY_STILL_RUN = {CONNECTION, BAD_REPLY, TIMEOUT, "grpc_unavailable", "grpc_deadline_exceeded", "grpc_cancelled"}
+_MAY_STILL_RUN |= {f"http_{status}" for status in (408, 502, 503, 504)}
 
 
 def grpc_outcome(failure: Failure | None, message: bytes | None) -> Outcome:
@@ -41,64 +48,149 @@ def http_outcome(endpoint: Endpoint, head: Head, body: bytes) -> Outcome:
     return Failure(f"http_{head.status}", words)
 
 
+def resume(woken: "asyncio.Future[None]") -> None:
+    if not woken.done():
+        woken.set_result(None)
+
+
+async def result_of(future: Future[T], blocking: bool, deadline: float) -> T:
+    """Waits for another thread's result, without suspending if `blocking`. A timeout does not cancel the future."""
+    if blocking or future.done():
+        return future.result(max(0, deadline - monotonic()))
+    woken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def wake(_: object) -> None:
+        with suppress(RuntimeError):  # The task is gone with its loop.
+            woken.get_loop().call_soon_threadsafe(resume, woken)
+
+    future.add_done_callback(wake)
+    timer = woken.get_loop().call_later(deadline - monotonic(), resume, woken)
+    try:
+        await woken
+    finally:
+        timer.cancel()
+    return future.result(0)
+
+
+class Slice:
+    """The shared memory of one slot: a region of its own, registered once and used for many requests."""
+
+    def __init__(self, region: Region, gpu: GpuArrays | None) -> None:
+        self.region, self.name, self.size = region, region.handle.name, region.handle.size
+        self.retired = False  # The server may yet write to it, or no longer knows it. It is never used again.
+        self._memory, self._gpu = region.memory, gpu  # The memory outlasts the region while a caller uses it.
+
+    def view(self, offset: int, datatype: str, shape: Sequence[int]) -> Any:
+        return self._memory.view(offset, DTYPES[datatype], tuple(shape))
+
+    def write(self, offset: int, datatype: str, array: Any) -> None:
+        """The data has arrived when this returns."""
+        if self._gpu is None:
+            self.view(offset, datatype, array.shape)[...] = array
+        else:
+            self._gpu.assign(self.view(offset, datatype, array.shape), array)
+
+    def synchronize(self) -> None:
+        """Waits for any GPU work that the caller has started on views of the slice."""
+        if self._gpu is not None:
+            self._gpu.synchronize()
+
+
 class Slot:
     def __init__(self) -> None:
+        self.holder: Claim | None = None
         self.slice: Slice | None = None
         self.busy = False  # From the start of a request until `end`.
         self.pending: Future[Any] | None = None  # What may outlast the caller: a late reply, or a registration.
 
     def end(self, outcome: Outcome) -> None:
-        if isinstance(outcome, Failure) and outcome.cause in _UNSURE and self.slice is not None:
-            self.slice.spoiled = True
+        if isinstance(outcome, Failure) and outcome.cause in _MAY_STILL_RUN and self.slice is not None:
+            self.slice.retired = True
         self.busy = False
 
 
-class Pool:
-    """Slots are made as they are needed. The one that was used last is taken first, so that few are."""
+class Claim:
+    """One caller's wait for a slot, and then its hold on it."""
+
+    slot: Slot | None = None
+    loop_thread: int | None = None  # The caller's thread, if an event loop is running there.
+
+
+class SlotPool:
+    """Admits `most` requests at a time, in order of arrival. The slot that was used last is taken first.
+
+    A KeyboardInterrupt may leave any method half done. `Slot.holder` is therefore the record of who has a slot, and
+    `abandon` rebuilds the rest from it.
+    """
 
     def __init__(self, most: int) -> None:
-        self.closed = False
         self.slots: list[Slot] = []
-        self._most = most
+        self._most, self._closed = most, False
         self._free: list[Slot] = []
-        self._queue: deque[Future[Slot]] = deque()
-        self._lock = threading.RLock()  # The collector may end a dropped call, which gives, while this is held.
+        self._waiting: OrderedDict[Claim, Future[Slot]] = OrderedDict()
+        self._lock = threading.RLock()  # The garbage collector may abandon a dropped call while this is held.
 
-    async def take(self, blocking: bool, deadline: float) -> Slot:
-        """Raises TimeoutError."""
+    async def take(self, claim: Claim, blocking: bool, deadline: float) -> Slot:
+        """Raises TimeoutError. The caller ends its claim with `release`, or after any exception with `abandon`."""
+        if not blocking or asyncio._get_running_loop() is not None:
+            claim.loop_thread = threading.get_ident()
         with self._lock:
-            if self._free:
-                return self._free.pop()
-            if len(self.slots) < self._most or self.closed:
-                self.slots.append(slot := Slot())
-                return slot
-            turn: Future[Slot] = Future()
-            self._queue.append(turn)
-        try:
-            return await result_of(turn, blocking, deadline)
-        except BaseException:
-            if not turn.cancel():
-                turn.add_done_callback(lambda _: self.give(turn.result()))
-            raise
+            if self._has_room() or (blocking and self._blocks_a_claim()):
+                return self._assign(claim)
+            turn = self._waiting[claim] = Future()
+        return await result_of(turn, blocking, deadline)
 
-    def give(self, slot: Slot) -> None:
-        if slot.pending is not None:
-            pending, slot.pending = slot.pending, None
-            pending.add_done_callback(lambda _: self.give(slot))
-            return
+    def _has_room(self) -> bool:
+        return len(self.slots) - len(self._free) < self._most or self._closed
+
+    def _blocks_a_claim(self) -> bool:
+        """Whether a task of this thread holds or awaits a slot, which it could not release while the thread waits."""
+        claims, thread = (*(slot.holder for slot in self.slots), *self._waiting), threading.get_ident()
+        return any(claim is not None and claim.loop_thread == thread for claim in claims)
+
+    def _assign(self, claim: Claim) -> Slot:
+        while claim.slot is None:
+            if not self._free:
+                self.slots.append(Slot())
+                self._free.append(self.slots[-1])
+            if (slot := self._free.pop()).holder is None:
+                slot.holder, claim.slot = claim, slot
+        return claim.slot
+
+    def _admit(self) -> None:
+        while self._waiting:
+            claim, turn = next(iter(self._waiting.items()))
+            if claim.slot is None and not self._has_room():
+                break
+            if not turn.done():
+                turn.set_result(self._assign(claim))
+            self._waiting.pop(claim, None)
+
+    def release(self, claim: Claim) -> None:
+        """Frees the claim's slot, as soon as nothing is pending on it. Releasing twice is harmless."""
         with self._lock:
-            while self._queue:
-                if (turn := self._queue.popleft()).set_running_or_notify_cancel():
-                    break
-            else:
-                self._free.append(slot)
+            if (slot := claim.slot) is None:
                 return
-        turn.set_result(slot)
+            if slot.pending is not None and not slot.pending.done():
+                slot.pending.add_done_callback(lambda _: self.release(claim))
+                return
+            if slot.busy:
+                slot.end(GIVEN_UP)
+            slot.pending = slot.holder = claim.slot = None
+            self._free.append(slot)
+            if self._waiting:
+                self._admit()
+
+    def abandon(self, claim: Claim) -> None:
+        """Ends a claim, wherever an exception left it."""
+        with self._lock:
+            self._waiting.pop(claim, None)
+            self._free = [slot for slot in reversed(self.slots) if slot.holder is None]
+            self.release(claim)
+            self._admit()
 
     def close(self) -> None:
-        """Whoever waits for a slot gets one, only to hear that the client is closed."""
+        """Admits every caller that waits, so that it hears that the client is closed."""
         with self._lock:
-            self.closed, turns, self._queue = True, self._queue, deque()
-        for turn in turns:
-            if turn.set_running_or_notify_cancel():
-                turn.set_result(Slot())
+            self._closed = True
+            self._admit()

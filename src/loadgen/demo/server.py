@@ -23,9 +23,9 @@ USUAL_PORTS = (8000, 8001, 8002)
 START_TIMEOUT_S = 120
 # In the order of their ports, each with the line that Triton logs once it listens.
 SERVICES = {"http": "Started HTTPService", "grpc": "Started GRPCInferenceService", "metrics": "Started Metrics Service"}
-# Waits for its input to close, which happens however its parent ends. Then it kills process group $1, and removes
-# folder $2 and the shared memory named after it. The pause lets the killed finish the system calls they were in.
-JANITOR = 'read -r _; kill -s KILL -- "-$1" && sleep 0.2; rm -rf -- "$2" "/dev/shm/${2##*/}"*'
+# A shell script that waits for its input to close, which happens however its parent ends. Then it kills process
+# group $1, lets its system calls finish, and removes folder $2 and the shared memory named after it.
+CLEANUP_SCRIPT = 'read -r _; kill -s KILL -- "-$1" && sleep 0.2; rm -rf -- "$2" "/dev/shm/${2##*/}"*'
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,18 @@ class Server:
 
 
 def free_ports(wanted: Sequence[int] = (0, 0, 0)) -> tuple[int, ...]:
-    """Binds these ports together and lets them go; 0 stands for any. Raises OSError if one is taken."""
+    """Checks that these ports are free, and picks one for each 0. Raises OSError if one is taken."""
     with ExitStack() as stack:
         return tuple(stack.enter_context(socket.create_server((HOST, port))).getsockname()[1] for port in wanted)
+
+
+@contextmanager
+def _reserved_port() -> Iterator[int]:
+    """A port that the kernel gives to no other socket while Triton loads its models, and that Triton can still bind."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((HOST, 0))
+        yield holder.getsockname()[1]
 
 
 def usual_ports() -> tuple[int, ...]:
@@ -68,8 +77,8 @@ def serve(
     `ports` are for HTTP, gRPC and metrics. `flags` go to tritonserver, and must leave it logging to standard error.
     `prefix` is a command that runs it, such as taskset.
     """
-    ports = ports or free_ports()
     with ExitStack() as stack:
+        ports = ports or [stack.enter_context(_reserved_port()) for _ in SERVICES]
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="loadgen-triton-")))
         command = [
             *prefix,
@@ -89,14 +98,14 @@ def serve(
         environment = environment_with(installation.packages, scratch / "python")
         environment["OPENBLAS_NUM_THREADS"] = "1"  # Or each model starts a thread for each core.
         process = _start([*command, *flags], environment, log)
-        janitor = subprocess.Popen(
-            ["/bin/sh", "-c", JANITOR, "janitor", str(process.pid), scratch],
+        cleanup = subprocess.Popen(
+            ["/bin/sh", "-c", CLEANUP_SCRIPT, "cleanup", str(process.pid), scratch],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
-        stack.callback(janitor.communicate)
+        stack.callback(cleanup.communicate)
         stack.callback(_kill, process)
         _await_start(process, log, [line for name, line in SERVICES.items() if f"--allow-{name}=false" not in flags])
         http, grpc, metrics = (f"{HOST}:{port}" for port in ports)
@@ -122,7 +131,7 @@ def _kill(process: subprocess.Popen[bytes]) -> None:
 
 
 def _await_start(process: subprocess.Popen[bytes], log: Path, awaited: Sequence[str]) -> None:
-    """Triton listens only once its models are loaded. Its log is asked, since a port may answer for another server."""
+    """Waits until Triton's log says that it listens. Asking a port would not do: another server may answer there."""
     deadline = time.monotonic() + START_TIMEOUT_S
     while process.poll() is None and time.monotonic() < deadline:
         text = log.read_text(errors="replace")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from loadgen.inputs.workload import Place, Request
 from loadgen.memory.regions import Handle
 
-_ALIGNMENT = 256  # What cudaMalloc gives, and so what a kernel may count on.
+_ALIGNMENT = 256  # Bytes. cudaMalloc aligns so, and a kernel may count on it.
 
 
 def aligned(size: int) -> int:
@@ -19,7 +19,7 @@ def slice_bytes(sizes: Mapping[str, int]) -> int:
 
 @dataclass(frozen=True)
 class Slices:
-    """A region cut into `count` equal slices, each with room for the same tensors. Slots past them share."""
+    """A region cut into `count` equal slices, each with room for the same tensors. Further slots share them."""
 
     region: Handle
     sizes: Mapping[str, int]

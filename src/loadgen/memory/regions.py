@@ -1,20 +1,32 @@
-"""System and CUDA regions behind one interface. The parent creates them; workers attach to those they must touch."""
+"""System and CUDA regions behind one interface. One process creates a region, and others attach to it.
+
+A region's name carries its owner, so that a run can tell a dead run's regions from everyone else's.
+"""
 
 import errno
+import hashlib
 import mmap
 import os
+import re
+import secrets
 import shutil
-from dataclasses import dataclass, field, replace
+import socket
+import weakref
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
 import numpy as np
 
 from loadgen.errors import LoadgenError
+from loadgen.memory import cuda
 
 Kind = Literal["system", "cuda"]
 
 SYSTEM_FOLDER = Path("/dev/shm")
+_NAME = re.compile(r"loadgen-([0-9a-f]{12})-([0-9]{1,9})-[0-9a-f]{8}-[a-z]+")
 
 
 @dataclass(frozen=True)
@@ -26,145 +38,135 @@ class Handle:
     size: int
     device: int = 0
     path: str = ""  # Of a system region: its creator's descriptor, which outlasts the file's name.
-    ipc: bytes = field(default=b"", repr=False)
+    ipc: bytes = field(default=b"", repr=False)  # Of a CUDA region: its cudaIpcMemHandle_t.
 
 
-class Region(Protocol):
-    handle: Handle
+class Memory(Protocol):
+    """A region's bytes, which stay mapped for as long as anything refers to them."""
 
     def write(self, offset: int, data: bytes) -> None: ...
 
     def read(self, offset: int, size: int) -> bytes: ...
 
-    def seal(self) -> None:
-        """Once the servers have it: from then on nothing is left behind, even by a killed process."""
+    def view(self, offset: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
+        """An array over the bytes: numpy's for a system region, and CuPy's for a CUDA region."""
 
-    def close(self) -> None: ...
+
+class Region:
+    def __init__(self, handle: Handle, memory: Memory) -> None:
+        self.handle, self.memory = handle, memory
+
+    def write(self, offset: int, data: bytes) -> None:
+        self.memory.write(offset, data)
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self.memory.read(offset, size)
+
+    def unlink(self) -> None:
+        """Removes a system region's file once the servers have mapped it, so that a killed run leaves nothing."""
+        if self.handle.kind == "system":
+            (SYSTEM_FOLDER / self.handle.name).unlink(missing_ok=True)
+
+    def close(self) -> None:
+        """Gives up this reference to the memory. Closing twice is harmless."""
+        if _created.get(self.handle.name) is self:
+            del _created[self.handle.name]
+            self.unlink()
+        with suppress(AttributeError):
+            del self.memory
+
+
+# The open regions that this process created, by name. A process cannot map a CUDA handle of its own.
+_created: dict[str, Region] = {}
 
 
 def free_bytes(kind: Kind, device: int) -> int:
-    """Raises LoadgenError where this kind cannot be had at all."""
+    """Raises LoadgenError where this kind of memory cannot be had at all."""
     if kind == "cuda":
-        return int(_cuda(device).memGetInfo()[0])
+        return cuda.free_bytes(device)
     if not SYSTEM_FOLDER.is_dir():
         raise LoadgenError(f"system shared memory needs {SYSTEM_FOLDER}, which only Linux has.")
     return shutil.disk_usage(SYSTEM_FOLDER).free
 
 
 def create(kind: Kind, name: str, size: int, device: int) -> Region:
-    handle = Handle(kind, name, max(size, 1), device)
-    return _CudaRegion(handle) if kind == "cuda" else _SystemRegion(handle, create=True)
-
-
-# A process cannot open a CUDA handle of its own, and needs no second mapping of a system region.
-_created: dict[str, Region] = {}
+    size = max(size, 1)
+    if kind == "cuda":
+        on_gpu = cuda.GpuMemory(device, size)
+        region = Region(Handle(kind, name, size, device, ipc=on_gpu.ipc), on_gpu)
+    else:
+        on_host = _HostMemory(SYSTEM_FOLDER / name, size, create=True)
+        region = Region(Handle(kind, name, size, device, f"/proc/{os.getpid()}/fd/{on_host.descriptor}"), on_host)
+    _created[name] = region
+    return region
 
 
 def attach(handle: Handle) -> Region:
+    """The caller closes the region, and must do so before its creator does."""
     if handle.name in _created:
-        return _created[handle.name]
-    return _CudaRegion(handle) if handle.kind == "cuda" else _SystemRegion(handle, create=False)
+        return Region(handle, weakref.proxy(_created[handle.name].memory))
+    if handle.kind == "system":
+        return Region(handle, _HostMemory(Path(handle.path), handle.size, create=False))
+    region = Region(handle, cuda.GpuMemory(handle.device, handle.size, handle.ipc))
+    region.read(0, 1)  # Whatever the driver sets up at a first copy is not left to a timed request.
+    return region
 
 
-class _SystemRegion:
-    def __init__(self, handle: Handle, create: bool) -> None:
-        self.handle = handle
-        self._path = SYSTEM_FOLDER / handle.name
+class _HostMemory:
+    def __init__(self, path: Path, size: int, create: bool) -> None:
         try:
-            descriptor = os.open(handle.path or self._path, os.O_RDWR | (os.O_CREAT | os.O_EXCL) * create, 0o600)
+            self.descriptor = os.open(path, os.O_RDWR | (os.O_CREAT | os.O_EXCL) * create, 0o600)
         except OSError as error:
-            raise LoadgenError(f"cannot open {self._path}: {error.strerror}") from None
+            raise LoadgenError(f"cannot open the shared memory at {path}: {error.strerror}") from None
+        close = weakref.finalize(self, os.close, self.descriptor)
         try:
             if create:
-                os.posix_fallocate(descriptor, 0, handle.size)  # A sparse file would end in SIGBUS when space runs out.
-            self._memory = mmap.mmap(descriptor, handle.size)
+                os.posix_fallocate(self.descriptor, 0, size)  # A sparse file would end in SIGBUS when space runs out.
+            self._map = mmap.mmap(self.descriptor, size)
         except OSError as error:
-            os.close(descriptor)
-            self.seal()
+            close()
+            if create:
+                path.unlink()
             if error.errno != errno.ENOSPC:
-                raise LoadgenError(f"cannot map {self._path}: {error.strerror}") from None
+                raise LoadgenError(f"cannot map the shared memory at {path}: {error.strerror}") from None
             raise LoadgenError(
-                f"{SYSTEM_FOLDER} is too small: a region needs {handle.size:,} bytes, and "
+                f"{SYSTEM_FOLDER} is too small: a region needs {size:,} bytes, and "
                 f"{free_bytes('system', 0):,} are free.\nIn Docker, give --ipc=host or a larger --shm-size."
             ) from None
-        self._descriptor = descriptor
-        if create:
-            self.handle = replace(handle, path=f"/proc/{os.getpid()}/fd/{descriptor}")
-            _created[handle.name] = self
 
     def write(self, offset: int, data: bytes) -> None:
-        self._memory[offset : offset + len(data)] = data
+        self._map[offset : offset + len(data)] = data
 
     def read(self, offset: int, size: int) -> bytes:
-        return self._memory[offset : offset + size]
+        return self._map[offset : offset + size]
 
-    def seal(self) -> None:
-        self._path.unlink(missing_ok=True)
-
-    def close(self) -> None:
-        self.seal()
-        self._memory.close()
-        os.close(self._descriptor)
-        _created.pop(self.handle.name, None)
+    def view(self, offset: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
+        return np.ndarray(shape, dtype, self._map, offset)
 
 
-class _CudaRegion:
-    """A plain cudaMalloc: a block from CuPy's pool may start inside an allocation, which an IPC handle cannot name."""
-
-    def __init__(self, handle: Handle) -> None:
-        self._runtime = runtime = _cuda(handle.device)
-        try:
-            if handle.ipc:
-                self.pointer = runtime.ipcOpenMemHandle(handle.ipc)
-            else:
-                self.pointer = runtime.malloc(handle.size)
-                ipc = bytes(runtime.ipcGetMemHandle(self.pointer))
-                handle = replace(handle, ipc=ipc)
-                _created[handle.name] = self
-        except runtime.CUDARuntimeError as error:
-            raise LoadgenError(
-                f"cannot get {handle.size:,} bytes of shared memory on GPU {handle.device} ({error}).\n"
-                "Check its free memory with nvidia-smi, or lower -b or the concurrency."
-            ) from None
-        self.handle = handle
-
-    def write(self, offset: int, data: bytes) -> None:
-        source = np.frombuffer(data, np.uint8).ctypes.data
-        self._runtime.memcpy(self.pointer + offset, source, len(data), self._runtime.memcpyHostToDevice)
-        self._runtime.deviceSynchronize()  # From pageable memory, cudaMemcpy may return before the data has arrived.
-
-    def read(self, offset: int, size: int) -> bytes:
-        target = np.empty(size, np.uint8)
-        self._runtime.memcpy(target.ctypes.data, self.pointer + offset, size, self._runtime.memcpyDeviceToHost)
-        return target.tobytes()
-
-    def seal(self) -> None:
-        """The driver frees it with the process."""
-
-    def close(self) -> None:
-        if _created.pop(self.handle.name, None) is None:
-            self._runtime.ipcCloseMemHandle(self.pointer)
-        else:
-            self._runtime.free(self.pointer)
+@cache
+def _host() -> str:
+    """A tag that two processes share only if a process id means the same to both."""
+    parts = [socket.gethostname()]
+    with suppress(OSError):
+        parts += [Path("/proc/sys/kernel/random/boot_id").read_text(), str(Path("/proc/self/ns/pid").readlink())]
+    return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:12]
 
 
-def _cuda(device: int) -> Any:
-    """CuPy's runtime module, with the device selected."""
-    instead = "or use --shared-memory system."
+def new_name(purpose: str) -> str:
+    """A name that this process owns. `purpose` is in lower-case letters, and more of them may be appended."""
+    return f"loadgen-{_host()}-{os.getpid()}-{secrets.token_hex(4)}-{purpose}"
+
+
+def is_orphan(name: str) -> bool:
+    """Whether loadgen made the region of this name, in a process that is known to be dead."""
+    match = _NAME.fullmatch(name)
+    if match is None or match[1] != _host():
+        return False
     try:
-        from cupy.cuda import runtime
-    except ImportError:
-        raise LoadgenError(
-            "--shared-memory cuda needs CuPy, which is not installed or cannot be loaded.\n"
-            f"Run `pip install cupy-cuda12x` (cupy-cuda13x for CUDA 13), {instead}"
-        ) from None
-    try:
-        count = runtime.getDeviceCount()
-        if device >= count:
-            raise LoadgenError(f"there is no GPU {device}.\nGive --cuda-device from 0 to {count - 1}.")
-        runtime.setDevice(device)
-    except runtime.CUDARuntimeError as error:
-        raise LoadgenError(
-            f"--shared-memory cuda finds no usable GPU ({error}).\nCheck nvidia-smi, {instead}"
-        ) from None
-    return runtime
+        os.kill(int(match[2]), 0)
+        return Path(f"/proc/{match[2]}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+    except ProcessLookupError:
+        return True
+    except OSError:
+        return False

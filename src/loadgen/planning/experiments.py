@@ -10,7 +10,8 @@ from loadgen.planning.plans import make_plan, table_fields, with_fields
 
 _HTTP_PORT, _GRPC_PORT = 8000, 8001
 _C_API = ("triton_server_directory", "model_repository")
-_SHARED_MEMORY = ("output_shared_memory_size", "cuda_device")  # Kept in every route's plan, for those that use regions.
+# Kept in every route's plan, for those that use regions.
+_SHARED_MEMORY = ("output_shared_memory_size", "cuda_device", "server_cuda_device")
 
 
 def burst_plan(flags: Flags) -> Plan:

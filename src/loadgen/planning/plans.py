@@ -275,7 +275,7 @@ def _check_transport(flags: Flags, traits: Traits, protocol: Protocol) -> None:
     else:
         flags.ignore("with --shared-memory", "input_tensor_format", "output_tensor_format")
     if memory != "cuda":
-        flags.ignore("without --shared-memory cuda", "cuda_device")
+        flags.ignore("without --shared-memory cuda", "cuda_device", "server_cuda_device")
     if flags.get("client") == "tritonclient":
         flags.ignore("with --client tritonclient", "connections", "no_gather")
 

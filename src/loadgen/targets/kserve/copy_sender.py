@@ -1,4 +1,4 @@
-"""Shared memory whose inputs change: each slot owns a slice, and a request is copied there just before it is sent.
+"""A sender for inputs that change in shared memory: each request is copied to its slot's slice just before it is sent.
 
 Under --shared-memory-use copy or register that is done for every request, and the outputs are copied out, as an
 application must. Both copies lie inside the latency.
@@ -17,39 +17,39 @@ from loadgen.errors import Failure
 from loadgen.inputs.tensors import item_bytes, split_elements
 from loadgen.inputs.workload import Request, Tensor
 from loadgen.memory.layout import Slices
-from loadgen.memory.regions import attach
+from loadgen.memory.regions import Region, attach
 from loadgen.targets.base import Job, Reply, Sender, SequenceStep, Sink, TokenUsage, Varying
-from loadgen.targets.kserve.request_regions import OwnRegions, Pair, Registrar
+from loadgen.targets.kserve.request_regions import RegionPair, RequestRegions, RequestSlices
 
 
 @dataclass(frozen=True, kw_only=True)
 class CopyingJob(Job):
-    """Its replies hold their data, so it has no `output_slices` for anything above the sender to read."""
+    """A job whose sender copies the outputs into its replies. It has no `output_slices` for others to read."""
 
     copied_outputs: Slices
 
 
-class StagedSender:
-    """A message then depends only on the slot and the shapes, so the sender inside has one for each such pair."""
+class CopySender:
+    """Copies tensors, and leaves the messages to an inner sender, which has one for each slot and set of shapes."""
 
     _sink: Sink
 
     def __init__(self, job: Job, slices: Slices, make: Callable[[Job], Sender]) -> None:
         self._varying = Varying(job)
-        forms: dict[object, int] = {}
+        layouts: dict[object, int] = {}
         examples: list[Request] = []
-        self._forms: list[int] = []
+        self._layouts: list[int] = []  # For each request, which set of shapes it has.
         for request in self._varying.requests:
             key = tuple((tensor.name, tensor.shape, tensor.size) for tensor in request.inputs)
-            if key not in forms:
-                forms[key] = len(examples)
+            if key not in layouts:
+                layouts[key] = len(examples)
                 examples.append(request)
-            self._forms.append(forms[key])
-        self._form_count = len(examples)
+            self._layouts.append(layouts[key])
+        self._layout_count = len(examples)
         slots = range(job.worker, slices.count, job.workers)
         self._places = [slices.places(slot) for slot in slots]
-        self._holds = [-1] * len(slots)  # The request that lies in each slot's slice.
-        self._keeps = [False] * len(slots)
+        self._resident = [-1] * len(slots)  # The request that lies in each slot's slice.
+        self._keeps = [False] * len(slots)  # Whether each slot's reply is wanted.
         placed = [
             Request(
                 tuple(
@@ -67,34 +67,36 @@ class StagedSender:
         )
         self._output_places = [outputs.places(slot) for slot in slots] if outputs and self._copying else []
         self._tallies: Counter[str] = Counter()
-        self._registrar: Registrar | None = None
-        if isinstance(slices, OwnRegions) and isinstance(outputs, OwnRegions):
-            self._registrar = Registrar(job, slices, outputs, self._tallies)
-            self._regions = self._registrar.regions
+        self._request_regions: RequestRegions | None = None
+        self._attached: list[Region] = []
+        if isinstance(slices, RequestSlices) and isinstance(outputs, RequestSlices):
+            self._request_regions = RequestRegions(job, slices, outputs, self._tallies)
+            self._regions = self._request_regions.regions
         else:
-            region = attach(slices.region)
-            pair = Pair(region, attach(outputs.region) if outputs and self._copying else region)
-            self._regions = dict.fromkeys(range(len(slots)), pair)
+            self._attached.append(attach(slices.region))
+            if outputs and self._copying:
+                self._attached.append(attach(outputs.region))
+            self._regions = dict.fromkeys(range(len(slots)), RegionPair(self._attached[0], self._attached[-1]))
         self.reading = False
 
     async def open(self, slots: int, busy: int, sink: Sink) -> Failure | None:
         self._sink = sink
-        if self._registrar is not None and (failure := await self._registrar.open(sink)):
+        if self._request_regions is not None and (failure := await self._request_regions.open(sink)):
             return failure
         return await self._inner.open(slots, busy, self if self._copying else sink)
 
     def send(self, slot: int, request: int, step: SequenceStep | None) -> None:
         self._keeps[slot] = self.reading
-        if self._registrar is None:
+        if self._request_regions is None:
             self._send(slot, request, step)
         else:
-            self._registrar.start(slot, partial(self._send_now, slot, request, step))
+            self._request_regions.start(slot, partial(self._send_now, slot, request, step))
 
     def _send(self, slot: int, request: int, step: SequenceStep | None) -> None:
         inputs, places, region = self._varying.requests[request].inputs, self._places[slot], self._regions[slot].inputs
         tail, began_ns = self._varying.tail(request), monotonic_ns()
-        if self._copying or self._holds[slot] != request:
-            self._holds[slot] = request
+        if self._copying or self._resident[slot] != request:
+            self._resident[slot] = request
             for tensor in inputs:
                 offset = places[tensor.name].offset
                 for chunk in tensor.chunks:
@@ -105,7 +107,7 @@ class StagedSender:
         if self._copying:
             self._tallies["copy_in_ns"] += monotonic_ns() - began_ns
         self._inner.reading = self._copying or self._keeps[slot]  # A reply says how much there is to copy out.
-        self._inner.send(slot, slot * self._form_count + self._forms[request], step)
+        self._inner.send(slot, slot * self._layout_count + self._layouts[request], step)
 
     def _send_now(self, slot: int, request: int, step: SequenceStep | None) -> None:
         self._send(slot, request, step)
@@ -115,7 +117,7 @@ class StagedSender:
         self._inner.flush()
 
     def cancel(self, slot: int) -> None:
-        if self._registrar is None or self._registrar.cancel(slot):
+        if self._request_regions is None or self._request_regions.cancel(slot):
             self._inner.cancel(slot)
 
     def tallies(self) -> Counter[str]:
@@ -125,11 +127,15 @@ class StagedSender:
         return tallies
 
     async def close(self) -> None:
-        await self._inner.close()
-        if self._registrar is not None:
-            await self._registrar.close()
+        try:
+            await self._inner.close()
+            if self._request_regions is not None:
+                await self._request_regions.close()
+        finally:
+            for region in self._attached:
+                region.close()
 
-    # The sink of the sender inside, while copying.
+    # The inner sender's sink, when outputs are copied.
 
     def response(self, slot: int, at_ns: int, reply: Reply | None) -> None:
         reply = reply and self._copy_out(slot, reply)
@@ -141,17 +147,17 @@ class StagedSender:
     def done(self, slot: int, at_ns: int, outcome: Reply | Failure | None) -> None:
         if callable(outcome):
             outcome = self._copy_out(slot, outcome)
-        if self._registrar is None:
+        if self._request_regions is None:
             self._sink.done(slot, monotonic_ns(), outcome)
         else:
-            self._registrar.finish(slot, outcome)
+            self._request_regions.finish(slot, outcome)
 
     def _copy_out(self, slot: int, reply: Reply) -> Reply | None:
         places, region = self._output_places[slot], self._regions[slot].outputs
         try:
             outputs = reply()
         except ValueError:
-            return reply  # Whatever reads it says what is wrong.
+            return reply  # The reply's reader raises the same error, and reports it.
         began_ns, copies = monotonic_ns(), {}
         for output in outputs:
             if place := places.get(output.name):

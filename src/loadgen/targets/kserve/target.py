@@ -15,7 +15,7 @@ from loadgen.plan import Endpoint, Plan, Sequences, TensorFormat
 from loadgen.targets import traits_of
 from loadgen.targets.base import Description, Job, Probe, RefusedError, Sender, Target
 from loadgen.targets.kserve.control import Control, describe_model, read_server_metadata
-from loadgen.targets.kserve.copy_sender import StagedSender
+from loadgen.targets.kserve.copy_sender import CopySender
 from loadgen.targets.kserve.counters import StatisticsReader
 from loadgen.targets.kserve.http import KServeHttpSender
 from loadgen.targets.kserve.sdk import OWN_ARGUMENTS, SdkSender, SdkStreamSender
@@ -98,7 +98,7 @@ class KServeTarget(Target):
     def make_sender(job: Job) -> Sender:
         transport = job.plan.transport
         if job.input_slices is not None:
-            return StagedSender(job, job.input_slices, KServeTarget.make_sender)
+            return CopySender(job, job.input_slices, KServeTarget.make_sender)
         if transport.client == "tritonclient":
             return SdkStreamSender(job) if transport.streaming else SdkSender(job)
         if job.plan.connection.protocol == "http":

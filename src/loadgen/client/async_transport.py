@@ -8,8 +8,7 @@ from contextlib import suppress
 from time import monotonic
 
 from loadgen.client.settings import Settings
-from loadgen.client.slots import CLOSED, GIVEN_UP, LATE_S, Outcome, Slot, grpc_outcome, http_outcome
-from loadgen.client.waiting import resume
+from loadgen.client.slots import CLOSED, GIVEN_UP, LATE_REPLY_S, Outcome, Slot, grpc_outcome, http_outcome, resume
 from loadgen.errors import Failure
 from loadgen.plan import Endpoint
 from loadgen.targets.connection import grpc_head
@@ -21,7 +20,9 @@ from loadgen.wire.link import Address, LinkPool
 _SLOW_TO_COPY_BYTES = 256 << 10  # Such a request leaves at once, so that the server works while the next is copied.
 
 
-class _GrpcLine(Call):
+class GrpcCall(Call):
+    """Unary calls, one at a time. `done` hears how each ended."""
+
     def __init__(self, channel: Channel, done: Callable[[Outcome], None]) -> None:
         super().__init__(channel)
         self.keep, self._done = True, done
@@ -39,7 +40,7 @@ class _GrpcLine(Call):
         self._done(grpc_outcome(failure, reply))
 
 
-class _HttpLine(HttpConnection):
+class _HttpCall(HttpConnection):
     def __init__(self, wire: LinkPool, endpoint: Endpoint, done: Callable[[Outcome], None]) -> None:
         super().__init__(wire)
         self._endpoint, self._done = endpoint, done
@@ -58,28 +59,28 @@ class _HttpLine(HttpConnection):
 class _Exchange:
     """One slot's requests on one loop, one at a time."""
 
-    def __init__(self, home: "_Home", slot: Slot) -> None:
-        self._home, self._slot = home, slot
-        self._line: _GrpcLine | _HttpLine
-        if home.settings.grpc:
-            self._line = _GrpcLine(home.channel, self._done)
+    def __init__(self, connections: "_LoopConnections", slot: Slot) -> None:
+        self._connections, self._slot = connections, slot
+        self._call: GrpcCall | _HttpCall
+        if connections.settings.grpc:
+            self._call = GrpcCall(connections.channel, self._done)
         else:
-            self._line = _HttpLine(home.wire, home.settings.endpoint, self._done)
+            self._call = _HttpCall(connections.wire, connections.settings.endpoint, self._done)
         self._outcome: Outcome | None = None
         self._deadline = 0.0
         self._woken: asyncio.Future[None] | None = None  # Set while a request is open.
         self._late: tuple[Future[None], asyncio.TimerHandle] | None = None
 
     async def run(self, parts: Sequence[bytes], deadline: float) -> Outcome:
-        home = self._home
+        connections = self._connections
         self._outcome, self._deadline = None, deadline
-        self._woken = woken = home.loop.create_future()
-        home.in_flight += 1
+        self._woken = woken = connections.loop.create_future()
+        connections.in_flight += 1
         try:
-            self._line.request(parts, sum(map(len, parts)))
-            home.flush(self._slot.slice is not None and self._slot.slice.size > _SLOW_TO_COPY_BYTES)
-            if deadline < home.alarm_at:
-                home.set_alarm(deadline)
+            self._call.request(parts, sum(map(len, parts)))
+            connections.flush(self._slot.slice is not None and self._slot.slice.size > _SLOW_TO_COPY_BYTES)
+            if deadline < connections.alarm_at:
+                connections.set_alarm(deadline)
             await woken
             outcome, self._outcome = self._outcome, None
             if outcome is None:
@@ -89,8 +90,8 @@ class _Exchange:
             if self._woken is not None:
                 self._abandon()
 
-    def check_time(self, now: float) -> float:
-        """Wakes a caller whose time is up. Returns when to look again."""
+    def check_deadline(self, now: float) -> float:
+        """Wakes the caller if its time is up. Returns the deadline that is still to come, if any."""
         if self._woken is not None and not self._woken.done():
             if self._deadline > now:
                 return self._deadline
@@ -98,32 +99,34 @@ class _Exchange:
         return math.inf
 
     def _abandon(self) -> None:
-        if self._slot.slice is None or self._home.loop.is_closed():
-            self.cut(GIVEN_UP)
+        if self._slot.slice is None or self._connections.loop.is_closed():
+            self.fail(GIVEN_UP)
         else:
-            self._late = Future(), self._home.loop.call_later(LATE_S, self.cut, GIVEN_UP)
+            self._late = Future(), self._connections.loop.call_later(LATE_REPLY_S, self.fail, GIVEN_UP)
             self._slot.pending = self._late[0]
 
-    def cut(self, failure: Failure) -> None:
+    def fail(self, failure: Failure) -> None:
         if self._woken is not None:
             with suppress(RuntimeError):  # The loop was closed with the request open.
-                self._line.cancel()
-                self._home.wire.flush()
+                self._call.cancel()
+                self._connections.wire.flush()
             self._done(failure)
 
     def _done(self, outcome: Outcome) -> None:
         woken, late, self._woken, self._late = self._woken, self._late, None, None
-        self._home.in_flight -= 1
+        self._connections.in_flight -= 1
         self._slot.end(outcome)
         if late is not None:
             late[1].cancel()
             late[0].set_result(None)
-        elif woken is not None and not self._home.loop.is_closed():
+        elif woken is not None and not self._connections.loop.is_closed():
             self._outcome = outcome
             resume(woken)
 
 
-class _Home:
+class _LoopConnections:
+    """The connections of one event loop, and the timer of its requests."""
+
     def __init__(self, settings: Settings, address: Address) -> None:
         self.settings, self.loop = settings, asyncio.get_running_loop()
         self.wire = LinkPool(address, settings.connection.timeout_s)
@@ -133,9 +136,9 @@ class _Home:
         self.closed = self._flushing = False
         self.alarm_at = math.inf  # One timer serves all requests, which is cheaper than one for each.
         self._alarm: asyncio.TimerHandle | None = None
-        self.watch = self._watch()
+        self.until_loop_ends = self._close_with_loop()
 
-    async def _watch(self) -> AsyncGenerator[None, None]:
+    async def _close_with_loop(self) -> AsyncGenerator[None, None]:
         """A loop that ends closes its open generators, which is the only notice that it gives."""
         try:
             yield
@@ -146,11 +149,11 @@ class _Home:
         if self._alarm is not None:
             self._alarm.cancel()
         self.alarm_at = at
-        self._alarm = self.loop.call_later(at - monotonic(), self._ring) if at < math.inf else None
+        self._alarm = self.loop.call_later(at - monotonic(), self._check_deadlines) if at < math.inf else None
 
-    def _ring(self) -> None:
+    def _check_deadlines(self) -> None:
         now = monotonic()
-        self.set_alarm(min((exchange.check_time(now) for exchange in self.exchanges.values()), default=math.inf))
+        self.set_alarm(min((exchange.check_deadline(now) for exchange in self.exchanges.values()), default=math.inf))
 
     def flush(self, now: bool) -> None:
         """Among several requests, those that start in one turn of the loop are written together."""
@@ -168,17 +171,15 @@ class _Home:
         self.closed = True
         self.set_alarm(math.inf)
         for exchange in self.exchanges.values():
-            exchange.cut(CLOSED)
+            exchange.fail(CLOSED)
         self.exchanges.clear()
         with suppress(RuntimeError):
             self.wire.close()
 
-    def leave(self) -> None:
-        """Closes from any thread."""
-
+    def close_from_any_thread(self) -> None:
         def close() -> None:
             with suppress(StopIteration, RuntimeError):
-                self.watch.aclose().send(None)
+                self.until_loop_ends.aclose().send(None)
 
         try:
             self.loop.call_soon_threadsafe(close)
@@ -186,22 +187,24 @@ class _Home:
             close()
 
 
-class Loops:
+class AsyncTransport:
     def __init__(self, settings: Settings, address: Address) -> None:
         self._settings, self._address = settings, address
-        self._homes: dict[asyncio.AbstractEventLoop, _Home] = {}
+        self._by_loop: dict[asyncio.AbstractEventLoop, _LoopConnections] = {}
 
     async def exchange(self, slot: Slot, parts: Sequence[bytes], deadline: float) -> Outcome:
-        """Raises TimeoutError."""
-        home = self._homes.get(asyncio.get_running_loop())
-        if home is None or home.closed:
+        """Sends a request on the running loop's connections. Raises TimeoutError."""
+        connections = self._by_loop.get(asyncio.get_running_loop())
+        if connections is None or connections.closed:
             self.close(only_ended=True)
-            home = self._homes[asyncio.get_running_loop()] = _Home(self._settings, self._address)
-            await anext(home.watch)
-        exchange = home.exchanges.get(slot) or home.exchanges.setdefault(slot, _Exchange(home, slot))
+            connections = self._by_loop[asyncio.get_running_loop()] = _LoopConnections(self._settings, self._address)
+            await anext(connections.until_loop_ends)
+        exchange = connections.exchanges.get(slot) or connections.exchanges.setdefault(
+            slot, _Exchange(connections, slot)
+        )
         return await exchange.run(parts, deadline)
 
     def close(self, only_ended: bool = False) -> None:
-        for loop in list(self._homes):
-            if (loop.is_closed() or not only_ended) and (home := self._homes.pop(loop, None)):
-                home.leave()
+        for loop in list(self._by_loop):
+            if (loop.is_closed() or not only_ended) and (connections := self._by_loop.pop(loop, None)):
+                connections.close_from_any_thread()

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from loadgen.inputs.workload import Request, Tensor
-from loadgen.memory import names, regions
+from loadgen.memory import regions
 from loadgen.memory.layout import Slices
 from loadgen.plan import Endpoint, Plan
-from loadgen.targets.kserve.copy_sender import CopyingJob, StagedSender
+from loadgen.targets.kserve.copy_sender import CopyingJob, CopySender
 
 KINDS = ["system", pytest.param("cuda", marks=pytest.mark.gpu)]
 WAYS = {
@@ -110,11 +110,11 @@ def test_only_the_bytes_that_an_output_has_are_copied_out():
         def done(self, slot, at_ns, outcome):
             self.outputs = outcome()
 
-    region = regions.create("system", names.new_name("test"), 4096, 0)
+    region = regions.create("system", regions.new_name("test"), 4096, 0)
     try:
         region.write(0, bytes(range(256)))
         slices = Slices(region.handle, {"OUT": 4096}, 1)
-        sender = StagedSender(
+        sender = CopySender(
             CopyingJob(Plan("m"), Endpoint(), (Request(()),), (), copied_outputs=slices), slices, Inner
         )
         sender._sink, sender.reading = Sink(), True

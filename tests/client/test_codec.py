@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tritonclient.grpc.service_pb2 import ModelInferResponse
 
-from loadgen.client.forms import Form
-from loadgen.client.replies import Replies
+from loadgen.client.codec import ReplyReader, RequestLayout
 
 # Few shapes and values, so that different replies often have the same length, and data often looks like framing.
 SHAPES = st.lists(st.sampled_from([(0,), (1,), (2,), (1, 2), (2, 1)]), min_size=1, max_size=2)
@@ -36,9 +35,9 @@ def over_http(arrays, raw):
 
 @given(st.booleans(), st.lists(st.tuples(SHAPES, VALUES, st.booleans()), min_size=2, max_size=12))
 def test_a_reply_reads_the_same_whichever_came_before_it(grpc, replies):
-    reader, form = Replies(grpc, None), Form((), {}, 0)
+    reader, layout = ReplyReader(grpc, None), RequestLayout((), {}, 0)
     for shapes, values, raw in replies:
         for row in (values, values[::-1]):
             arrays = {name: np.resize(np.uint8(row), shape) for name, shape in zip("ab", shapes, strict=False)}
-            read = reader.read((over_grpc if grpc else over_http)(arrays, raw), form, None, copy=True)
+            read = reader.read((over_grpc if grpc else over_http)(arrays, raw), layout, None, copy=True)
             assert {name: each.tolist() for name, each in read.items()} == {n: a.tolist() for n, a in arrays.items()}

@@ -1,6 +1,7 @@
 """What the client's tests share."""
 
 import asyncio
+import signal
 import time
 from contextlib import contextmanager
 
@@ -10,6 +11,8 @@ import pytest
 from loadgen import Client
 
 PROTOCOLS = pytest.mark.parametrize("protocol", ["grpc", "http"])
+MEMORIES = pytest.mark.parametrize("memory", [None, "system"])
+KINDS = pytest.mark.parametrize("kind", ["system", pytest.param("cuda", marks=pytest.mark.gpu)])
 WAYS = pytest.mark.parametrize("way", ["blocking", "asyncio"])
 
 
@@ -40,3 +43,16 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.02)
+
+
+@contextmanager
+def frozen(server):
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+
+
+def names(triton, kind="system"):
+    return {region["name"] for region in triton.regions(kind)}

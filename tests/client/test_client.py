@@ -1,7 +1,9 @@
+"""Arrays in and arrays out, copied or in a borrowed slice, against a real Triton."""
+
 import asyncio
+import gc
 import hashlib
-import subprocess
-import sys
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -10,10 +12,18 @@ import pytest
 from tritonclient.utils import serialize_byte_tensor, triton_to_np_dtype
 
 from loadgen import Client, LoadgenError
-from tests.client.ways import PROTOCOLS, WAYS, answered, calling, connect, eventually, four
+from tests.client.helpers import (
+    MEMORIES,
+    PROTOCOLS,
+    WAYS,
+    answered,
+    calling,
+    connect,
+    eventually,
+    four,
+)
+from tests.proxy import Reply, http_proxy
 from tests.support import DATATYPES
-
-MEMORIES = pytest.mark.parametrize("memory", [None, "system"])
 
 
 def sample(datatype, random):
@@ -142,46 +152,108 @@ def test_wrong_inputs_are_explained_and_never_sent(triton):
         client.infer({"TEXT": text})
 
 
+def test_a_server_with_no_binary_tensors_gets_json(triton):
+    kinds = []
+
+    def rule(request):
+        if request.path.endswith("/infer"):
+            kinds.append((request.headers["content-type"], "inference-header-content-length" in request.headers))
+        return Reply(200, json.dumps({"name": "plain", "extensions": []}).encode()) if request.path == "/v2" else None
+
+    with http_proxy(triton.http, rule) as address, Client("text", url=address) as client:
+        assert client.infer({"TEXT": [["ab"]], "TIMES": np.int32([[2]])})["UPPER"].tolist() == [[b"ABAB"]]
+    assert kinds == [("application/json", False)]
+
+
+@PROTOCOLS
+@WAYS
+def test_a_loan_is_written_and_read_in_place(triton, protocol, way):
+    with calling(way) as infer, connect(triton, "quick", protocol, shared_memory="system") as client:
+        with client.borrow({"IN": (2, 4)}) as loan:
+            loan.inputs["IN"][...] = 1
+            first = infer(loan)["OUT"]
+            assert first.tolist() == [[1] * 4] * 2
+            loan.inputs["IN"][1] = 2
+            assert infer(client, {"IN": np.zeros((2, 4), np.float32)})["OUT"].sum() == 0  # In another slice.
+            infer(loan)
+            assert first.tolist() == [[1] * 4, [2] * 4]
+            with pytest.raises(TypeError):
+                loan.inputs["IN"] = first
+        with pytest.raises(LoadgenError, match="only inside its block"):
+            infer(loan)
+    del client, loan
+    gc.collect(1)
+    assert first.sum() == 12  # A view that is kept too long must not crash.
+
+
 @pytest.mark.parametrize(
-    ("options", "words"),
+    ("model", "memory", "shapes", "words"),
     [
-        ({"url": "ftp://host"}, "is not an address"),
-        ({"protocol": "GRPC"}, "neither 'http' nor 'grpc'"),
-        ({"shared_memory": "gpu"}, "none of 'system', 'cuda' and None"),
-        ({"timeout": 0}, "not a number of seconds"),
-        ({"max_in_flight": 0}, "not a whole number of 1 or more"),
-        ({"ca_file": "ca.pem"}, "url has no TLS"),
-        ({"headers": {"key": "a\r\nb: c"}}, "holds a line break"),
-        ({"model_version": "1/infer"}, "is not a version"),
-        ({"model_version": 9}, "Choose with model_version= from: 1"),
-        ({"model": "pace"}, "Did you mean: paced"),
-        ({"model": "tokens"}, "is decoupled"),
-        ({"protocol": "grpc"}, "speaks HTTP, not gRPC.\nUse protocol='http'"),
+        ("quick", None, None, "Make the client with shared_memory="),
+        ("batcher", "system", None, r"'IN' needs a shape.*\n.*to fit \[-1,-1\]"),
+        ("quick", "system", {"in": (1, 4)}, "has no input 'in'"),
+        ("quick", "system", {"IN": (1, 5)}, r"the model takes \[-1,4\]"),
+        ("text", "system", None, "BYTES, which has no fixed size"),
     ],
 )
-def test_wrong_settings_are_explained(triton, options, words):
-    with pytest.raises(LoadgenError, match=words), Client(**{"model": "paced", "url": triton.http} | options):
+def test_what_cannot_be_lent_is_explained(triton, model, memory, shapes, words):
+    client = connect(triton, model, shared_memory=memory)
+    with client, pytest.raises(LoadgenError, match=words), client.borrow(shapes):
         pass
 
 
-def test_a_script_need_not_close_and_a_forked_child_is_refused(triton):
-    code = f"""
-import asyncio, os, numpy, loadgen
-client = loadgen.Client("paced", url="{triton.http}", shared_memory="system")
-inputs = {{"IN": numpy.ones(4, "f")}}
-asyncio.run(client.infer_async(inputs))
-if os.fork() == 0:
-    try:
-        client.infer(inputs)
-    except loadgen.LoadgenError as error:
-        print(error, flush=True)
-    client.close()
-    os._exit(0)
-os.wait()
-print(client.infer(inputs)["OUT"], asyncio.run(client.infer_async(inputs))["OUT"])
-"""
-    command = [sys.executable, "-W", "error::ResourceWarning", "-c", code]
-    assert subprocess.check_output(command, stderr=subprocess.STDOUT, text=True, timeout=60).splitlines() == [
-        "this client was made before a fork. Make one in each process.",
-        "[1. 1. 1. 1.] [1. 1. 1. 1.]",
-    ]
+@pytest.mark.gpu
+@PROTOCOLS
+@WAYS
+def test_contiguous_gpu_arrays_go_in_and_come_out_with_no_kernel(triton, monkeypatch, protocol, way):
+    import cupy
+
+    class Foreign:
+        def __init__(self, array):
+            self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+    monkeypatch.setattr(cupy.cuda.compiler, "_compile_module_with_cache", pytest.fail)
+    client = connect(triton, "paced", protocol, shared_memory="cuda")
+    with calling(way) as infer, client, cupy.cuda.Stream(non_blocking=True):
+        strided_on_host = np.arange(8, dtype=np.float32)[::2]
+        given = cupy.asarray(four(1)["IN"]), Foreign(cupy.asarray(four(2)["IN"])), strided_on_host
+        got = [infer(client, {"IN": each})["OUT"] for each in given]
+        with client.borrow() as loan:
+            loan.inputs["IN"].set(four(7)["IN"])
+            assert infer(loan)["OUT"].tolist() == [7] * 4
+    assert all(isinstance(array, cupy.ndarray) for array in got)
+    assert [array.tolist() for array in got] == [[1] * 4, [2] * 4, [0, 2, 4, 6]]
+
+
+@pytest.mark.gpu
+@pytest.mark.kernel
+def test_strided_gpu_arrays_and_work_on_other_streams_arrive_whole(triton):
+    import cupy
+
+    with connect(triton, "paced", shared_memory="cuda") as client, cupy.cuda.Stream(non_blocking=True):
+        assert client.infer({"IN": cupy.arange(8, dtype=cupy.float32)[::2]})["OUT"].tolist() == [0, 2, 4, 6]
+        with client.borrow() as loan:
+            with cupy.cuda.Stream(non_blocking=True):
+                loan.inputs["IN"].fill(7)
+            assert loan.infer()["OUT"].tolist() == [7] * 4
+
+
+@pytest.mark.gpu
+@pytest.mark.stand_in
+def test_a_strided_gpu_array_with_no_compiler_names_what_to_install(triton):
+    import cupy
+
+    strided = cupy.asarray(np.arange(8, dtype=np.float32))[::2]
+    with connect(triton, "paced", shared_memory="cuda", max_in_flight=1) as client:
+        with pytest.raises(LoadgenError, match=r"(?s)not contiguous.*pip install 'cupy-cuda12x\[ctk\]'"):
+            client.infer({"IN": strided})
+        assert client.infer(four(1))["OUT"].tolist() == [1] * 4
+
+
+@pytest.mark.gpu
+def test_an_output_that_came_in_the_reply_is_on_the_gpu_too(triton):
+    import cupy
+
+    with connect(triton, "batcher", shared_memory="cuda") as client:
+        output = client.infer({"IN": cupy.asarray(np.int32([[1, 2, 3]]))})["OUT"]
+    assert isinstance(output, cupy.ndarray) and output.tolist() == [[1, 2, 3]]

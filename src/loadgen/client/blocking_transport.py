@@ -4,13 +4,13 @@ import select
 import socket
 import ssl
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from time import monotonic
 
 from loadgen.client.settings import Settings
-from loadgen.client.slots import CLOSED, GIVEN_UP, LATE_S, Outcome, Slot, grpc_outcome, http_outcome
+from loadgen.client.slots import CLOSED, GIVEN_UP, LATE_REPLY_S, Outcome, Slot, grpc_outcome, http_outcome
 from loadgen.errors import BAD_REPLY, CONNECTION, Failure
 from loadgen.targets.connection import grpc_head
 from loadgen.wire.framing import ProtocolError
@@ -21,11 +21,11 @@ from loadgen.wire.link import Address, DialError, describe
 
 _BUFFER_BYTES = 256 << 10
 _TRIES = 3  # Of a call that the peer says it did not process.
-_NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
-class _Line(GrpcStream):
-    """One connection. It hears its framing as a gRPC stream, or as an HTTP listener."""
+class _Connection(GrpcStream):
+    """A socket that carries one request at a time. It takes the callbacks of both gRPC's and HTTP's framing."""
 
     def __init__(self, settings: Settings, address: Address, deadline: float) -> None:
         """Raises DialError and TimeoutError."""
@@ -37,13 +37,14 @@ class _Line(GrpcStream):
         self._reply: bytes | None = None
         self._outcome: Outcome | None = None
         self._lost: Failure | None = None
-        self.unprocessed = False
+        self.unprocessed = False  # The peer said that it did not process the last request.
+        self.read_only = False
         self._poll = select.poll()
         self.socket = _connect(address, deadline)
         self._poll.register(self.socket, select.POLLIN)
         try:
             while not self._framing.ready and self._lost is None:
-                self._turn(deadline)
+                self._write_and_read(deadline)
             if not self.usable():
                 reason = self._lost.message if self._lost else "it takes no calls"
                 raise DialError(f"cannot connect to {address.authority}: {reason}")
@@ -52,7 +53,7 @@ class _Line(GrpcStream):
             raise
 
     def usable(self) -> bool:
-        """Nobody reads an idle connection, so this is when its end is noticed."""
+        """Whether a request may start. Nothing reads an idle connection, so this is where its end is noticed."""
         while not self._framing.spent and self._poll.poll(0):
             self._read()
         return not self._framing.spent and (not isinstance(self._framing, Http2) or self._framing.room > 0)
@@ -67,17 +68,17 @@ class _Line(GrpcStream):
             self._framing.request(parts, sum(map(len, parts)), True)
 
     def wait(self, deadline: float) -> Outcome:
-        """Raises TimeoutError, after which it may be called again."""
+        """The request's outcome. Raises TimeoutError, after which it may be called again."""
         while self._outcome is None and self._lost is None:
-            self._turn(deadline)
+            self._write_and_read(deadline)
         outcome, self._outcome = self._outcome or self._lost, None
         assert outcome is not None
         if self._unsent and isinstance(self._framing, Http1):  # A refusal came before all was written.
             self._framing.abandon()
         return outcome
 
-    def _turn(self, deadline: float) -> None:
-        if full := self._write():
+    def _write_and_read(self, deadline: float) -> None:
+        if full := not self.read_only and self._write():
             self._poll.modify(self.socket, select.POLLIN | select.POLLOUT)
         try:
             ready = self._poll.poll(max(0, deadline - monotonic()) * 1000)
@@ -91,7 +92,7 @@ class _Line(GrpcStream):
             raise TimeoutError
 
     def _write(self) -> bool:
-        """Says whether the socket is too full to take it all."""
+        """Writes what is queued, and says whether the socket was too full to take it all."""
         more = True
         while self._unsent or more:
             if not self._unsent:
@@ -100,7 +101,7 @@ class _Line(GrpcStream):
                 continue
             try:
                 self._unsent = self._unsent[self.socket.send(self._unsent) :]
-            except _NOT_NOW:
+            except _WOULD_BLOCK:
                 return True
             except OSError:  # Reading finds the loss too, and first any refusal that came before it.
                 break
@@ -113,7 +114,7 @@ class _Line(GrpcStream):
                 return
             self._framing.eof(0)
             reason = "closed by the server"
-        except _NOT_NOW:
+        except _WOULD_BLOCK:
             return
         except OSError as error:
             reason = describe(error)
@@ -153,33 +154,37 @@ def _connect(address: Address, deadline: float) -> socket.socket:
     return connected
 
 
-class Sockets:
+class BlockingTransport:
     def __init__(self, settings: Settings, address: Address) -> None:
         self._settings, self._address = settings, address
-        self._idle: dict[Slot, _Line] = {}
-        self._carrying: set[_Line] = set()
+        self._idle: dict[Slot, _Connection] = {}
+        self._in_use: set[_Connection] = set()
+        self._draining: set[_Connection] = set()  # Of interrupted requests.
         self._closed = False
 
     def exchange(self, slot: Slot, parts: Sequence[bytes], deadline: float) -> Outcome:
-        """Raises TimeoutError."""
+        """Sends a request on the slot's connection, and waits for its reply. Raises TimeoutError."""
         for _ in range(_TRIES):
             try:
-                line = self._line(slot, deadline)
+                connection = self._connection(slot, deadline)
             except BaseException as error:
                 slot.busy = False  # Nothing was sent.
                 if isinstance(error, DialError):
                     return error.failure
                 raise
             try:
-                self._carrying.add(line)
-                line.request(parts)
-                outcome = line.wait(deadline)
-            except BaseException:
-                self._abandon(slot, line)
+                self._in_use.add(connection)
+                connection.request(parts)
+                outcome = connection.wait(deadline)
+            except TimeoutError:
+                self._time_out(slot, connection)
                 raise
-            self._carrying.discard(line)
-            self._idle[slot] = line
-            if not line.unprocessed:
+            except BaseException:
+                self._interrupt(slot, connection)
+                raise
+            self._in_use.discard(connection)
+            self._idle[slot] = connection
+            if not connection.unprocessed:
                 break
         if self._closed:
             self.close()
@@ -187,39 +192,64 @@ class Sockets:
         slot.end(outcome)
         return outcome
 
-    def _line(self, slot: Slot, deadline: float) -> _Line:
-        if (line := self._idle.pop(slot, None)) is not None:
-            if line.usable():
-                return line
-            line.socket.close()
-        return _Line(self._settings, self._address, deadline)
+    def _connection(self, slot: Slot, deadline: float) -> _Connection:
+        if (connection := self._idle.pop(slot, None)) is not None:
+            if connection.usable():
+                return connection
+            connection.socket.close()
+        return _Connection(self._settings, self._address, deadline)
 
-    def _abandon(self, slot: Slot, line: _Line) -> None:
-        """The connection is not used again, since an interrupt may have come in the middle of a frame."""
+    def _time_out(self, slot: Slot, connection: _Connection) -> None:
+        """A slot with a slice stays taken until the late reply comes."""
         late: Future[None] = Future()
 
-        def finish() -> None:
-            outcome: Outcome = GIVEN_UP
-            if slot.slice is not None:
-                with suppress(Exception):
-                    outcome = line.wait(monotonic() + LATE_S)
-            self._carrying.discard(line)
-            line.socket.close()
+        def finish(outcome: Outcome) -> None:
             slot.end(outcome)
             late.set_result(None)
 
+        self._give_up(slot, connection, finish)
+        slot.pending = late
+
+    def _interrupt(self, slot: Slot, connection: _Connection) -> None:
+        """The interrupt may have come in the middle of a frame, so nothing more is written, and no reply is sure."""
+        connection.read_only = True
+        self._draining.add(connection)
+        self._in_use.discard(connection)
+        slot.end(GIVEN_UP)
+        self._give_up(slot, connection, lambda _: None)
+
+    def _give_up(self, slot: Slot, connection: _Connection, finish: Callable[[Outcome], None]) -> None:
+        """Closes the connection: at once, or after the late reply if the server is writing to a slice."""
+
+        def drain(wait: bool) -> None:
+            outcome: Outcome = GIVEN_UP
+            if wait:
+                with suppress(Exception):
+                    outcome = connection.wait(monotonic() + LATE_REPLY_S)
+            self._in_use.discard(connection)
+            self._draining.discard(connection)
+            connection.socket.close()
+            finish(outcome)
+
         if slot.slice is None:
-            finish()
+            drain(False)
         else:
-            slot.pending = late
-            threading.Thread(target=finish, name="loadgen.Client late reply", daemon=True).start()
+            threading.Thread(target=drain, args=(True,), name="loadgen.Client late reply", daemon=True).start()
 
     def close(self) -> None:
-        """From any thread. A connection that is in use is only shut, which wakes its user."""
+        """Closes all but the connections of interrupted requests. Any thread may call it."""
         self._closed = True
         with suppress(KeyError):
             while True:
                 self._idle.popitem()[1].socket.close()
-        for line in list(self._carrying):
-            with suppress(OSError):
-                socket.socket.shutdown(line.socket, socket.SHUT_RDWR)  # Beneath any TLS, which is its user's.
+        _shut_down(self._in_use)
+
+    def stop_draining(self) -> None:
+        _shut_down(self._draining)
+
+
+def _shut_down(connections: set[_Connection]) -> None:
+    """Wakes the thread that uses each connection, which then closes it."""
+    for connection in list(connections):
+        with suppress(OSError):
+            socket.socket.shutdown(connection.socket, socket.SHUT_RDWR)  # Beneath TLS, which is not thread-safe.

@@ -1,0 +1,146 @@
+"""Which of the server's GPUs holds the CUDA regions, and whether the model runs there.
+
+Each process numbers the GPUs by its own CUDA_VISIBLE_DEVICES, and Triton opens a region on the number that is
+registered with it. Its metrics give the UUIDs of its GPUs and of a model's, but no numbers. The model's config gives
+the numbers of its instances' GPUs, but no UUIDs.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from loadgen.errors import option
+from loadgen.memory import cuda
+from loadgen.plan import Connection, Endpoint
+from loadgen.targets.kserve.control import Control, ControlError, ModelTree
+
+_TRITON_PORTS, _METRICS_PORT = (8000, 8001), 8002
+_METRICS_TIMEOUT_S = 2.0
+_MOST_METRICS_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class ServerGpus:
+    """What a server tells of its GPUs. A UUID is in plain hex. Each set is empty where the server does not say."""
+
+    uuids: frozenset[str] = frozenset()
+    model_uuids: frozenset[str] = frozenset()
+    model_numbers: frozenset[int] = frozenset()
+
+
+async def find_server_device(
+    controls: Sequence[Control],
+    model: ModelTree,
+    device: int,
+    named: int | None,
+    metrics_url: str | None,
+    warn: Callable[[str], None],
+) -> int:
+    """The servers' number for this process's GPU `device`. `named` is that number, where the user gave it."""
+    control, models = controls[0], set(_with_steps(model))
+    numbers: set[int] = set()
+    for name, version in models:
+        with suppress(ControlError, TypeError, ValueError, AttributeError):
+            groups = (await control.config(name, version)).get("instance_group", ())
+            numbers |= {int(gpu) for each in groups if each.get("kind") == "KIND_GPU" for gpu in each.get("gpus", ())}
+    url = metrics_url or usual_metrics_url(control.connection)
+    page = await _read_metrics(url) if url and len(controls) == 1 else ""
+    server = ServerGpus(*parse_uuids(page, {name for name, _ in models}), frozenset(numbers))
+    return match_gpu(cuda.uuid_prefixes(device), device, named, server, warn)
+
+
+def _with_steps(model: ModelTree) -> Iterator[tuple[str, str]]:
+    yield model.name, model.version
+    for step in model.steps:
+        yield from _with_steps(step)
+
+
+def usual_metrics_url(connection: Connection) -> str | None:
+    """Port 8002 is taken for the server's only when the server itself is on one of Triton's usual ports."""
+    endpoint = connection.endpoints[0]
+    usual = endpoint.port in _TRITON_PORTS and not endpoint.prefix
+    return f"http://{Endpoint(endpoint.host, _METRICS_PORT)}/metrics" if usual else None
+
+
+async def _read_metrics(url: str) -> str:
+    """The page, or nothing where it cannot be read."""
+    import aiohttp
+
+    page = bytearray()
+    try:
+        async with (
+            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_METRICS_TIMEOUT_S), raise_for_status=True) as session,
+            session.get(url, allow_redirects=False) as response,
+        ):
+            async for chunk in response.content.iter_any():
+                page += chunk
+                if len(page) > _MOST_METRICS_BYTES:
+                    return ""
+    except (aiohttp.ClientError, OSError):
+        return ""
+    return page.decode(errors="replace")
+
+
+def parse_uuids(page: str, models: set[str]) -> tuple[frozenset[str], frozenset[str]]:
+    """The UUIDs of all GPUs on a metrics page, and of those that run these models.
+
+    A page that names none of the models is another server's, and gives none.
+    """
+    from prometheus_client.parser import text_string_to_metric_families
+
+    lines = [line for line in page.splitlines() if line.startswith(("nv_gpu_", "nv_inference_count"))]
+    try:
+        labels = [each.labels for family in text_string_to_metric_families("\n".join(lines)) for each in family.samples]
+    except ValueError:
+        labels = []
+    of_models = [each for each in labels if each.get("model") in models]
+
+    def uuids(labels: list[dict[str, str]]) -> frozenset[str]:
+        return frozenset(
+            each["gpu_uuid"].removeprefix("GPU-").replace("-", "") for each in labels if "gpu_uuid" in each
+        )
+
+    return uuids(labels if of_models else []), uuids(of_models)
+
+
+def match_gpu(
+    prefixes: Sequence[str], device: int, named: int | None, server: ServerGpus, warn: Callable[[str], None]
+) -> int:
+    """The server's number for GPU `device`. `prefixes` has the start of each GPU's UUID, in our numbering."""
+    own_flag = option("--cuda-device", "cuda_device=")
+    server_flag = option("--server-cuda-device", "server_cuda_device=")
+    ours: dict[int, str] = {}  # The UUID of each GPU that both processes see, by our number.
+    for number, prefix in enumerate(prefixes):
+        if len(matches := [uuid for uuid in server.uuids if uuid.startswith(prefix)]) == 1:
+            ours[number] = matches[0]
+
+    server_device = device if named is None else named
+    if named is None and device in ours:
+        # The GPU is among the model's or among the others, and the numbers of each group are known.
+        uuids, numbers = server.model_uuids, sorted(server.model_numbers)
+        if ours[device] not in uuids:
+            uuids, numbers = server.uuids - uuids, [each for each in range(len(server.uuids)) if each not in numbers]
+        visible = [number for number, uuid in ours.items() if uuid in uuids]
+        if len(visible) == len(uuids) == len(numbers):
+            server_device = numbers[visible.index(device)]  # Within a group, both are taken to keep one order.
+        else:
+            warn(
+                f"the server sees other GPUs than this process, and does not say which of them is GPU {device} here. "
+                f"The regions are registered on its GPU {device}. If that is wrong, give {server_flag}."
+            )
+    elif named is None and server.uuids:
+        shared = f" It lists GPU {min(ours)}: give that as {own_flag}." if ours else ""
+        warn(f"the server's metrics do not list this process's GPU {device}, which holds the regions.{shared}")
+
+    if elsewhere := sorted(server.model_numbers - {server_device}):
+        beside = [number for number, uuid in ours.items() if uuid in server.model_uuids]
+        if server_device in server.model_numbers:
+            effect = "so some requests are copied between GPUs. For a clean figure, keep the model on one GPU."
+        else:
+            mend = f"Give {beside[0]} as {own_flag}" if beside else f"Choose the model's GPU with {own_flag}"
+            effect = f"so every request is copied between GPUs. {mend}."
+        warn(
+            f"the model has instances on the server's GPU {', '.join(map(str, elsewhere))}, and the regions are on its "
+            f"GPU {server_device}, {effect}"
+        )
+    return server_device
