@@ -274,6 +274,14 @@ int cudaMemcpyAsync(void *target, const void *source, size_t size, int direction
   return cudaMemcpy(target, source, size, direction);
 }
 
+/* A cudaPointerAttributes starts with the kind of memory, where 2 is a GPU's, and then the device. */
+int cudaPointerGetAttributes(int attributes[6], const void *address) {
+  memset(attributes, 0, 6 * sizeof(int));
+  attributes[0] = lookup(address).size ? 2 : 0;
+  attributes[1] = current_device;
+  return SUCCESS;
+}
+
 int cudaStreamSynchronize(void *stream) { return SUCCESS; }
 
 int cudaDeviceSynchronize(void) { return SUCCESS; }

@@ -10,7 +10,6 @@ from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from tritonclient.grpc.service_pb2 import ModelInferRequest
 
 from loadgen.client.settings import Settings
 from loadgen.client.slots import Reply, Slice
@@ -18,17 +17,14 @@ from loadgen.errors import LoadgenError
 from loadgen.inputs.shapes import fits
 from loadgen.inputs.signature import Signature, TensorSpec
 from loadgen.inputs.tensors import DTYPES, from_array, item_bytes, show_shape, to_array
-from loadgen.inputs.workload import Place, Tensor
+from loadgen.inputs.workload import Place, Tensor, TensorHeader
 from loadgen.memory.cuda import GpuArrays
 from loadgen.memory.layout import aligned
 from loadgen.plan import Parameter
-from loadgen.targets.base import place_parameters
-from loadgen.targets.connection import http_head
 from loadgen.targets.kserve import grpc as grpc_messages
 from loadgen.targets.kserve import http as http_messages
-from loadgen.targets.kserve.grpc import RAW_INPUT, set_parameters, varint
-from loadgen.targets.kserve.http import dumps, infer_path, json_values
-from loadgen.wire.grpc import PREFIX
+from loadgen.targets.kserve.grpc import GrpcEncoder, varint
+from loadgen.targets.kserve.http import HttpEncoder
 
 Shape = tuple[int, ...]
 
@@ -46,6 +42,12 @@ class TensorLayout(NamedTuple):
     shape: Shape
     size: int
     offset: int | None  # In the slot's slice. None for a tensor that travels in the message.
+
+    def place(self, region: str) -> Place | None:
+        return None if self.offset is None else Place(region, self.offset, self.size)
+
+    def header(self, region: str) -> TensorHeader:
+        return TensorHeader(self.name, self.datatype, self.shape, self.size, self.place(region))
 
 
 @dataclass(eq=False)
@@ -186,73 +188,40 @@ class RequestLayouts:
         return batch
 
 
-class GrpcRequests:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._start = lru_cache(_CACHED_REQUESTS)(self._describe)
+class RequestWriter:
+    """Encodes requests with the load's own encoders. Their tensors are described once for each layout and region."""
 
-    def _describe(self, layout: RequestLayout, region: str) -> tuple[bytes, list[bytes]]:
-        message = ModelInferRequest(model_name=self._settings.model, model_version=self._settings.version)
-        for part in layout.inputs:
-            described = message.inputs.add(name=part.name, datatype=part.datatype, shape=part.shape)
-            set_parameters(described.parameters, _place(part, region))
-        for part in layout.outputs.values():
-            set_parameters(message.outputs.add(name=part.name).parameters, _place(part, region))
-        tags = [RAW_INPUT + varint(part.size) for part in layout.inputs if part.offset is None]
-        return message.SerializeToString(), tags
-
-    def frame(
-        self, layout: RequestLayout, region: str, data: Sequence[bytes], parameters: dict[str, Parameter]
-    ) -> list[bytes]:
-        """`data` is of the inputs that travel in the message."""
-        start, tags = self._start(layout, region)
-        parts = [start]
-        for pair in zip(tags, data, strict=True):
-            parts += pair
-        if parameters:
-            message = ModelInferRequest()
-            set_parameters(message.parameters, parameters)
-            parts.append(message.SerializeToString())
-        return [PREFIX.pack(0, sum(map(len, parts))), *parts]
-
-
-class HttpRequests:
     def __init__(self, settings: Settings, binary: bool) -> None:
-        """`binary` is whether the server takes binary tensors."""
-        self._binary, endpoint = binary, settings.endpoint
-        self._head = http_head(
-            settings.connection, endpoint, infer_path(endpoint, settings.model, settings.version), binary
-        )
-        self._start = lru_cache(_CACHED_REQUESTS)(self._describe)
+        """`binary` is whether the server takes binary tensors over HTTP."""
+        model, version = settings.model, settings.version
+        self._encoder: GrpcEncoder | HttpEncoder = GrpcEncoder(model, version)
+        if not settings.grpc:
+            self._encoder = HttpEncoder(settings.connection, settings.endpoint, model, version, binary)
+        self._binary = binary
+        self._described = lru_cache(_CACHED_REQUESTS)(self._describe)
 
-    def _describe(self, layout: RequestLayout, region: str, *data: bytes) -> bytes:
-        """The JSON, without its last brace. Any `data` goes into it."""
-        inputs: list[dict[str, Any]] = []
-        remaining = iter(data)
-        for part in layout.inputs:
-            inputs.append({"name": part.name, "shape": part.shape, "datatype": part.datatype})
-            if part.offset is not None or self._binary:
-                inputs[-1]["parameters"] = _place(part, region) or {"binary_data_size": part.size}
-            else:
-                inputs[-1]["data"] = _as_json(part, next(remaining))
-        outputs = [
-            {"name": name, "parameters": _place(part, region) or {"binary_data": self._binary}}
-            for name, part in layout.outputs.items()
-        ]
-        return dumps({"inputs": inputs} | ({"outputs": outputs} if outputs else {})).encode()[:-1]
+    def _describe(self, layout: RequestLayout, region: str) -> tuple[bytes, bytes]:
+        inputs = self._encoder.inputs(part.header(region) for part in layout.inputs)
+        return inputs, self._encoder.outputs({name: part.place(region) for name, part in layout.outputs.items()})
 
     def frame(
-        self, layout: RequestLayout, region: str, data: Sequence[bytes], parameters: dict[str, Parameter]
+        self, layout: RequestLayout, region: str, data: Sequence[bytes], parameters: Mapping[str, Parameter]
     ) -> list[bytes]:
-        if self._binary and not layout.outputs:
-            parameters = parameters | {"binary_data_output": True}
-        end = b',"parameters":%b}' % dumps(parameters).encode() if parameters else b"}"
-        if not self._binary:
-            text = self._describe(layout, region, *data) + end
-            return [self._head, b"content-length: %d\r\n\r\n" % len(text), text]
-        text = self._start(layout, region) + end
-        sizes = len(text), len(text) + sum(map(len, data))
-        return [self._head, b"inference-header-content-length: %d\r\ncontent-length: %d\r\n\r\n" % sizes, text, *data]
+        """A whole request. `data` is of the inputs that travel in the message."""
+        inputs, outputs = self._described(layout, region)
+        if not self._binary and isinstance(self._encoder, HttpEncoder):
+            values = iter(data)
+            tensors = [
+                Tensor(part.name, part.datatype, part.shape, (next(values),))
+                if part.offset is None
+                else part.header(region)
+                for part in layout.inputs
+            ]
+            try:
+                inputs, data = self._encoder.inputs(tensors, as_json=True), ()
+            except LoadgenError:
+                raise LoadgenError("a BYTES input is not UTF-8, and this server takes only JSON. Use gRPC.") from None
+        return self._encoder.frame(inputs, outputs, data, parameters)
 
 
 def check_parameters(parameters: Mapping[str, object]) -> dict[str, Parameter]:
@@ -265,17 +234,6 @@ def check_parameters(parameters: Mapping[str, object]) -> dict[str, Parameter]:
             raise LoadgenError(f"parameter {name!r} must be a bool, a str, a finite float or an int of 64 bits.")
         checked[name] = value
     return checked
-
-
-def _place(part: TensorLayout, region: str) -> Mapping[str, Parameter]:
-    return {} if part.offset is None else place_parameters(Place(region, part.offset, part.size))
-
-
-def _as_json(part: TensorLayout, data: bytes) -> list[Any]:
-    try:
-        return json_values(Tensor(part.name, part.datatype, part.shape, (data,)))
-    except LoadgenError:
-        raise LoadgenError(f"input {part.name!r} is not UTF-8, and this server takes only JSON. Use gRPC.") from None
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,8 @@ class GrpcControl(Control):
     async def _exchange(self, rpc: str, message: bytes) -> Outcome:
         outcomes: asyncio.Queue[Outcome] = asyncio.Queue()
         wire = LinkPool(self._address, self.connection.timeout_s)
-        call = GrpcCall(Channel(wire, grpc_head(self.connection, self.endpoint, rpc)), outcomes.put_nowait)
+        head = grpc_head(self.connection, self.endpoint, f"/inference.GRPCInferenceService/{rpc}")
+        call = GrpcCall(Channel(wire, head), outcomes.put_nowait)
         try:
             async with asyncio.timeout(self.connection.timeout_s):
                 call.request([PREFIX.pack(0, len(message)), message], PREFIX.size + len(message))

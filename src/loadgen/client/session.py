@@ -18,7 +18,7 @@ import uvloop
 
 from loadgen.client.async_transport import AsyncTransport
 from loadgen.client.blocking_transport import BlockingTransport
-from loadgen.client.codec import GrpcRequests, HttpRequests, ReplyReader, RequestLayouts
+from loadgen.client.codec import ReplyReader, RequestLayouts, RequestWriter
 from loadgen.client.grpc_control import GrpcControl
 from loadgen.client.settings import Settings
 from loadgen.client.slots import CLOSED, Slice, Slot, SlotPool, result_of
@@ -53,7 +53,7 @@ class Codec:
     """What encodes a request and reads its reply, once the server has described the model."""
 
     layouts: RequestLayouts
-    requests: GrpcRequests | HttpRequests
+    requests: RequestWriter
     replies: ReplyReader
 
 
@@ -167,7 +167,7 @@ class Session:
         binary = "binary_tensor_data" in (server.get("extensions") or ())
         self.codec = Codec(
             RequestLayouts(model.signature, settings, self._gpu),
-            GrpcRequests(settings) if settings.grpc else HttpRequests(settings, binary),
+            RequestWriter(settings, binary),
             ReplyReader(settings.grpc, self._gpu),
         )
         return self.codec
