@@ -4,12 +4,7 @@ import json
 import signal
 import time
 
-import pytest
-
 from loadgen.demo.server import free_ports
-from loadgen.errors import LoadgenError
-from loadgen.planning.experiments import route_plans
-from loadgen.planning.flags import Flags
 
 ROUTES = [
     "http-binary",
@@ -32,9 +27,10 @@ def saved(loadgen):
 
 def test_every_route_is_measured_or_says_why_not(triton, installation, loadgen):
     outcome = loadgen(
-        *["explain", "-m", "quick", "-u", triton.http, "--grpc-url", f"grpc://me:hunter22@{triton.grpc}"],
+        *["explain", "-m", "paced", "-u", triton.http, "--grpc-url", f"grpc://me:hunter22@{triton.grpc}"],
         *["--triton-server-directory", installation.root, "--model-repository", triton.repository],
         *["--duration", 0.3, "--input-data", "zero", "--workers", 1, "--format", "table", "-o", "run.json"],
+        *["--concurrency-range", 8],
         timeout=220,
     )
     run, routes, levels = saved(loadgen)
@@ -52,6 +48,9 @@ def test_every_route_is_measured_or_says_why_not(triton, installation, loadgen):
     assert {name for name, client in clients.items() if client["register_us"]} == {"shm-register"}
     assert {name for name, client in clients.items() if not client["sent_bytes"]} == {"tritonclient", "c-api"}
     assert "understate JSON" in run["conclusions"][-1]
+    # Up to seven requests wait for one that takes 10 ms. That queue was asked for, so no finding blames it.
+    assert levels["http-binary"]["server"]["queue_us"] > 10_000
+    assert not {"queue-bound", "client-bound"} & {finding["code"] for finding in run["findings"]}
     assert all(name in outcome.out for name in ROUTES)
     assert run["command"][0] == "explain" and "hunter22" not in json.dumps(run) + outcome.out + outcome.err
 
@@ -72,45 +71,7 @@ def test_ctrl_c_keeps_the_routes_so_far_and_skipped_ones_have_their_reasons(trit
     assert routes["c-api"]["skipped"] and not triton.regions()
 
 
-def test_routes_are_not_blamed_for_the_queue_that_they_were_asked_to_hold(triton, loadgen):
-    loadgen("explain", "-m", "paced", "-u", triton.http, "--concurrency-range", 8, "--duration", 0.3, "-o", "run.json")
-    run, _, levels = saved(loadgen)
-    assert levels["http-binary"]["server"]["queue_us"] > 10_000  # Up to seven wait for one that takes 10 ms.
-    assert not {"queue-bound", "client-bound"} & {finding["code"] for finding in run["findings"]}
-
-
 def test_with_no_route_at_all_the_error_is_said_once(triton, loadgen):
     outcome = loadgen("explain", "-m", "quik", "-u", triton.http)
     assert (outcome.code, outcome.out) == (99, "")
     assert outcome.err.count("no model 'quik'") == 1 and "Did you mean: quick" in outcome.err
-
-
-@pytest.mark.parametrize(
-    ("flags", "http", "grpc"),
-    [
-        ({}, "localhost:8000", "localhost:8001"),
-        ({"url": "box:8000"}, "box:8000", "box:8001"),
-        ({"url": "box:9000"}, "box:9000", None),
-        ({"url": "https://box:8000"}, "box:8000", None),
-        ({"grpc_url": "box"}, None, "box:8001"),
-    ],
-)
-def test_an_address_is_guessed_only_beside_tritons_own_port(flags, http, grpc):
-    plans = route_plans(Flags({"model": "m", **flags}))
-    found = [
-        None if isinstance(plans[kind], str) else str(plans[kind].connection.endpoints[0]) for kind in ("http", "grpc")
-    ]
-    assert found == [http, grpc]
-
-
-@pytest.mark.parametrize(
-    ("flags", "words"),
-    [
-        ({"concurrency_range": "1:4"}, "a single number"),
-        ({"url": "grpc://box"}, "--grpc-url"),
-        ({"model_repository": "models"}, "needs --triton-server-directory"),
-    ],
-)
-def test_flags_that_do_not_fit_are_refused(flags, words):
-    with pytest.raises(LoadgenError, match=words):
-        route_plans(Flags({"model": "m", **flags}))

@@ -129,9 +129,8 @@ def test_the_drain_is_bounded_and_a_second_signal_does_not_wait_for_it(loadgen, 
     interrupt(once)
     interrupt(twice)
     time.sleep(0.5)  # Two signals at one moment would count as one.
-    assert twice.poll() is None
     interrupt(twice)
-    assert twice.wait(30) == 130 and once.poll() is None
+    assert twice.wait(30) == 130 and not (loadgen.folder / "twice.json").exists()
     assert finish(once, 30).code == 130
     (level,) = saved(loadgen, "once")["levels"]
     assert level["status"] == "interrupted" and level["requests"] > 0

@@ -1,4 +1,4 @@
-"""The parts of a run and of a request's time, for findings and reports alike."""
+"""Breaks a run down by target, and a request's time by stage, for findings and reports."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ from loadgen.result import Level, Run, ServerFigures
 
 
 def each_target(run: Run) -> dict[str, Run]:
-    """The run as each of its models saw it, by the model's name and version."""
+    """A copy of the run for each of its targets, with that target's plan and model, by the model's name."""
     targets: dict[str, Run] = {}
     for number, (plan, model) in enumerate([(run.plan, run.model), *run.others], 1):
         name = plan.model + (f":{plan.version}" if plan.version else "")
@@ -15,13 +15,13 @@ def each_target(run: Run) -> dict[str, Run]:
 
 
 def named_targets(run: Run) -> dict[str, Run]:
-    """Those, where the levels have these names as their variants. Empty for one model."""
+    """`each_target`, where the levels' variants are those names. Empty for one model, and for --versus an address."""
     targets = each_target(run)
     return targets if run.others and all(level.variant in targets for level in run.levels) else {}
 
 
 def target_of(run: Run, variant: str | None) -> Run:
-    """The run with this variant's own plan and model. Those that are not named for a model took turns, in order."""
+    """The run with this variant's plan and model. Variants that are not named for a model are matched by order."""
     if not run.others:
         return run
     if named := named_targets(run):
@@ -32,7 +32,7 @@ def target_of(run: Run, variant: str | None) -> Run:
 
 
 def steps(server: ServerFigures | None) -> list[ServerFigures]:
-    """Nested ones too, each once."""
+    """The figures of the composing models, nested ones too, each once."""
     found = [each for step in (server.steps if server else ()) for each in (step, *steps(step))]
     return list({(step.model, step.version): step for step in found}.values())
 
@@ -54,7 +54,7 @@ def mean_batch(server: ServerFigures | None) -> float | None:
 
 
 def wire_bytes(level: Level) -> float | None:
-    """Both ways, for one request."""
+    """The bytes sent and received for one request."""
     sent, received = level.client.sent_bytes, level.client.received_bytes
     return None if sent is None or received is None else sent + received
 

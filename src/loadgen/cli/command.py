@@ -60,7 +60,7 @@ class MeasureCommand(click.Command):
 
 def _show_version(ctx: click.Context, _: click.Parameter, wanted: bool) -> None:
     if wanted:
-        click.echo(f"loadgen {__version__}", err=True)  # Where perf_analyzer writes its own.
+        click.echo(f"loadgen {__version__}", err=True)  # perf_analyzer also writes its version to standard error.
         ctx.exit()
 
 

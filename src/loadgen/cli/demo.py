@@ -45,7 +45,7 @@ def make_demo(measure: Callable[[list[str]], int]) -> click.Command:
 
 
 class _Progress:
-    """On a terminal each line replaces the last. A log gets each stage, and its count every few seconds."""
+    """Shows the download's progress. On a terminal each line replaces the last; a log gets one every few seconds."""
 
     def __init__(self) -> None:
         self._stage, self._logged_s = "", 0.0

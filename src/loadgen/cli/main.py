@@ -1,4 +1,4 @@
-"""The entry point. Whatever is slow to import waits until a command runs, so that --help is quick."""
+"""The entry point. Slow imports wait until a command runs, so that --help is quick."""
 
 import io
 import os

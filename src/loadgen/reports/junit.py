@@ -1,4 +1,4 @@
-"""JUnit XML (-o FILE.xml). What is undecided is an <error>, since a skipped case leaves a build green."""
+"""JUnit XML (-o FILE.xml). An undecided case is an <error>, since a skipped case leaves a build green."""
 
 from collections import Counter
 from xml.etree.ElementTree import Element, SubElement, indent, tostring

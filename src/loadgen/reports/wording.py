@@ -88,7 +88,7 @@ def transport(run: Run) -> str:
 
 
 def timer(run: Run) -> str:
-    """What the plan's latency covers."""
+    """A sentence on what the latency covers."""
     plan, how, traits = run.plan, run.plan.transport, traits_of(run.plan)
     if traits.in_process:
         start, end, work = "the call into the server", "its last callback", "There is no network."
@@ -229,7 +229,7 @@ def samples_lacking(run: Run, level: Level) -> dict[str, int]:
 
 
 def servers(level: Level) -> list[ServerFigures]:
-    """The model's own figures, then those of each step."""
+    """The server's figures for the model, then for each composing model."""
     return [level.server, *steps(level.server)] if level.server else []
 
 
@@ -238,7 +238,7 @@ def batches_formed(server: ServerFigures) -> bool:
 
 
 def batch_sizes(server: ServerFigures, most: int, timed: bool = True) -> str:
-    """The commonest sizes, with their shares of the executions and, if `timed`, the compute time of one."""
+    """The commonest batch sizes, with their shares of the executions and, if `timed`, the compute time of one."""
     total = sum(server.batch_sizes.values())
     common = sorted(server.batch_sizes.items(), key=lambda item: -item[1])[:most]
     compute = {rows: f", {duration(us)}" for rows, us in server.batch_compute_us.items() if timed}
@@ -254,7 +254,7 @@ def copies(level: Level) -> dict[str, str]:
 
 
 def detail_lines(level: Level) -> Iterator[str]:
-    """The client's copies, and the figures of streamed responses or of tokens."""
+    """A line each for shared-memory copies, tokens, the times within a stream, and any other metric."""
     if known := [f"{name} {time}" for name, time in copies(level).items() if time != UNKNOWN]:
         yield f"Shared memory, for each request: {', '.join(known)}"
     if tokens := level.tokens:

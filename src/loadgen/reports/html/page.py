@@ -8,6 +8,7 @@ from loadgen.result import Run
 
 
 def page(run: Run) -> str:
+    # Imported here, since a run that writes no page should not wait for them.
     import jinja2
 
     from loadgen.reports.html.charts import charts
