@@ -10,7 +10,7 @@ import pytest
 
 import loadgen as package
 from loadgen import LoadgenError, Run, run
-from tests.client.ways import answered, eventually
+from tests.client.helpers import answered, eventually
 
 
 def test_the_public_names_load_only_when_used():

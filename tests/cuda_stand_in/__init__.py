@@ -60,7 +60,7 @@ def environment():
 
 def _report(line):
     if ":" not in line:
-        print(line, file=sys.stderr)
+        sys.stderr.write(f"{line}\n")
 
 
 def _download(folder):
