@@ -16,6 +16,7 @@ from socketserver import BaseRequestHandler, ThreadingTCPServer
 
 import grpc
 
+from tests.load.running import run_here
 from tests.support import Outcome
 
 TRANSPORTS = {"http": ("http",), "unary": ("grpc",), "stream": ("grpc", "--streaming")}
@@ -48,6 +49,11 @@ def together(loadgen, runs):
     """Runs each name's flags at once, saving to NAME.json. Gives each name's outcome."""
     processes = {name: loadgen.start(*flags, "-o", f"{name}.json") for name, flags in runs.items()}
     return {name: finish(process) for name, process in processes.items()}
+
+
+def in_turn(loadgen, runs):
+    """Like `together`, but one after another in this process, which spares each run its imports."""
+    return {name: run_here(loadgen.folder, *map(str, flags), "-o", f"{name}.json") for name, flags in runs.items()}
 
 
 def saved(loadgen, name="run"):

@@ -1,14 +1,11 @@
-"""Addresses, headers, what proxies answer, and secrets."""
+"""Headers, what proxies answer, and secrets, from the command line to a real Triton."""
 
 import base64
 import json
 import socket
 
 import grpc
-import pytest
 
-from loadgen.errors import LoadgenError
-from loadgen.targets.addresses import parse_urls
 from tests.proxy import (
     TRANSPORTS,
     Reply,
@@ -16,6 +13,7 @@ from tests.proxy import (
     complaints,
     grpc_proxy,
     http_proxy,
+    in_turn,
     over,
     page,
     refusal,
@@ -26,41 +24,6 @@ from tests.proxy import (
 RUN = ("-m", "quick", "--request-count", 3)
 APIS = "health,metadata,inference,shared-memory,model-config,model-repository,statistics,trace,logging"
 SECRET = "hunter2hunter2"
-
-
-@pytest.mark.parametrize(
-    ("text", "protocol", "secure", "endpoint"),
-    [
-        ("host:9000", None, False, "host:9000"),
-        (" HTTP://Host:9000/ ", "http", False, "host:9000"),
-        ("https://host/a/b/", "http", True, "host:443/a/b"),
-        ("https://me:p%2Fw@host", "http", True, "host:443"),
-        ("grpc://host", "grpc", False, "host:8001"),
-        ("grpcs://host", "grpc", True, "host:443"),
-        ("[::1]:8001", None, False, "[::1]:8001"),
-    ],
-)
-def test_forms_of_an_address(text, protocol, secure, endpoint):
-    (url,) = parse_urls("-u", text)
-    assert (url.protocol, url.secure, str(url.endpoint(protocol or "http", False))) == (protocol, secure, endpoint)
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        f"http://me:{SECRET},x@host",
-        f"http://me:12/{SECRET}@host",
-        f"http://me:{SECRET}#@host",
-        f"htp://me:{SECRET}@host",
-        f"http://me:{SECRET}@host:port",
-        f"http://host?token={SECRET}",
-        f"Authorization: Bearer {SECRET}",
-    ],
-)
-def test_a_bad_address_is_refused_without_its_secret(text):
-    with pytest.raises(LoadgenError, match="is not an address") as caught:
-        parse_urls("-u", text)
-    assert SECRET not in str(caught.value)
 
 
 def loopback6():
@@ -75,7 +38,7 @@ def loopback6():
 def test_urls_and_ipv6_addresses_reach_the_server(loadgen, triton):
     with balancer(triton.http, host=loopback6()) as http, balancer(triton.grpc, host=loopback6()) as grpc6:
         runs = {"http": ["-u", f"http://{http}/"], "grpc": ["-u", f"grpc://{grpc6}"]}
-        outcomes = together(loadgen, {name: [*RUN, *flags] for name, flags in runs.items()})
+        outcomes = in_turn(loadgen, {name: [*RUN, *flags] for name, flags in runs.items()})
     for name, outcome in outcomes.items():
         assert (outcome.code, complaints(outcome), saved(loadgen, name)["levels"][0]["requests"]) == (0, [], 3)
 
@@ -87,7 +50,7 @@ def test_headers_go_with_every_call_to_a_restricted_triton(loadgen, own_triton):
     keys = "-H", f"Key: {SECRET}", "-H", f"triton-grpc-protocol-key:{SECRET}"
     runs = {name: [*run, *over(name, server), *keys] for name in TRANSPORTS}
     runs |= {f"bare-{name}": [*run, *over(name, server)] for name in ("http", "unary")}
-    for name, outcome in together(loadgen, runs).items():
+    for name, outcome in in_turn(loadgen, runs).items():
         if name in TRANSPORTS:
             assert (outcome.code, complaints(outcome)) == (0, []), name
             assert saved(loadgen, name)["levels"][0]["server"]["requests"] >= 3
@@ -117,7 +80,7 @@ def test_a_proxys_refusal_gives_the_status_and_the_url(loadgen, triton):
             "413": (3, f"HTTP status 413 from {url}/v2/models/quick/infer: Request Entity Too Large"),
             "late-401": (3, f"HTTP status 401 from {url}/v2/models/quick/infer: expired"),
         }
-        outcomes = together(loadgen, {name: [*RUN, "-u", url, "-H", f"run:{name}"] for name in expected})
+        outcomes = in_turn(loadgen, {name: [*RUN, "-u", url, "-H", f"run:{name}"] for name in expected})
     for name, (code, words) in expected.items():
         assert outcomes[name].code == code and words in outcomes[name].err, outcomes[name].err
         assert "<" not in outcomes[name].err
@@ -172,6 +135,6 @@ def test_secrets_in_mistyped_flags_are_written_nowhere(loadgen, triton):
         [f"http://me:{SECRET}@{triton.http}"],
         ["--collect-metrics", "--metrics-url", f"http://me:{SECRET}@{triton.metrics}"],
     ]
-    outcomes = together(loadgen, {index: [*RUN, "-u", triton.http, *flags] for index, flags in enumerate(mistakes)})
+    outcomes = in_turn(loadgen, {index: [*RUN, "-u", triton.http, *flags] for index, flags in enumerate(mistakes)})
     assert all(outcome.err.startswith(("error: ", "warning: ")) for outcome in outcomes.values())
     assert [line for line in everything_written(loadgen, outcomes).splitlines() if SECRET in line] == []

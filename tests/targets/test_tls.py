@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.proxy import Certificates, complaints, http_proxy, over, saved, together
+from tests.proxy import Certificates, complaints, http_proxy, in_turn, over, saved
 
 RUN = ("-m", "paced", "--request-count", 3, "--shared-memory", "system")  # So that every kind of call is made.
 NAME = ("--tls-server-name", "triton.test")
@@ -22,7 +22,7 @@ def secure_triton(own_triton, files, mutual):
 def check(loadgen, accepted, refused):
     """`refused` has the flags of each run, and then what its error says."""
     runs = accepted | {name: flags for name, (*flags, _) in refused.items()}
-    outcomes = together(loadgen, {name: [*RUN, *flags] for name, flags in runs.items()})
+    outcomes = in_turn(loadgen, {name: [*RUN, *flags] for name, flags in runs.items()})
     for name in accepted:
         assert (outcomes[name].code, complaints(outcomes[name])) == (0, []), name
         (level,) = saved(loadgen, name)["levels"]

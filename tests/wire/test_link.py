@@ -77,9 +77,10 @@ async def test_send_time_runs_while_the_peer_does_not_read_and_stops_at_the_last
         peer.transport.pause_reading()
         started_ns = monotonic_ns()
         ask(link, LARGE)
+        asked_ns = monotonic_ns()
         await asyncio.sleep(0.15)
         assert link.framing._unsent.size > len(LARGE) // 4  # It was not all copied into the transport.
-        stalled_ns = monotonic_ns() - started_ns
+        stalled_ns = monotonic_ns() - asked_ns
         peer.transport.resume_reading()
         await until(lambda: len(peer.received) == len(LARGE))
         assert stalled_ns * 0.8 < wire.send_ns < monotonic_ns() - started_ns
@@ -115,6 +116,24 @@ async def test_a_peer_that_closes_its_side_and_reads_no_more_fails_the_request()
         peer.transport.write_eof()
         await until(lambda: heard)
         assert [failure.cause for failure in heard] == ["connection"]
+
+
+@pytest.mark.parametrize("read_first", [True, False])
+@on_uvloop
+async def test_a_link_knows_whether_the_peer_closed_before_the_request_reached_it(tls, read_first):
+    peer, request = Peer(), bytes(200)
+    async with serving(lambda: peer, tls) as (wire, _):
+        link, heard = await connect(wire, peer)
+        if read_first:
+            ask(link, request)
+            await until(lambda: peer.received)
+        with socket.fromfd(peer.transport.get_extra_info("socket").fileno(), socket.AF_INET, socket.SOCK_STREAM) as raw:
+            peer.transport.close()  # Under TLS this writes close_notify, without which a close is a loss.
+            raw.shutdown(socket.SHUT_RDWR)
+        if not read_first:
+            ask(link, request)
+        await until(lambda: heard)
+        assert (link.undelivered_bytes >= len(request)) == (not read_first)
 
 
 @pytest.mark.parametrize("orderly", [True, False])

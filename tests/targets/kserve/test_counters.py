@@ -1,7 +1,6 @@
 """What a real Triton's counters mean. Its own time for a whole request is the check on the sum of the parts."""
 
 import asyncio
-import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import count
@@ -12,6 +11,7 @@ from loadgen.errors import LoadgenError
 from loadgen.plan import Connection, Endpoint
 from loadgen.targets.kserve.control import Control, describe_model
 from loadgen.targets.kserve.counters import StatisticsReader, busy_us
+from tests.proxy import answered, until
 from tests.support import echo, ensemble, start_triton
 
 
@@ -66,8 +66,9 @@ def four_new_then_six_repeats(server, model, protocol="grpc"):
         values = [next(FRESH) for _ in range(4)]
         with ThreadPoolExecutor(4) as pool:
             for batch in (values, values[:1] * 6):
+                wanted = answered(server, model) + len(batch)
                 list(pool.map(infer, batch))
-                time.sleep(0.05)  # Triton counts a request just after it has answered.
+                until(lambda wanted=wanted: answered(server, model) == wanted)  # Triton counts after it has answered.
 
     return figures(server, model, load, protocol)
 

@@ -1,5 +1,7 @@
 import json
+import math
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 
@@ -20,14 +22,22 @@ def fives(installation):
         yield running
 
 
+def exported(loadgen):
+    (experiment,) = json.loads((loadgen.folder / "export.json").read_text())["experiments"]
+    return sorted(experiment["requests"], key=lambda request: request["timestamp"])
+
+
 @CLIENTS
 def test_the_first_response_the_gaps_and_the_last_are_timed(triton, loadgen, transport):
-    flags = "-m tokens --concurrency-range 2 --request-count 10 -f a.csv"
+    flags = "-m tokens --concurrency-range 2 --request-count 10 -f a.csv --profile-export-file export.json"
     run, outcome = measure(loadgen, triton, flags, transport)
     (level,), (row,) = run.levels, rows(loadgen.folder / "a.csv")
     first, gap, last = level.first_response_us, level.response_gap_us, level.latency_us
-    assert 40_000 <= first["min"].value <= first["p50"].value < 70_000
-    assert 9_500 < gap["p50"].value < 20_000
+    assert first["min"].value >= 40_000 and last["min"].value >= 110_000  # What the model sleeps.
+    requests = exported(loadgen)
+    firsts_us = [(each["response_timestamps"][0] - each["timestamp"]) / 1000 for each in requests]
+    assert [len(each["response_timestamps"]) for each in requests] == [8] * 10
+    assert first["mean"].value == pytest.approx(fmean(firsts_us), rel=1e-3)
     assert last["mean"].value == pytest.approx(first["mean"].value + 7 * gap["mean"].value)
     assert float(row["Response Throughput"]) == pytest.approx(8 * float(row["Inferences/Second"]), rel=1e-4)
     assert level.client.network_us is None
@@ -54,9 +64,9 @@ def test_an_error_in_mid_stream_fails_that_request_once(fives, loadgen, transpor
 def test_periodic_concurrency_adds_requests_as_the_newest_get_their_responses(triton, loadgen):
     flags = "-m tokens --periodic-concurrency-range 1:5:2 --request-period 3 --profile-export-file export.json"
     measure(loadgen, triton, flags, "stream")
-    (experiment,) = json.loads((loadgen.folder / "export.json").read_text())["experiments"]
-    requests = sorted(experiment["requests"], key=lambda request: request["timestamp"])
+    requests = exported(loadgen)
     assert len(requests) == 5
     for newest, added in ((requests[:1], requests[1:3]), (requests[1:3], requests[3:])):
-        third, last = (max(request["response_timestamps"][at] for request in newest) for at in (2, -1))
-        assert all(third <= request["timestamp"] < last for request in added)
+        third = max(request["response_timestamps"][2] for request in newest)
+        later = [at for request in newest for at in request["response_timestamps"] if at > third]
+        assert all(third <= request["timestamp"] < min(later, default=math.inf) for request in added)

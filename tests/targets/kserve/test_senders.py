@@ -61,8 +61,9 @@ def test_every_datatype_arrives_and_returns_unchanged(triton, way, client):
 
 @every_client
 @pytest.mark.parametrize(("way", "datatype"), [*zip(MAIN_WAYS, ("FP16", "BF16", "FP32", "BYTES"), strict=True)])
-def test_50_mb_arrive_and_return_unchanged(triton, way, datatype, client):
-    assert_echoed(triton, way, client, [Request((sample(datatype, 50_000_000, text="json" in way),))], times=1)
+def test_large_tensors_arrive_and_return_unchanged(triton, way, datatype, client):
+    size = 50_000_000 if client == "loadgen" else 5_000_000  # tritonclient need only pass gRPC's limit of 4 MiB.
+    assert_echoed(triton, way, client, [Request((sample(datatype, size, text="json" in way),))], times=1)
 
 
 @every_client

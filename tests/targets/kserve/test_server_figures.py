@@ -41,7 +41,8 @@ def test_a_steps_queueing_counts_as_queue_and_each_step_has_its_own_csv(own_trit
     (loadgen.folder / "out").mkdir()
     run, outcome = measure(loadgen, server, "-m chain --concurrency-range 4 --request-count 20 -f out/e.csv")
     (row,), mean_us = rows(loadgen.folder / "out/e.csv"), run.levels[0].latency_us["mean"].value
-    assert int(row["Server Queue"]) > 40_000 > 4 * int(row["Network+Server Send/Recv"])
+    queued_ns = sum(server.stats(name)["inference_stats"]["queue"]["ns"] for name in ("chain", "left", "right"))
+    assert int(row["Server Queue"]) == pytest.approx(queued_ns / 20_000, abs=1)
     assert sum(int(row[column]) for column in PARTS + COMPUTE) == pytest.approx(mean_us, rel=0.03)
     assert re.findall(r"^  (\w+), version: 1$", outcome.out, re.MULTILINE) == ["left", "right"]
     for step, sleep_us in zip(run.levels[0].server.steps, (10_000, 20_000), strict=True):
@@ -57,7 +58,7 @@ def test_parallel_steps_give_no_negative_time(triton, loadgen):
     assert [step.model for step in level.server.steps] == ["join", "left", "right"]
     assert level.server.compute_infer_us >= 30_000
     assert level.server.overhead_us >= 0
-    assert 0 <= level.client.network_us < 10_000
+    assert 0 <= level.client.network_us <= level.latency_us["mean"].value - 20_000  # The slower step sleeps that long.
     assert not re.search(r"-\d+ usec|,-\d", outcome.out + (loadgen.folder / "e.csv").read_text())
 
 
@@ -73,10 +74,13 @@ def test_a_model_called_from_a_script_is_reported_beside_it(triton, loadgen):
 def test_cache_hits_and_misses_are_counted_apart(own_triton, loadgen):
     (loadgen.folder / "data.json").write_text(json.dumps({"data": [{"IN": [step] * 4} for step in range(3)]}))
     flags = "-m cached --input-data data.json --request-count 20 -f a.csv"
-    _, outcome = measure(loadgen, own_triton(["cached"]), flags)
+    _, outcome = measure(loadgen, server := own_triton(["cached"]), flags)
     (row,) = rows(loadgen.folder / "a.csv")
     assert "Cache hit count: 17\n    Cache miss count: 3\n" in outcome.out
-    assert max(int(row["Server Cache Hit"]), int(row["Server Cache Miss"])) < 5000 <= int(row["Server Compute Infer"])
+    times = server.stats("cached")["inference_stats"]
+    assert int(row["Server Cache Hit"]) == times["cache_hit"]["ns"] // 17_000
+    assert int(row["Server Cache Miss"]) == times["cache_miss"]["ns"] // 3000
+    assert int(row["Server Compute Infer"]) == times["compute_infer"]["ns"] // 3000 >= 5000
 
 
 def test_no_gpu_series_gives_one_warning_and_empty_cells(own_triton, loadgen):

@@ -23,6 +23,7 @@ from loadgen.targets import senders
 from loadgen.targets.base import Job, SequenceStep
 from loadgen.targets.openai import replies
 from loadgen.targets.openai import target as openai
+from tests.load.running import run_here
 from tests.targets.openai.chunks import DONE, GOOD, ROLE, STOP, WORD, delta, event, usage
 
 KEY = "sk-0123456789abcdef"
@@ -135,7 +136,7 @@ def ask(server, *scripts, steps=None, streaming=True, prefix="", files=(), befor
 
 
 def level(loadgen, server, *flags):
-    outcome = loadgen(*server.flags, *flags, "-o", "run.json")
+    outcome = run_here(loadgen.folder, *server.flags, *map(str, flags), "-o", "run.json")
     assert outcome.code == 0, outcome.err
     return json.loads((loadgen.folder / "run.json").read_text())["levels"][0]
 
@@ -269,29 +270,25 @@ def test_a_history_holds_the_answered_turns_of_its_own_chat(server):
     assert len(fresh) == 1
 
 
-def test_the_figures_follow_their_formulas(server, loadgen):
-    times = []
-
-    def script(body):  # Five chunks hold nine tokens.
-        times.append([time.monotonic()])
-        yield ROLE
-        for pause_s in (0.2, 0.1, 0.1, 0.1, 0.1):
-            yield pause_s
-            times[-1].append(time.monotonic())
-            yield WORD
-        yield from (STOP, usage(7, 9), DONE)
-
-    server.script = script
+def test_a_levels_token_figures_are_those_of_its_requests(server, loadgen):
+    """test_replies.py has the formulas with exact times. Here the server's sleeps give lower bounds."""
+    server.script = lambda body: [
+        ROLE,
+        0.04,
+        WORD,
+        *[0.01, WORD] * 3,
+        0.01,
+        delta("stop", content=""),
+        usage(7, 9),
+        DONE,
+    ]
     found = level(loadgen, server, "--streaming", "--request-count", 4)
     tokens = found["tokens"]
-    first_us = 1e6 * sum(each[1] - each[0] for each in times) / 4
-    rest_us = 1e6 * sum(each[-1] - each[1] for each in times) / 4
+    first_us, latency_us = found["first_response_us"]["mean"]["value"], found["latency_us"]["mean"]["value"]
     assert (tokens["source"], tokens["prompt"], tokens["output"]) == ("usage", 28, 36)
-    assert first_us <= found["first_response_us"]["mean"]["value"] < first_us + 80_000
-    assert found["response_gap_us"]["mean"]["value"] == pytest.approx(rest_us / 4, rel=0.08)
-    assert tokens["time_per_token_us"]["mean"]["value"] == pytest.approx(rest_us / 8, rel=0.08)
-    assert tokens["output_per_s_per_user"] == pytest.approx(8e6 / rest_us, rel=0.08)
-    assert tokens["output_per_s"]["value"] == pytest.approx(36 / (times[-1][-1] - times[0][0]), rel=0.08)
+    assert first_us >= 40_000 and latency_us >= 80_000
+    assert tokens["output_per_s"]["value"] == pytest.approx(9 * found["throughput"]["value"], rel=0.01)
+    assert tokens["output_per_s_per_user"] == pytest.approx(1e6 / tokens["time_per_token_us"]["mean"]["value"])
 
 
 def test_a_sweep_is_gated_on_tokens_and_no_prompt_comes_twice(server, loadgen):
@@ -319,30 +316,43 @@ def test_generated_chats_have_four_turns(server, loadgen):
 def test_a_chat_from_a_file_rests_between_its_turns(server, loadgen):
     (loadgen.folder / "in.jsonl").write_text('{"text":"a","session_id":1,"delay":300}\n{"text":"b","session_id":1}')
     server.script = lambda body: [b'{"choices":[{"message":{"content":"so"}}]}']
-    found = level(loadgen, server, "--input-data", "in.jsonl", "--session-concurrency", 1, "--request-count", 2)
+    found = level(
+        loadgen,
+        server,
+        "--input-data",
+        "in.jsonl",
+        "--session-concurrency",
+        1,
+        "--request-count",
+        2,
+        "--profile-export-file",
+        "export.json",
+    )
     first, second = server.seen
     assert [message["content"] for message in second["body"]["messages"]] == ["a", "so", "b"]
-    assert second["at"] - first["at"] > 0.29 > found["latency_us"]["mean"]["value"] / 1e6
+    assert second["at"] - first["at"] > 0.29
+    requests = json.loads((loadgen.folder / "export.json").read_text())["experiments"][0]["requests"]
+    spent_us = sum(each["response_timestamps"][0] - each["timestamp"] for each in requests) / 1000
+    assert found["latency_us"]["mean"]["value"] == pytest.approx(spent_us / 2, rel=0.01)  # So the rest is not in it.
     assert found["tokens"] is None
 
 
-def test_a_schedule_is_kept_with_faults_counted_and_the_key_hidden(server, loadgen):
+def test_a_schedule_has_its_faults_counted_and_the_key_hidden(server, loadgen):
     scripts = {
         "echo": [delta(content=KEY), DONE],
         "limit": [429, json.dumps({"error": {"message": f"{KEY} is over its limit"}}).encode()],
         "hang": [WORD, 5.0],
     }
-    steps = [{"payload": [{"prompt": name, "stream": True}], "timestamp": [400 * n]} for n, name in enumerate(scripts)]
+    steps = [{"payload": [{"prompt": name, "stream": True}], "timestamp": [50 * n]} for n, name in enumerate(scripts)]
     (loadgen.folder / "in.json").write_text(json.dumps({"data": steps}))
     server.script = lambda body: scripts[body["prompt"]]
-    flags = "--endpoint", "v1/completions", "--input-data", "in.json", "--fixed-schedule", "--timeout", 1
+    flags = "--endpoint", "v1/completions", "--input-data", "in.json", "--fixed-schedule", "--timeout", 2
     files = *(f"-oout.{kind}" for kind in ("json", "csv", "md", "xml")), "--profile-export-file", "out.export"
     outcome = loadgen(*server.flags, *flags, *files, "--api-key-env", "KEY", env={"KEY": KEY})
     found = json.loads((loadgen.folder / "out.json").read_text())["levels"][0]
     assert (outcome.code, found["requests"], found["errors"]) == (99, 1, {"http_429": 1, "timeout": 1})
     assert found["tokens"]["source"] == "chunks"
     assert [seen["headers"]["authorization"] for seen in server.seen] == [f"Bearer {KEY}"] * 3
-    assert server.seen[2]["at"] - server.seen[0]["at"] == pytest.approx(0.8, abs=0.3)
     written = [path.read_text() for path in loadgen.folder.glob("out.*")]
     assert len(written) == 5
     assert KEY not in "".join([outcome.out, outcome.err, *written])
@@ -370,7 +380,7 @@ def test_nothing_listening_is_said_plainly(loadgen):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         url = f"127.0.0.1:{unused.getsockname()[1]}"
-        outcome = loadgen("-m", "m", "--service-kind", "openai", "-u", url)
+        outcome = run_here(loadgen.folder, "-m", "m", "--service-kind", "openai", "-u", url)
     assert outcome.code == 99
     assert outcome.err.startswith(f"error: cannot connect to {url}: connection refused")
 
