@@ -45,7 +45,7 @@ def build_workload(signature: Signature, data: Data, seed: int, scheduled: bool 
 
 
 def _requests(steps: list[Step], rules: ShapeRules) -> tuple[Request, ...]:
-    """Consecutive steps, wrapping around, until the batches repeat."""
+    """Batches of consecutive steps, wrapping around at the end, until the batches repeat."""
     size = rules.batch_size
     total = math.lcm(len(steps), size)
     if total > limits.BATCHED_STEPS:
@@ -108,7 +108,7 @@ ORIGIN = "generated data"
 
 
 def generate(rules: ShapeRules, data: Data, seed: int) -> Request:
-    """One request. The items of its batch are all the same."""
+    """A request of made-up inputs that real models accept. The items of its batch are all the same."""
     _check_inputs(rules)
     if data.string_length < 0:
         raise LoadgenError(f"--string-length {data.string_length} is negative. Give 0 or more.")

@@ -55,7 +55,7 @@ def read_streams(files: Sequence[str], signature: Signature, warnings: list[str]
     """The streams, and whether the files nest them. Files that do not are joined into one."""
     nested: list[list[RawStep]] = []
     flat: list[RawStep] = []
-    loose: list[RawStep] = []  # Of numpy's files in a row. Those for different tensors make up one step.
+    loose: list[RawStep] = []  # Steps from consecutive numpy files. Files for different tensors share a step.
     for path in map(Path, files):
         if path.suffix.lower() in NUMPY and not path.is_dir():
             arrays = _read_arrays(path, signature, alone=True)
@@ -252,7 +252,7 @@ class Step:
 def check_step(raw: RawStep, rules: ShapeRules) -> Step:
     signature = rules.signature
     specs = rules.inputs
-    if rules.whole and not specs:  # The metadata lists none, so the file decides.
+    if rules.whole and not specs:  # The metadata lists no inputs, so the file decides.
         specs = {name: TensorSpec(name, "", ()) for name in raw.inputs if name not in NOT_INPUTS}
     unknown = [name for name in raw.inputs if name not in specs and name not in NOT_INPUTS]
     missing = [name for name, spec in specs.items() if name not in raw.inputs and not spec.optional]

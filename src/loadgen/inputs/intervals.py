@@ -8,7 +8,7 @@ from loadgen.errors import LoadgenError
 from loadgen.inputs import limits
 from loadgen.inputs.files import read_bytes
 
-# Not 1.000, which is a thousand in much of the world.
+# A whole number, such as 5 or 5.0. It refuses 1.000, which is a thousand in much of the world.
 GAP = re.compile(r"\+?([0-9]{1,20})(?:\.0{1,2}|\.0{4,})?")
 
 

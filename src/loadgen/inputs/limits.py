@@ -2,11 +2,11 @@
 
 REQUEST_BYTES = 2**31 - 1  # The most that a protobuf message holds.
 BATCH_SIZE = 1_000_000
-FILE_BYTES = 2**31  # Also of the arrays in a .npz, once unpacked.
+FILE_BYTES = 2**31  # Also the limit on a .npz file's arrays, once unpacked.
 JSON_VALUES = 200_000_000
 DIMENSIONS = 32
 STEPS = 5_000_000
-BATCHED_STEPS = 50_000_000  # In all the batches that -b makes before they repeat.
+BATCHED_STEPS = 50_000_000  # Steps in all the batches that -b makes before they repeat.
 TIMESTAMP_MS = 30 * 86_400_000  # Well below a date in Unix time, which is the likely mistake.
 INTERVALS_BYTES = 2**27
 INTERVAL_US = 86_400_000_000

@@ -54,7 +54,7 @@ class ShapeRules:
         return bool(self.signature.max_batch_size) and not spec.is_shape_tensor
 
     def item_shape(self, spec: TensorSpec) -> Shape:
-        """With -1 for each size that nothing has given."""
+        """The shape of one item, with -1 for each size that neither the model nor --shape gives."""
         if spec.name in self.given:
             return self.given[spec.name]
         return (1, *spec.shape[1:]) if self.whole and spec.shape[:1] == (-1,) else spec.shape

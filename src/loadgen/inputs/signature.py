@@ -32,9 +32,9 @@ class Signature:
     decoupled: bool = False
     response_cache: bool = False
     instances: int | None = None
-    max_queue_delay_us: int | None = None  # This and the next are the dynamic batcher's.
+    max_queue_delay_us: int | None = None  # Of the dynamic batcher, like the preferred sizes.
     preferred_batch_sizes: tuple[int, ...] = ()
-    steps: tuple[tuple[str, str], ...] = ()  # Of an ensemble: name, and version or "".
+    steps: tuple[tuple[str, str], ...] = ()  # An ensemble's models: each one's name, and version or "".
 
 
 def parse_signature(metadata: Document, config: Document | None) -> Signature:
@@ -50,7 +50,7 @@ def parse_signature(metadata: Document, config: Document | None) -> Signature:
 
 def _parse(metadata: Document, answer: Document | None) -> Signature:
     config = msgspec.convert({} if answer is None else answer, dict[str, Any])
-    config = _field(config, "config", dict, config)  # gRPC wraps it.
+    config = _field(config, "config", dict, config)  # gRPC wraps the config in a message.
     max_batch_size = _field(config, "max_batch_size", int, 0)
     if max_batch_size < 0:
         raise ValueError(f"max_batch_size is {max_batch_size}")

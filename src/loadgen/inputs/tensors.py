@@ -25,7 +25,7 @@ FLOATS = frozenset({"FP16", "BF16", "FP32", "FP64"})
 
 
 def item_bytes(datatype: str) -> int | None:
-    """None for BYTES, and for a datatype that we do not know."""
+    """The size of one element. None for BYTES, and for a datatype that we do not know."""
     return DTYPES[datatype].itemsize if datatype in DTYPES and datatype != "BYTES" else None
 
 
@@ -57,7 +57,7 @@ def map_strings(tensor: Tensor, change: Callable[[str], str]) -> Tensor:
 
 
 def to_array(tensor: Tensor) -> Array:
-    """Read-only, but for BYTES, whose elements are bytes. Raises ValueError where the data does not fill the shape."""
+    """A read-only view, or for BYTES a new array of bytes. Raises ValueError if the data does not fill the shape."""
     if tensor.datatype not in DTYPES:
         raise ValueError(f"the datatype {tensor.datatype!r} is unknown")
     if any(size < 0 for size in tensor.shape):

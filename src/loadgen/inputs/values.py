@@ -1,4 +1,4 @@
-"""One tensor of a data file, in any of its forms, to KServe's raw bytes. What is wrong is a ValueError."""
+"""Converts one tensor of a data file, in any of its forms, to KServe's raw bytes. A fault raises ValueError."""
 
 import base64
 import math

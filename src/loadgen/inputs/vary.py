@@ -17,7 +17,7 @@ _SUFFIX = b"0" * (_WANTED_BITS // 4)
 
 
 class Variation:
-    """`request` has the tensor that varies last. Its final `size` bytes are replaced by those of `tail`."""
+    """How one request varies. In `request` the varied tensor comes last, and `tail` replaces its final `size` bytes."""
 
     def __init__(self, request: Request, fixed: frozenset[str] = frozenset()) -> None:
         candidates = [tensor for tensor in request.inputs if tensor.name not in fixed]
@@ -53,7 +53,7 @@ class Variation:
 
 
 def first_number() -> int:
-    """Not from the plan's seed: the server's cache remembers the run before."""
+    """Where the variations start. It ignores the plan's seed, since the server's cache remembers earlier runs."""
     return random.SystemRandom().getrandbits(_WANTED_BITS)
 
 

@@ -15,7 +15,7 @@ class Place:
 
 @dataclass(frozen=True)
 class Tensor:
-    """Data is in KServe's raw form: little-endian, row-major, and a 4-byte length before each BYTES element."""
+    """A tensor in KServe's raw form: little-endian, row-major, and a 4-byte length before each BYTES element."""
 
     name: str
     datatype: str
@@ -57,6 +57,6 @@ class Request:
 @dataclass(frozen=True)
 class Workload:
     requests: tuple[Request, ...]
-    streams: tuple[range, ...]  # Of indexes into the requests. A sequence follows one; other loads cycle through all.
-    steps: int | None = None  # In the first stream of the data files. None for generated data.
+    streams: tuple[range, ...]  # Indexes of requests. A sequence follows one range; other loads cycle through all.
+    steps: int | None = None  # How many the data files' first stream has. None for generated data.
     warnings: tuple[str, ...] = ()

@@ -62,7 +62,7 @@ class GpuMeter:
                     await asyncio.wait_for(self._ending.wait(), self._plan.measurement.metrics_interval_ms / 1000)
 
     async def close(self) -> None:
-        """A run that has been interrupted does not wait for the last reading."""
+        """Stops polling after one last reading, which an interrupted run does not wait for."""
         if self._polling is None or self._polling.done():
             return
         self._ending.set()
@@ -75,12 +75,12 @@ class GpuMeter:
         await asyncio.wait([self._polling])
 
     def figures(self, since_s: float) -> dict[str, Gpu]:
-        """Earlier readings are left out, since they show the warm-up or an idle GPU."""
+        """Each GPU's figures from `since_s` on. Earlier readings show the warm-up or an idle GPU."""
         return summarize([series for at_s, series in self._readings if at_s >= since_s])
 
 
 def parse(text: str) -> dict[tuple[str, str], float]:
-    """By UUID and series."""
+    """The values on a metrics page, by GPU UUID and series name."""
     from prometheus_client.parser import text_string_to_metric_families
 
     lines = "\n".join(line for line in text.splitlines() if line.startswith(_SERIES))

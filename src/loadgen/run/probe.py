@@ -18,7 +18,7 @@ _INTERRUPTED_DRAIN_S = 5.0  # Triton can crash when a client leaves with a reque
 @dataclass
 class Answer:
     latency_us: float = 0.0
-    outputs: list[Tensor] = field(default_factory=list)  # Of all its responses.
+    outputs: list[Tensor] = field(default_factory=list)  # From all the responses to the request.
 
 
 class _Listener:
@@ -32,7 +32,7 @@ class _Listener:
             self.replies.append(self._inspector.keep(slot, reply))
 
     def tokens(self, slot: int, usage: TokenUsage) -> None:
-        """One request's count says nothing."""
+        """The probe's tokens are not counted."""
 
     def done(self, slot: int, at_ns: int, outcome: Reply | Failure | None) -> None:
         if not isinstance(outcome, Failure):
@@ -49,7 +49,7 @@ def broken_reply(model: str, failure: Failure) -> LoadgenError:
 
 
 async def probe(job: Job, signature: Signature, sequence_id: int) -> Answer:
-    """Raises RefusedError, or LoadgenError for a broken reply."""
+    """Sends one request, with a few tries. Raises RefusedError, or LoadgenError for a broken reply."""
     sender, inspector, failures = make_sender(job), Inspector(job, signature), []
     sender.reading = True
     timeout_s = job.plan.connection.timeout_s

@@ -76,7 +76,7 @@ def parse_url(flag: str, text: str) -> Url:
     except (ValueError, KeyError):
         if "@" in text:
             raise _bad_login(flag) from None
-        shown = "" if re.search(r"[?\s]", text) else f" {text!r}"  # It may hold a token, or be a header.
+        shown = "" if re.search(r"[?\s]", text) else f" {text!r}"  # The text may hold a token or a header.
         raise LoadgenError(
             f"{flag}{shown} is not an address.\n"
             "Give host:port, [::1]:8001, http://host:8000, https://host/prefix, grpc://host:8001 or grpcs://host."

@@ -71,7 +71,10 @@ class TokenUsage(NamedTuple):
 
 
 class Sink(Protocol):
-    """Called on the loop's thread, never from inside `send`. A reply is None unless the sender is `reading`."""
+    """Hears what becomes of a sender's requests.
+
+    It is called on the event loop's thread, never from inside `send`. A reply is None unless the sender is `reading`.
+    """
 
     def response(self, slot: int, at_ns: int, reply: Reply | None) -> None:
         """Each response of a decoupled model, or each chunk that carries a token.
@@ -83,16 +86,16 @@ class Sink(Protocol):
         """Just before a language model's successful `done`."""
 
     def done(self, slot: int, at_ns: int, outcome: Reply | Failure | None) -> None:
-        """Exactly once for a request that was not cancelled."""
+        """Ends a request. Called exactly once for each that was not cancelled."""
 
 
 class Sender(Protocol):
-    """Encodes its job's requests when it is made. A slot is one request in flight."""
+    """Sends a job's requests, which it encodes when it is made. A slot holds one request in flight."""
 
     reading: bool  # Whether the replies to requests sent from now on are kept.
 
     async def open(self, slots: int, busy: int, sink: Sink) -> Failure | None:
-        """Before each level, while idle. Connects for the first `busy` slots, or says why it cannot."""
+        """Connects for the first `busy` slots, or says why it cannot. Called before each level, while idle."""
 
     def send(self, slot: int, request: int, step: SequenceStep | None) -> None:
         """Never blocks. What is sent from inside a call to the sink leaves by itself; the rest needs `flush`."""

@@ -55,7 +55,7 @@ def _load_identity(context: ssl.SSLContext, tls: Tls, certificate_file: str) -> 
         with tempfile.TemporaryDirectory() as folder:
             certificate = _as_pem(certificate_file, tls.certificate_type, "CERTIFICATE", folder)
             key = _as_pem(key_file, tls.key_type, "PRIVATE KEY", folder)
-            context.load_cert_chain(certificate, key, password="")  # Without one, OpenSSL would prompt.
+            context.load_cert_chain(certificate, key, password="")  # With no password, OpenSSL would prompt.
     except OSError as error:
         raise LoadgenError(
             f"cannot use the client certificate {certificate_file} with the key {key_file}: {error.strerror}\n"
@@ -79,7 +79,7 @@ def http_url(endpoint: Endpoint, path: str) -> str:
 
 
 def http_head(connection: Connection, endpoint: Endpoint, path: str, binary: bool) -> bytes:
-    """All but the lengths and the blank line."""
+    """A POST's request line and headers, without the lengths and the blank line."""
     headers = {"host": endpoint.authority, "content-type": f"application/{'octet-stream' if binary else 'json'}"}
     lines = "".join(f"{name}: {value}\r\n" for name, value in (headers | connection.headers).items())
     return f"POST {path} HTTP/1.1\r\n{lines}".encode()
@@ -99,7 +99,7 @@ def grpc_head(
 
 
 def refusal(status: int, body: str, url: str) -> str:
-    """The server's own words where it gave them as KServe says. Otherwise a proxy spoke: the status and the URL."""
+    """The message for an HTTP error: the server's own if the body is {"error": ...}, else the status and the URL."""
     try:
         words = json.loads(body)["error"]
     except (ValueError, LookupError, TypeError, RecursionError):

@@ -132,7 +132,7 @@ class BlockDecoder:
         return headers
 
 
-START_BYTES = 5  # Of the data, which must be the same too. They are gRPC's prefix.
+START_BYTES = 5  # A repeated reply's data must start with the same bytes, which are gRPC's prefix.
 
 _FORM = ((HEADERS, END_HEADERS), (DATA, 0), (HEADERS, END_HEADERS | END_STREAM))
 
@@ -145,7 +145,7 @@ class ReplyPattern:
     (headers, data of one length, trailers), and differ only in the stream's id and the data.
     """
 
-    match: Callable[[memoryview, int], "re.Match[bytes] | None"]  # Its one group is the stream's id.
+    match: Callable[[memoryview, int], "re.Match[bytes] | None"]  # The match's one group is the stream's id.
     size: int
     data_size: int
 
@@ -156,7 +156,7 @@ def learn_pattern(
     known: Mapping[bytes, Headers],
     is_plain_success: Callable[[Headers, bytes, Headers], bool],
 ) -> ReplyPattern | None:
-    """From the reply that starts here, if it has that form. It holds for as long as the `known` blocks do."""
+    """The pattern of the reply at `position`, if it is a plain success. Valid while the `known` blocks are."""
     payloads, ids, start = [], set(), position
     for kind, flags in _FORM:
         if position + HEADER.size > len(data):

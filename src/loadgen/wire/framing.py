@@ -9,7 +9,7 @@ from loadgen.errors import Failure
 Buffer = bytes | memoryview  # A view must be flat, and of single bytes.
 
 MAX_HEAD_BYTES = 64 << 10
-MAX_KEPT_BYTES = 1 << 30  # Of one reply that is read. Replies that are only counted have no limit.
+MAX_KEPT_BYTES = 1 << 30  # The limit on a reply that is read. One that is only counted has none.
 SMALL_BYTES = 16 << 10  # Below this, copying into one buffer is cheaper than a vectored write.
 
 
@@ -36,7 +36,7 @@ class Framing(Protocol):
         """The peer closed its side in good order. `lost` follows."""
 
     def lost(self, failure: Failure, at_ns: int) -> None:
-        """Ends whatever is open. Called once, last."""
+        """Fails every open request. Called once, after all other calls."""
 
 
 class SendQueue:

@@ -61,9 +61,9 @@ class GrpcStream(Stream):
 
     def __init__(self) -> None:
         super().__init__()
-        self.peer = "the server"  # For messages.
+        self.peer = "the server"  # How error messages name the other side.
         self.keep = False  # Whether messages are collected, or only counted.
-        self.keep_bytes = MAX_KEPT_BYTES  # A longer one is cut to this.
+        self.keep_bytes = MAX_KEPT_BYTES  # A longer message is cut to this length.
         self.first_ns = 0  # When the first byte of the latest message was read.
         self._known_head: Headers | None = None  # The decoder gives the same object for a repeated block.
         self.reset()
@@ -223,13 +223,13 @@ class Call(GrpcStream):
 
     def finish(self) -> None:
         """Says that no message follows. The call stays open, and must not start anew, until `on_status`."""
-        self.one_message = True  # In case it is yet to open, or has to open again.
+        self.one_message = True  # In case the call is yet to open, or has to open again.
         if self.link is not None:
             self.link.framing.finish(self)
             self.wire.unflushed.add(self.link)
 
     def cancel(self) -> None:
-        """No callback follows."""
+        """Abandons the call. No callback follows."""
         if self.link is None:
             self._channel.waiting.pop(self, None)
             if self._retrying is not None:
@@ -260,11 +260,14 @@ class Call(GrpcStream):
 
 
 class Channel:
-    """Keeps at least `connections`. With several, each call goes to the one that has the fewest open."""
+    """gRPC calls to one address, over `connections` links or as many more as the peer's stream limit needs.
+
+    With several connections, each call goes to the one that has the fewest open.
+    """
 
     def __init__(self, wire: LinkPool, headers: Sequence[tuple[bytes, bytes]], connections: int = 1) -> None:
         self.wire = wire
-        self.waiting: dict[Call, None] = {}  # For a connection with room, oldest first.
+        self.waiting: dict[Call, None] = {}  # Calls that wait for a connection with room, oldest first.
         self.place = self._place_first if connections == 1 else self._place_evenly
         self._headers = headers
         self._connections = connections
@@ -275,7 +278,7 @@ class Channel:
         """Dials every connection, and more until `calls` more can start at once. Raises DialError."""
         for _ in range(self._missing()):
             await self._dial()
-        for _ in range(calls):  # Each has room for one at least, but the peer may close them as fast as they come.
+        for _ in range(calls):  # Bounded, since the peer may close connections as fast as they are made.
             if sum(max(0, link.framing.room) for link in self._links) >= calls:
                 return
             await self._dial()
@@ -340,7 +343,7 @@ class Channel:
 
     def _release_waiting(self, failure: Failure | None) -> None:
         for call in list(self.waiting):
-            if call not in self.waiting:  # Cancelled from the callback of an earlier one.
+            if call not in self.waiting:  # The callback of an earlier call cancelled it.
                 continue
             if self._open_on_emptiest(call):
                 del self.waiting[call]

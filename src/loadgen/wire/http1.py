@@ -29,7 +29,7 @@ class Head:
     length: int | None  # None when the body is chunked, or runs until the connection closes.
     chunked: bool
     keep_alive: bool
-    plain_size: int | None  # With its body, for a success of known length that leaves the connection open.
+    plain_size: int | None  # Head and body together, for a success of known length that keeps the connection.
 
 
 class Listener(Protocol):
@@ -112,7 +112,7 @@ class Http1:
         self._on_piece = on_piece
         self.ready = True
         self.spent = False
-        self.status = 0  # Of the latest whole reply. 0 while there has been none.
+        self.status = 0  # The latest whole reply's status, or 0 before the first.
         self._listener = listener
         self._open = False
         self._keep = False
@@ -239,7 +239,7 @@ class Http1:
         self.spent = True
         if not self._open:
             return
-        if self._head is not None and self._head.status >= 400:  # Its status says more than the loss does.
+        if self._head is not None and self._head.status >= 400:  # The error status says more than the loss.
             self._finish(self._head, at_ns)
         else:
             self._open = False

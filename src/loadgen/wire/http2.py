@@ -31,10 +31,10 @@ from loadgen.wire.framing import MAX_HEAD_BYTES, SMALL_BYTES, Buffer, ProtocolEr
 
 _OUR_FRAME_BYTES = 128 << 10
 _REFILL_BYTES = 1 << 30
-_MAX_QUEUED_REPLIES = 10_000  # To pings and settings, from a peer that does not read them.
+_MAX_QUEUED_REPLIES = 10_000  # Unsent answers to pings and settings, for a peer that does not read.
 _MAX_BLOCK_FRAMES = 1024
 _MAX_REASON_BYTES = 200
-_LEARN_EVERY = 199  # Learning costs as much as twenty replies, and some models never repeat a length.
+_LEARN_EVERY = 199  # Learning a pattern costs as much as twenty replies, and some models never repeat a length.
 
 _pack, _unpack = frames.HEADER.pack, frames.HEADER.unpack_from
 _from_bytes = int.from_bytes
@@ -43,9 +43,9 @@ _WINDOW_WORD = 4 << 8 | frames.WINDOW_UPDATE
 
 
 class Stream:
-    """Subclass it to hear what arrives. The attributes belong to the connection."""
+    """One HTTP/2 stream. A subclass handles what arrives, and only the connection writes the attributes."""
 
-    # With its subclasses' it has more attributes than Python keeps inline, and a dictionary is slower.
+    # Slots, because subclasses reach more attributes than Python keeps inline, and a dictionary is slower.
     __slots__ = ("accepts_repeated", "ending", "id", "unacknowledged", "unsent", "window")
 
     def __init__(self) -> None:
@@ -53,7 +53,7 @@ class Stream:
         self.window = 0
         self.unacknowledged = 0
         self.unsent = SendQueue()
-        self.ending = False  # No more will be sent after the unsent.
+        self.ending = False  # Nothing will be sent after what is in `unsent`.
         self.accepts_repeated = False  # Whether one call of `on_repeated_reply` may replace all the others.
 
     def is_plain_success(self, head: Headers, data: bytes, trailers: Headers) -> bool:
@@ -87,8 +87,8 @@ class Http2:
         self.draining = False  # Open streams may finish, but no new one may start.
         self.room = 0  # How many more streams may open now.
         self.streams: dict[int, Stream] = {}
-        self.last_processed = MAX_31_BITS  # The peer has promised to do nothing with the streams above it.
-        self._goaway_reason = ""  # The reason that its GOAWAY gave, as a clause to end a message with.
+        self.last_processed = MAX_31_BITS  # From a GOAWAY: the peer does nothing with streams above this id.
+        self._goaway_reason = ""  # What the peer's GOAWAY said, as a clause to end a message with.
         self._next_id, self._last_id = 1, last_stream_id
         self._encoder, self._decoder = BlockEncoder(headers), BlockDecoder()
 
@@ -101,8 +101,8 @@ class Http2:
         self._block: tuple[int, int, bytes] | None = None  # Headers that await CONTINUATION: stream, flags, bytes.
         self._block_frames = 0
         self._pattern: ReplyPattern | None = None
-        self._parsed_replies = 0  # Replies read frame by frame that could have been pattern.
-        self._waiting: dict[int, Stream] = {}  # Those with a unsent, oldest first.
+        self._parsed_replies = 0  # Replies read frame by frame where a pattern could have served.
+        self._waiting: dict[int, Stream] = {}  # The streams with unsent data, oldest first.
         self._begun = self._ended = self._queued_replies = 0
         ours = {frames.ENABLE_PUSH: 0, frames.INITIAL_WINDOW_SIZE: MAX_31_BITS, frames.MAX_FRAME_SIZE: _OUR_FRAME_BYTES}
         self._out: list[Buffer] = [
@@ -114,7 +114,7 @@ class Http2:
     # Sending
 
     def open(self, stream: Stream) -> None:
-        """Only while there is `room`."""
+        """Starts the stream with its headers. Call it only while there is `room`."""
         stream.id = stream_id = self._next_id
         stream.window = self._initial_window
         stream.unacknowledged = 0
@@ -149,7 +149,7 @@ class Http2:
             self._waiting[stream.id] = stream
 
     def request(self, stream: Stream, message: bytes) -> bool:
-        """`open` and a last `send` in one step, for a small message. Does nothing, and says so, if it must wait."""
+        """`open` and a last `send` in one step, for a small message. False, with nothing done, if it must wait."""
         size, block, stream_id = len(message), self._encoder.steady, self._next_id
         if self.room <= 0 or size > self._window or size > self._initial_window or self._waiting:
             return False
@@ -246,7 +246,7 @@ class Http2:
                     continue
             word, flags, stream_id = _unpack(data, position)
             if word == _WINDOW_WORD and position + 13 <= size and self.ready and self._block is None:
-                # Triton sends two of these for each message on a stream.
+                # A short cut, since Triton sends two window updates for each message on a stream.
                 increment = _unpack_word(data, position + 9)[0]
                 if not stream_id and 0 < increment <= MAX_31_BITS - self._window:
                     self._window += increment
@@ -323,7 +323,7 @@ class Http2:
         if kind == frames.CONTINUATION or self._block is not None:
             self._continue_headers(kind, flags, stream_id, payload, at_ns)
             return
-        if kind != frames.WINDOW_UPDATE or len(payload) != 4:  # Some servers send one of these for each request.
+        if kind != frames.WINDOW_UPDATE or len(payload) != 4:  # Some servers send an update for each request.
             frames.check_control(kind, flags, stream_id, len(payload))
         if (
             stream_id
@@ -407,7 +407,7 @@ class Http2:
     # Closing
 
     def eof(self, at_ns: int) -> None:
-        """Only a frame ends a stream."""
+        """The end of the connection completes no stream: only a frame does."""
 
     def lost(self, failure: Failure, at_ns: int) -> None:
         self.draining, self.room, self.spent = True, 0, True

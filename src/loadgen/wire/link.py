@@ -1,4 +1,4 @@
-"""Sockets. A link carries one framing over one connection; a wire is what all of a sender's links share."""
+"""Sockets. A link carries one framing over one connection; a pool is what all of a sender's links share."""
 
 import asyncio
 import fcntl
@@ -57,7 +57,7 @@ def describe(error: BaseException) -> str:
 class LinkPool:
     def __init__(self, address: Address, timeout_s: float) -> None:
         self.address = address
-        self.buffer = memoryview(bytearray(_READ_BYTES))  # A framing consumes each read whole, so one serves all.
+        self.buffer = memoryview(bytearray(_READ_BYTES))  # One serves all links, since each read is consumed whole.
         self.unflushed: set[Link[Any]] = set()
         self.links: set[Link[Any]] = set()
         # Summed over requests: from the first byte written to the last, and from the first byte read to the last.
@@ -86,7 +86,7 @@ class LinkPool:
                     server_hostname=address.server_name if address.tls else None,
                 )
                 await link.settled.wait()
-        except (OSError, ValueError) as error:  # The latter is for a name that no host could have.
+        except (OSError, ValueError) as error:  # A ValueError is for a name that no host could have.
             link.close()
             reason = describe(error)
         else:
@@ -115,7 +115,7 @@ class Link(asyncio.BufferedProtocol, Generic[F]):
         self.framing = framing
         self.settled = asyncio.Event()  # The framing is ready, or never will be.
         self.failure: Failure | None = None
-        self.undelivered_bytes = 0  # Those that we wrote and the peer had not received when it closed its side.
+        self.undelivered_bytes = 0  # Bytes that had not reached the peer when it closed its side.
         self._wire = wire
         self._transport: asyncio.Transport | None = None
         self._turn_bytes = _TLS_TURN_BYTES if wire.address.tls else _TURN_BYTES
@@ -123,8 +123,8 @@ class Link(asyncio.BufferedProtocol, Generic[F]):
         self._paused = False
         self._scheduled = False
         self._writing = 0  # Requests that are partly written.
-        self._buffered = 0  # Those among them whose last bytes are with the transport.
-        self._charged_ns = 0  # Until when they have been added to the wire's send time.
+        self._buffered = 0  # Partly written requests whose last bytes are with the transport.
+        self._charged_ns = 0  # Up to when partly written requests have been added to the pool's send time.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -170,7 +170,7 @@ class Link(asyncio.BufferedProtocol, Generic[F]):
             return
         buffers, begun, ended, more = self.framing.take(self._turn_bytes)
         if not buffers:
-            if begun != ended:  # One waits for the peer's window, or was given up while it did.
+            if begun != ended:  # A request waits for the peer's window, or was cancelled while it did.
                 self._charge()
                 self._writing += begun - ended
             return
@@ -226,7 +226,7 @@ class Link(asyncio.BufferedProtocol, Generic[F]):
         self._fail(Failure(CONNECTION, f"the connection to {self._wire.address.authority} was lost ({reason})"))
 
     def close(self) -> None:
-        """Whatever is open fails later, from the loop."""
+        """Open requests fail later, in a callback from the event loop."""
         self._wire.links.discard(self)
         if self._transport is not None:
             self._transport.abort()

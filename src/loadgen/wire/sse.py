@@ -21,7 +21,7 @@ class Event(NamedTuple):
 
 class EventParser:
     def __init__(self) -> None:
-        self._line = bytearray()  # The start of one whose end has not arrived.
+        self._line = bytearray()  # The start of a line whose end has not arrived.
         self._first_line = True
         self._after_return = False  # A line feed that comes next belongs to the line before.
         self._name = b""

@@ -43,7 +43,7 @@ Allocate = CFUNCTYPE(
 Free = CFUNCTYPE(_P, _P, _P, _P, c_size_t, c_int, c_int64)
 Event = CFUNCTYPE(None, _P, c_uint32, _P)  # For a request's release, and for a response.
 
-# The arguments of those that return an error or null.
+# The argument types of the functions that return an error or null.
 _CALLS: dict[str, tuple[Any, ...]] = {
     "ServerOptionsNew": (_P,),
     "ServerOptionsDelete": (_P,),
@@ -89,7 +89,7 @@ _CALLS: dict[str, tuple[Any, ...]] = {
     "InferenceResponseOutputCount": (_P, _P),
     "InferenceResponseOutput": (_P, c_uint32, *[_P] * 9),
 }
-# The result, then the arguments, of the others.
+# The result type, then the argument types, of the other functions.
 _PLAIN: dict[str, tuple[Any, ...]] = {
     "ErrorNew": (_P, c_int, c_char_p),
     "ErrorCode": (c_int, _P),
@@ -109,8 +109,8 @@ class TritonError(Exception):
 @dataclass(frozen=True)
 class Layout:
     library: Path
-    home: Path  # Holds backends/.
-    packages: Path | None = None  # For the Python backend, in the demo's folder.
+    home: Path  # The folder that holds backends/.
+    packages: Path | None = None  # The Python backend's packages, if this is the demo's Triton.
 
 
 def find_layout(directory: str) -> Layout:
@@ -156,7 +156,7 @@ class Library:
             raise TritonError(Failure(f"triton_{_CODES[code] if code < len(_CODES) else code}", message))
 
     def new(self, name: str, *arguments: object) -> c_void_p:
-        """For a function whose first argument is where the new object goes."""
+        """Calls a function whose first argument is where a new object goes, and gives that object."""
         made = c_void_p()
         getattr(self, name)(ctypes.byref(made), *arguments)
         return made

@@ -25,8 +25,8 @@ from loadgen.targets.c_api.python_backend import environment_with
 
 _EXIT_TIMEOUT_S = 3
 _SWITCH_S = 0.0002  # How long a callback may wait for the interpreter before it reads the clock. Python's own is 5 ms.
-# Waits for its input to close, however this process ends. Then it kills the Python models whose shared memory is named
-# after folder $1, since they can outlive their server, and removes both.
+# A shell script that waits for its input to close, however this process ends. Then it kills the Python models whose
+# shared memory is named after folder $1, since they can outlive their server, and removes the folder and that memory.
 _JANITOR = """read -r _
 for file in $(grep -las "backend_stub.*${1##*/}" /proc/[0-9]*/cmdline); do
     pid=${file#/proc/}
@@ -42,27 +42,27 @@ Listener = Callable[[int | None, bool, int], None]  # A response or None, whethe
 
 
 @dataclass(slots=True)
-class Flight:
+class PendingRequest:
     """A request until Triton has both released it and sent its last response, which come in either order."""
 
     request: ctypes.c_void_p
-    data: object  # Triton reads it in place.
+    data: object  # The inputs, kept alive because Triton reads them in place.
     listener: Listener
     awaited: int = 2
 
 
 class Server:
-    """The methods that block are for `off_loop`."""
+    """An in-process Triton. `start`, `load` and `stop` block, so call them through `off_loop`."""
 
     def __init__(self, layout: Layout, repository: Path) -> None:
         self.api, self._layout, self._repository = Library(layout), layout, repository
         self.handle = ctypes.c_void_p()
         self._loop, self._stack = asyncio.get_running_loop(), ExitStack()
-        self._flights: dict[int, Flight] = {}
+        self._pending: dict[int, PendingRequest] = {}
         self._numbers = count(1)
         self._callbacks = c.Allocate(self._allocate), c.Free(self._free)
         self._released, self._responded = c.Event(self._on_release), c.Event(self._on_response)
-        _forever.append(self)
+        _never_freed.append(self)
 
     def start(self) -> None:
         api, home = self.api, self._layout.home
@@ -101,7 +101,7 @@ class Server:
         try:
             self.api.ServerLoadModel(self.handle, model.encode())
         except TritonError as error:
-            # Of a bad config, only the log says what is wrong.
+            # Only the log says what is wrong with a bad config.
             log = (self._scratch / "triton.log").read_text(errors="replace")
             causes = re.findall(r'^E\d{4} .*?\] "?(Poll failed.*?)"?$', log, re.MULTILINE)
             raise LoadgenError("\n".join([f"model '{model}' did not load: {error}".strip(), *causes[-3:]])) from None
@@ -113,7 +113,7 @@ class Server:
                 self.api.ServerDelete(self.handle)
 
     def ask(self, function: str, *arguments: object) -> Any:
-        """For a function of the server whose last argument is where a JSON message goes."""
+        """Calls a server function whose last argument is where a JSON message goes, and gives that JSON."""
         message, base, size = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_size_t()
         getattr(self.api, function)(self.handle, *arguments, ctypes.byref(message))
         try:
@@ -122,13 +122,13 @@ class Server:
         finally:
             self.api.MessageDelete(message)
 
-    def infer(self, flight: Flight) -> None:
-        """The request stays the caller's if this raises TritonError."""
+    def infer(self, pending: PendingRequest) -> None:
+        """Hands a request to Triton. If this raises TritonError, the caller must still delete the request."""
         number = next(self._numbers)
-        self.api.InferenceRequestSetReleaseCallback(flight.request, self._released, number)
-        self.api.InferenceRequestSetResponseCallback(flight.request, self._allocator, None, self._responded, number)
-        self.api.ServerInferAsync(self.handle, flight.request, None)
-        self._flights[number] = flight
+        self.api.InferenceRequestSetReleaseCallback(pending.request, self._released, number)
+        self.api.InferenceRequestSetResponseCallback(pending.request, self._allocator, None, self._responded, number)
+        self.api.ServerInferAsync(self.handle, pending.request, None)
+        self._pending[number] = pending
 
     # On Triton's threads.
 
@@ -153,26 +153,26 @@ class Server:
     # On the loop.
 
     def _deliver(self, number: int, response: int | None, final: bool, at_ns: int) -> None:
-        flight = self._flights.get(number)
-        if flight is not None:
-            flight.listener(response, final, at_ns)
+        pending = self._pending.get(number)
+        if pending is not None:
+            pending.listener(response, final, at_ns)
         if response:
             self.api.InferenceResponseDelete(response)
         if final:
             self._settle(number)
 
     def _settle(self, number: int) -> None:
-        if (flight := self._flights.get(number)) is not None:
-            flight.awaited -= 1
-            if not flight.awaited:
-                self.api.InferenceRequestDelete(self._flights.pop(number).request)
+        if (pending := self._pending.get(number)) is not None:
+            pending.awaited -= 1
+            if not pending.awaited:
+                self.api.InferenceRequestDelete(self._pending.pop(number).request)
 
 
-_forever: list[Server] = []  # A server that would not stop may still call back.
+_never_freed: list[Server] = []  # A server that would not stop may still call back.
 
 
 async def off_loop(work: Callable[[], None]) -> None:
-    """Runs to its end even when cancelled, since Triton cannot be stopped halfway through a start.
+    """Runs `work` on a thread, to its end even when cancelled: Triton cannot be stopped halfway through a start.
 
     The threads and processes that Triton starts meanwhile inherit two things. They miss the terminal's Ctrl-C, so
     that requests can drain. And what Python models print goes to standard error, not into our report.

@@ -1,4 +1,4 @@
-"""--service-kind triton_c_api: both halves of a target whose server lives in this process."""
+"""--service-kind triton_c_api: the target, control calls and sender for a Triton inside this process."""
 
 import asyncio
 import ctypes
@@ -17,13 +17,13 @@ from loadgen.plan import Endpoint, Parameter, Plan, Service
 from loadgen.targets.base import Job, Probe, Reply, Sender, SequenceStep, Sink, Varying
 from loadgen.targets.c_api import library as c
 from loadgen.targets.c_api.library import Library, TritonError, find_layout
-from loadgen.targets.c_api.server import Flight, Server, off_loop
+from loadgen.targets.c_api.server import PendingRequest, Server, off_loop
 from loadgen.targets.kserve.control import Control, ControlError
 from loadgen.targets.kserve.target import KServeTarget
 
-_JOINED_BYTES = 1 << 20  # Above it a batch's items are passed one by one, so that requests go on sharing them.
+_JOINED_BYTES = 1 << 20  # A larger batch is passed item by item, so that requests can share the items.
 _SETTERS = {bool: "Bool", int: "Int", float: "Double", str: "String"}
-_FIELDS = {"priority": "PriorityUInt64", "timeout": "TimeoutMicroseconds"}  # Triton's front ends take these out too.
+_FIELDS = {"priority": "PriorityUInt64", "timeout": "TimeoutMicroseconds"}  # Parameters with a setter of their own.
 
 # Models that are loaded at once share a server.
 _servers: dict[Service, Server] = {}
@@ -119,7 +119,7 @@ class _Input:
 @dataclass(slots=True)
 class _Sent:
     keep: bool
-    flight: Flight | None = None
+    pending: PendingRequest | None = None
     reply: Reply | None = None
     failure: Failure | None = None
 
@@ -174,9 +174,9 @@ class CApiSender:
             if step is not None:
                 api.InferenceRequestSetCorrelationId(made, step.id)
                 api.InferenceRequestSetFlags(made, c.SEQUENCE_START * step.start | c.SEQUENCE_END * step.end)
-            flight = Flight(made, (inputs, tail), partial(self._receive, slot, sent))
-            self._server.infer(flight)
-            sent.flight = flight
+            pending = PendingRequest(made, (inputs, tail), partial(self._receive, slot, sent))
+            self._server.infer(pending)
+            sent.pending = pending
         except TritonError as error:
             if made is not None:
                 api.InferenceRequestDelete(made)
@@ -201,16 +201,16 @@ class CApiSender:
             sent.failure = sent.failure or Failure(BAD_REPLY, "the request ended with no response")
         if final:
             del self._sent[slot]
-            sent.flight = None  # It refers back to this, and a cycle would wait for the garbage collector.
+            sent.pending = None  # Breaks a reference cycle, which would wait for the garbage collector.
             self._sink.done(slot, at_ns, sent.failure or sent.reply)
 
     def flush(self) -> None:
-        """A request is Triton's as soon as it is sent."""
+        """Nothing waits here: `send` hands each request to Triton at once."""
 
     def cancel(self, slot: int) -> None:
         sent = self._sent.pop(slot, None)
-        if sent is not None and sent.flight is not None:
-            self._api.InferenceRequestCancel(sent.flight.request)
+        if sent is not None and sent.pending is not None:
+            self._api.InferenceRequestCancel(sent.pending.request)
 
     def tallies(self) -> Counter[str]:
         return Counter()
@@ -236,7 +236,7 @@ def _output_count(api: Library, response: int) -> int:
 
 
 def _outputs(api: Library, response: int) -> list[Tensor]:
-    """Copies, which outlast the response."""
+    """Copies of a response's outputs, which outlast it."""
     name, datatype, rank = ctypes.c_char_p(), ctypes.c_int(), ctypes.c_uint64()
     shape, base, size = ctypes.POINTER(ctypes.c_int64)(), ctypes.c_void_p(), ctypes.c_size_t()
     results: tuple[Any, ...] = (

@@ -26,7 +26,7 @@ class ControlError(LoadgenError):
 
 
 class Control:
-    """Every call has the plan's headers and timeout, and raises ControlError."""
+    """The control calls to one server. Each has the plan's headers and timeout, and raises ControlError."""
 
     def __init__(self, connection: Connection, endpoint: Endpoint) -> None:
         self.connection, self.endpoint = connection, endpoint
@@ -97,22 +97,22 @@ def _entries(answer: object, key: str) -> list[Document]:
 
 
 _UNAUTHORIZED = {"http_401": "401", "http_403": "403", "grpc_unauthenticated": "401", "grpc_permission_denied": "403"}
-_GLANCE_S = 3.0
+_DIAGNOSIS_S = 3.0
 _MAX_DEPTH = 16
 
 
 @dataclass(frozen=True)
 class ModelTree:
-    """A model, and those that serve it."""
+    """A model, with the steps that it is made of if it is an ensemble."""
 
     name: str
     version: str  # Empty for the latest.
     signature: Signature
-    steps: "tuple[ModelTree, ...]" = ()  # Of an ensemble, once for each time that they appear.
+    steps: "tuple[ModelTree, ...]" = ()  # A model that is used twice appears twice.
 
 
 async def read_server_metadata(control: Control) -> Document:
-    """The server's metadata."""
+    """The first call to a server. If it fails, the error names the likely mistake."""
     try:
         return await control.server()
     except ControlError as error:
@@ -122,7 +122,7 @@ async def read_server_metadata(control: Control) -> Document:
 
 
 def _refuse_unauthorized(control: Control, failure: Failure) -> None:
-    restricted = failure.cause == "grpc_unavailable" and "is restricted" in failure.message  # Triton's own way.
+    restricted = failure.cause == "grpc_unavailable" and "is restricted" in failure.message  # Triton's form of a 403.
     if status := "403" if restricted else _UNAUTHORIZED.get(failure.cause):
         advice = "Check the credentials given with -H." if control.connection.headers else "Give credentials"
         advice += "" if control.connection.headers else ", such as: -H 'Authorization: Bearer TOKEN'"
@@ -130,7 +130,7 @@ def _refuse_unauthorized(control: Control, failure: Failure) -> None:
 
 
 async def _diagnose(connection: Connection, endpoint: Endpoint, failure: Failure) -> str | None:
-    """Looks at what the port answers to a plain GET."""
+    """Explains a failed first call from what the port answers to a plain GET. None if that shows nothing."""
     where, grpc = endpoint.authority, connection.protocol == "grpc"
     if failure.cause == TIMEOUT:
         return f"{where} did not answer within {connection.timeout_s:g} s.\nIs it frozen? --timeout sets the wait."
@@ -138,7 +138,7 @@ async def _diagnose(connection: Connection, endpoint: Endpoint, failure: Failure
         return None  # The server answered, and its own words say more.
     target = address(connection, endpoint)
     try:
-        async with asyncio.timeout(_GLANCE_S):
+        async with asyncio.timeout(_DIAGNOSIS_S):
             reader, writer = await asyncio.open_connection(target.host, target.port, ssl=target.tls)
     except ssl.SSLCertVerificationError as error:
         ca = "--ssl-grpc-root-certifications-file" if grpc else "--ssl-https-ca-certificates-file"
@@ -156,7 +156,7 @@ async def _diagnose(connection: Connection, endpoint: Endpoint, failure: Failure
         )
     first = b""
     with suppress(OSError):
-        async with asyncio.timeout(_GLANCE_S):
+        async with asyncio.timeout(_DIAGNOSIS_S):
             writer.write(f"GET /v2 HTTP/1.1\r\nhost: {where}\r\n\r\n".encode())
             first = await reader.read(9)
     writer.transport.abort()
@@ -210,7 +210,7 @@ async def _explain_absence(control: Control, name: str, version: str) -> str | N
         return f"model '{name}' has no version {version} ready.\nChoose with -x from: {', '.join(ready)}"
     if entries:
         reason = entries[-1].get("reason") or str(entries[-1].get("state") or "not loaded").lower()
-        reason = str(reason).strip().partition("\n")[0]  # A Python model's goes on with its traceback.
+        reason = str(reason).strip().partition("\n")[0]  # A Python model adds its traceback.
         return f"model '{name}' is not ready: {reason}\nLoad it, or see the server's log for why it did not load."
     names = {str(entry.get("name")).lower(): str(entry.get("name")) for entry in index}
     near = [names[match] for match in difflib.get_close_matches(name.lower(), names)]

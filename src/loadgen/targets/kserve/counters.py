@@ -11,7 +11,7 @@ from loadgen.result import Cache, ServerFigures
 from loadgen.targets.kserve.control import Control, ModelTree
 
 Key = tuple[str, str]  # A model's name, and its version as it was asked for.
-# Flat, such as "queue.ns" or "batch.4.count", with the version that answered.
+# By model: the version that answered, and its counters under flat names such as "queue.ns" or "batch.4.count".
 Counters = dict[Key, tuple[str, Counter[str]]]
 
 _COMPUTE = ("compute_input", "compute_infer", "compute_output")
@@ -19,13 +19,13 @@ _TIMES = ("queue_us", "compute_input_us", "compute_infer_us", "compute_output_us
 
 
 class StatisticsReader:
-    def __init__(self, controls: Sequence[Control], model: ModelTree, helpers: Sequence[ModelTree]) -> None:
-        """`helpers` are models that it calls by itself (BLS)."""
-        self._controls, self._model, self._helpers = controls, model, helpers
-        self._keys = list(dict.fromkeys(key for each in (model, *helpers) for key in _keys(each)))
+    def __init__(self, controls: Sequence[Control], model: ModelTree, called: Sequence[ModelTree]) -> None:
+        """`called` are the models that `model` calls from its own script (BLS)."""
+        self._controls, self._model, self._called = controls, model, called
+        self._keys = list(dict.fromkeys(key for each in (model, *called) for key in _keys(each)))
 
     async def read(self) -> Counters:
-        """Summed over the endpoints. Raises LoadgenError."""
+        """A snapshot of the counters, summed over the endpoints. Raises LoadgenError."""
         return dict(zip(self._keys, await asyncio.gather(*map(self._read, self._keys)), strict=True))
 
     async def _read(self, key: Key) -> tuple[str, Counter[str]]:
@@ -48,8 +48,8 @@ class StatisticsReader:
     def figures(self, before: Counters, after: Counters) -> ServerFigures:
         """Raises LoadgenError when the counters went backwards."""
         figures = _figures(self._model, before, after)
-        helpers = [_figures(helper, before, after) for helper in self._helpers]
-        return replace(figures, steps=_distinct([*figures.steps, *helpers]))
+        called = [_figures(each, before, after) for each in self._called]
+        return replace(figures, steps=_distinct([*figures.steps, *called]))
 
 
 def _keys(model: ModelTree) -> Iterator[Key]:

@@ -25,12 +25,12 @@ from loadgen.wire.http2 import Http2
 from loadgen.wire.link import Link
 
 RAW_INPUT = b"\x3a"  # Field 7 of a ModelInferRequest.
-ID_FIELD = b"\x1a\x0c%012x"  # Field 3, of a response too. Its width is fixed, so that a frame's length is.
+ID_FIELD = b"\x1a\x0c%012x"  # Field 3 of a request or response. A fixed width keeps a frame's length fixed.
 RESPONSE = b"\x12"  # Field 2 of a ModelStreamInferResponse.
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 _CONTENT_FIELDS = {"BOOL": "bool", "INT64": "int64", "UINT64": "uint64", "FP32": "fp32", "FP64": "fp64"}
 _GZIP_WINDOW, _ZLIB_WINDOW = 31, 15
-_STORED_BLOCK = struct.Struct("<?HH")  # Whether it is the last, its length, and the length's complement.
+_STORED_BLOCK = struct.Struct("<?HH")  # A deflate block's header: whether it is the last, its length, the complement.
 _MOST_STORED = 0xFFFF
 
 
@@ -151,7 +151,7 @@ def decode(message: bytes) -> list[Tensor]:
 
 
 def decode_streamed(message: bytes) -> list[Tensor]:
-    """For a message that has been parsed once. Its bytes are what is kept, since protobuf's objects do not pickle."""
+    """The outputs in a stream's message. Replies are kept as bytes, since protobuf's objects do not pickle."""
     return outputs_of(ModelStreamInferResponse.FromString(message).infer_response)
 
 
@@ -170,7 +170,7 @@ def without_cut_field(start: bytes) -> bytes:
 
 
 def _read_varint(data: bytes, position: int) -> tuple[int, int]:
-    """Its value, and where it ends. One too long for 64 bits ends there, and protobuf refuses what follows."""
+    """A varint's value and its end. One too long for 64 bits is cut there, and protobuf refuses what follows."""
     value = 0
     for place in range(10):
         value |= (data[position + place] & 0x7F) << 7 * place
@@ -215,7 +215,7 @@ def varint(value: int) -> bytes:
 
 _SERVICE = "/inference.GRPCInferenceService"
 _CLOSING_S = 1.0
-_HEAD_BYTES = 64 << 10  # Of a streamed reply that nobody reads: its id and flags come before its tensors.
+_HEAD_BYTES = 64 << 10  # How much is kept of an unread streamed reply, whose id and flags come first.
 
 
 class _Unary(Call):
@@ -223,12 +223,12 @@ class _Unary(Call):
         super().__init__(sender.channel)
         self._sender, self._slot = sender, slot
         self.outputs = sender.messages.outputs(slot)
-        self.request = -1  # The one whose frame can be sent again as it is.
+        self.request = -1  # The request whose frame is in `parts`, if that can be reused as it is.
         self.parts: Sequence[Buffer] = ()
         self.size = 0
-        self.small = b""  # All of that frame, if it is small.
+        self.small = b""  # `parts` joined, if the frame is small.
         self.reply: bytes | None = None
-        self.last_link: Link[Http2] | None = None  # Where the usual reply has just come.
+        self.last_link: Link[Http2] | None = None  # Set when a repeated reply has just ended this slot's call.
 
     def on_repeated_reply(self, at_ns: int) -> None:
         self.last_link, self.link = self.link, None
@@ -262,7 +262,7 @@ class UnarySender(GrpcSender[_Unary]):
             call.small = b"".join(call.parts) if call.size <= SMALL_BYTES else b""
             call.request = request if step is None and not self.messages.varies else -1
         elif link is not None and call.small and not self.reading and link.framing.request(call, call.small):
-            call.link, call.refusals = link, 0  # The usual reply left nothing else to reset.
+            call.link, call.refusals = link, 0  # A repeated reply leaves nothing else to reset.
             self.wire.unflushed.add(link)
             return
         call.keep, call.accepts_repeated, call.reply = self.reading, not self.reading, None
@@ -270,7 +270,7 @@ class UnarySender(GrpcSender[_Unary]):
 
 
 class _Stream(Call):
-    """Carries one request at a time. Its id tells its replies from the stragglers of the request before."""
+    """A stream that carries one request at a time. Ids tell its replies from late ones to the request before."""
 
     def __init__(self, sender: "StreamSender", slot: int) -> None:
         super().__init__(sender.channel)
@@ -279,8 +279,8 @@ class _Stream(Call):
         self.keep = True
         self.reading = False
         self.plain = False  # Any response with the request's id ends it, and need not be read.
-        self.request_id = b""  # As a field of a message. Empty while idle.
-        self.request = -1  # The one whose frame lacks only an id.
+        self.request_id = b""  # The open request's id, encoded as a protobuf field. Empty while idle.
+        self.request = -1  # The request whose frame is in `before_id`, and lacks only an id.
         self.before_id = b""
         self.failure: Failure | None = None
 

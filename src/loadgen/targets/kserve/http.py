@@ -197,7 +197,7 @@ class _KServeSlot(HttpSlot):
     def __init__(self, sender: "KServeHttpSender", number: int) -> None:
         super().__init__(sender, number)
         self.outputs = sender.messages.outputs(number)
-        self.request = -1  # The one whose frame can be sent again as it is.
+        self.request = -1  # The request whose frame is in `parts`, if that can be reused as it is.
         self.parts: Sequence[Buffer] = ()
         self.size = 0
         self.keep = False

@@ -63,7 +63,7 @@ def grpc_options(connection: Connection, endpoint: Endpoint) -> dict[str, Any]:
 
 
 def call_headers(connection: Connection) -> dict[str, str]:
-    """A new dictionary each time, because tritonclient writes to it."""
+    """The headers for one call, in a new dictionary because tritonclient writes to it."""
     grpc = connection.protocol == "grpc"
     return {name: value for name, value in connection.headers.items() if not (grpc and name == "host")}
 
@@ -233,7 +233,7 @@ def _keep_early_errors(client: Any) -> None:
 
 
 class SdkStreamSender(_Sdk):
-    """A blocking client for each slot, since only that one can ask for the empty final response."""
+    """Has a blocking client for each slot, since the asyncio one cannot ask for the empty final response."""
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)

@@ -25,11 +25,11 @@ _FIELDS = {"chat/completions": "messages", "completions": "prompt", "embeddings"
 _PROMPT_KEYS = ("prompt", "text", "input")
 _KEYS = {*_PROMPT_KEYS, "messages", "model", "stream", "max_tokens", "payload", "session_id", "delay", "timestamp"}
 _FORM = 'Expected "a prompt", {"prompt": "..."} or a request body on each line, or {"data": [{"payload": [BODY]}]}.'
-_TURNS, _MOST_TOKENS = 4, 128  # Of generated chats and replies. With the default prompts they fit a context of 2,048.
+_TURNS, _MOST_TOKENS = 4, 128  # A generated chat of this size, at the default prompt, fits 2,048 tokens.
 _UNIQUE_TOKENS = 5
 _VALUE = re.compile(r"\S")
 
-# Common enough to be one token each, with the space. Their equal length lets a random byte pick one in a single step.
+# Words common enough to be one token each, with the space. Their equal length lets a random byte pick one in one step.
 _WORDS = np.frombuffer(
     b" able acid area army away baby back ball band bank base bear beat bell best bird blue boat body bone book born"
     b" both busy call calm camp card care case cash cell city club coal code cold come cook cool copy core cost crop"
@@ -48,7 +48,7 @@ _WORDS = np.frombuffer(
 
 
 def random_prompt(tokens: int) -> bytes:
-    """Not from the plan's seed: the server's cache remembers other workers, and the run before."""
+    """A new prompt. It ignores the plan's seed, since the server's cache remembers other workers and earlier runs."""
     return _WORDS.take(np.frombuffer(os.urandom(tokens), np.uint8)).tobytes()[1:]
 
 
@@ -79,7 +79,7 @@ class _Entry:
 
 
 def build_prompts(plan: Plan) -> tuple[Workload, bool]:
-    """Also whether the replies are streamed."""
+    """The requests, and whether their replies are streamed."""
     service, files, field = plan.service, plan.data.files, prompt_field(plan.service)
     if service.sessions and field != "messages":
         raise LoadgenError(
@@ -156,7 +156,7 @@ def _read(path: Path) -> list[tuple[str, Any]]:
 
 
 def _json_values(path: Path) -> Iterator[tuple[int, Any]]:
-    """Each with the line that it starts on. JSON Lines has many, and a JSON file one."""
+    """Each top-level value with the line that it starts on. JSON Lines has many, and a JSON file one."""
     try:
         text = read_bytes(path, limits.FILE_BYTES).decode("utf-8-sig")
     except UnicodeDecodeError:
@@ -196,7 +196,7 @@ def _entry(origin: str, value: Any, plan: Plan, field: str) -> _Entry:
 
 
 def _only(value: Any) -> Any:
-    """perf_analyzer's files put each value in a list."""
+    """Unwraps a list of one value, which is how perf_analyzer's files give each value."""
     return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 

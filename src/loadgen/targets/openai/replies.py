@@ -75,7 +75,7 @@ def error_message(body: bytes) -> str:
 class _Progress:
     """How far one choice of a reply has come."""
 
-    chunks: int = 0  # Those that carried a token.
+    chunks: int = 0  # The chunks that carried a token.
     first_ns: int = 0
     last_ns: int = 0
     finished_ns: int | None = None
@@ -85,7 +85,7 @@ class ReplyReader:
     """Follows the reply to one request. Its methods raise ProtocolError."""
 
     def __init__(self, asked: int | None, keeps_text: bool) -> None:
-        self.text: list[str] | None = [] if keeps_text else None  # Of the first choice, for a chat's history.
+        self.text: list[str] | None = [] if keeps_text else None  # The first choice's text, for a chat's history.
         self._asked = asked
         self._usage = _Usage()
         self._choices: dict[int, _Progress] = {}

@@ -1,4 +1,4 @@
-"""Language models behind an OpenAI-compatible endpoint. docs/language-models.md says what counts as a token."""
+"""The target and the sender for a language model behind an OpenAI-compatible endpoint."""
 
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from loadgen.targets.senders import HttpSender, KeepAliveSlot, KeepAliveTrial
 from loadgen.wire.framing import Buffer, ProtocolError
 from loadgen.wire.http1 import Head
 
-_SHOWN = 300  # Characters of a reply that makes no sense.
+_SHOWN = 300  # How many characters of a broken reply an error message quotes.
 _HINTS = {401: "Give a valid key with --api-key-env NAME.", 404: "Check -u, --endpoint and -m."}
 _STRICT_HINT = '--output-tokens adds "ignore_eos". For this server, put "max_tokens" in --input-data instead.'
 
@@ -50,14 +50,14 @@ class _OpenAiSlot(KeepAliveSlot):
         self._error: ReplyError | None = None
 
     def ask(self, head: bytes, body: bytes, asked: int | None, turn: bytes | None) -> None:
-        """`turn` holds the messages that join the history if they are answered."""
+        """Sends a request. In a chat, `turn` holds the messages that join the history if they are answered."""
         self._answer, self._turn, self._keep = ReplyReader(asked, turn is not None), turn, self._sender.reading
         self._unreported = b""  # Chunks of the choices that are not timed, which join the next response.
         self._payload = body if self._keep and self._sender.rewrites else b""
         self.write((head, body), len(head) + len(body), keep=True)
 
     def _reply(self, response: bytes) -> Reply | None:
-        """The first also holds the body as it was sent, where that is not the workload's."""
+        """A response to keep. A request's first also holds the body that was sent, if the sender rewrote it."""
         if not self._keep:
             return None
         payload, self._payload = self._payload, b""
@@ -159,6 +159,6 @@ def _asked_tokens(body: bytes) -> int | None:
 
 
 def _turn(body: bytes) -> tuple[bytes, bytes]:
-    """A chat's body up to its messages, which come last, and those without their brackets."""
+    """Splits a chat's body, whose messages come last, into what precedes them and the messages without brackets."""
     messages = bytes(msgspec.json.decode(body, type=dict[str, msgspec.Raw])["messages"])
     return body[: -len(messages)], messages[1:-1]
