@@ -41,12 +41,12 @@ async def serving(protocol, tls=(None, None), timeout_s=10):
     listener = socket.socket()
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 128 << 10)  # So that a slow reader soon holds us up.
     listener.bind(("127.0.0.1", 0))
-    wire = LinkPool(Address(*listener.getsockname(), tls[1], "localhost"), timeout_s)
+    pool = LinkPool(Address(*listener.getsockname(), tls[1], "localhost"), timeout_s)
     server = await asyncio.get_running_loop().create_server(protocol, sock=listener, ssl=tls[0])
     try:
-        yield wire, server
+        yield pool, server
     finally:
-        wire.close()
+        pool.close()
         server.close()
         await asyncio.sleep(0.002)
 
@@ -100,7 +100,7 @@ class Owner(Call):
 
     def go(self, body=b"request", end=True):
         self.start([f.message(body)], 5 + len(body), end)
-        self.wire.flush()
+        self.pool.flush()
 
     def on_message(self, message, at_ns):
         self.messages.append(message)

@@ -26,12 +26,12 @@ def channel_to_grpcio(**options):
     options = [(f"grpc.{name}", value) for name, value in options.items()]
     with ThreadPoolExecutor(4) as threads:
         server = grpc.server(threads, [handlers], options=options)
-        wire = LinkPool(Address("127.0.0.1", server.add_insecure_port("127.0.0.1:0")), 10)
+        pool = LinkPool(Address("127.0.0.1", server.add_insecure_port("127.0.0.1:0")), 10)
         server.start()
         try:
-            yield Channel(wire, f.REQUEST)
+            yield Channel(pool, f.REQUEST)
         finally:
-            wire.close()
+            pool.close()
             server.stop(0).wait()
 
 
@@ -55,7 +55,7 @@ async def test_a_closed_loop_loses_nothing_while_connections_are_recycled():
     with channel_to_grpcio(max_connection_age_ms=30) as channel:
         calls, links = [Owner(channel) for _ in range(4)], set()
         for call in calls:
-            call.then = lambda call=call: (links.update(channel.wire.links), len(links) < 5 and call.go())
+            call.then = lambda call=call: (links.update(channel.pool.links), len(links) < 5 and call.go())
         await until(lambda: len(links) >= 5 and not channel.waiting and not any(call.link for call in calls))
         for call in calls:
             assert set(call.statuses) == {None}

@@ -13,8 +13,8 @@ from tests.wire.peer import GrpcPeer, Owner, echo, ended, hold, on_uvloop, servi
 @contextlib.asynccontextmanager
 async def channel_to(script, greeting=None, connections=1):
     peers = []
-    async with serving(lambda: GrpcPeer(peers, script, greeting or f.settings())) as (wire, server):
-        channel = Channel(wire, f.REQUEST, connections)
+    async with serving(lambda: GrpcPeer(peers, script, greeting or f.settings())) as (pool, server):
+        channel = Channel(pool, f.REQUEST, connections)
         channel.server = server
         yield channel, peers
 
@@ -192,7 +192,7 @@ async def test_a_lost_connection_fails_each_open_call_once(how, cause):
         await until(lambda: peers[0].closed)
         await asyncio.sleep(0.005)
         assert [[status.cause for status in call.statuses] for call in calls] == [[cause]] * 3
-        assert (len(peers), channel.wire.links) == (1, set())
+        assert (len(peers), channel.pool.links) == (1, set())
 
 
 @on_uvloop
@@ -245,11 +245,11 @@ async def test_a_long_lived_call_sees_its_connection_drain_and_starts_anew():
         call = Owner(channel, b"first", end=False)
         await until(lambda: call.messages)
         assert not call.link.framing.draining
-        call.send(call.link, [f.message(b"second")], 11), channel.wire.flush()
+        call.send(call.link, [f.message(b"second")], 11), channel.pool.flush()
         await until(lambda: len(call.messages) == 2)
         assert call.link.framing.draining
         call.then = lambda: len(peers) == 1 and call.go(b"third", end=False)
-        call.finish(), channel.wire.flush()
+        call.finish(), channel.pool.flush()
         await until(lambda: peers[0].finished)
         peers[0].write(f.headers(1, f.OK, end=True))
         await until(lambda: len(call.messages) == 3 and peers[0].closed)
@@ -260,12 +260,12 @@ async def test_a_long_lived_call_sees_its_connection_drain_and_starts_anew():
 @on_uvloop
 async def test_waiting_for_the_peers_window_is_send_time_and_idling_is_not():
     async with channel_to(hold, f.settings({f.WINDOW: 10})) as (channel, peers):
-        call, wire = Owner(channel, b"fills", end=False), channel.wire
+        call, pool = Owner(channel, b"fills", end=False), channel.pool
         await received(peers, 1)
         await asyncio.sleep(0.1)
-        started_ns, wire.send_ns = time.monotonic_ns(), 0
-        call.send(call.link, [f.message(b"")], 5), wire.flush()
+        started_ns, pool.send_ns = time.monotonic_ns(), 0
+        call.send(call.link, [f.message(b"")], 5), pool.flush()
         await asyncio.sleep(0.03)
         peers[0].write(f.widen(1, 5))
         await received(peers, 2)
-        assert 25e6 < wire.send_ns < time.monotonic_ns() - started_ns
+        assert 25e6 < pool.send_ns < time.monotonic_ns() - started_ns

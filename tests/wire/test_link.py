@@ -44,9 +44,9 @@ class Peer(asyncio.Protocol):
         self.received += data
 
 
-async def connect(wire, peer):
+async def connect(pool, peer):
     listener = f.Listener()
-    link = await wire.dial(Http1(listener))
+    link = await pool.dial(Http1(listener))
     await until(lambda: peer.transport)
     return link, listener.heard
 
@@ -59,8 +59,8 @@ def ask(link, data):
 @on_uvloop
 async def test_large_bodies_arrive_whole_and_the_loop_turns_meanwhile(tls):
     peer = Peer()
-    async with serving(lambda: peer, tls) as (wire, _):
-        link, heard = await connect(wire, peer)
+    async with serving(lambda: peer, tls) as (pool, _):
+        link, heard = await connect(pool, peer)
         ask(link, LARGE)
         assert link.framing._unsent.size >= len(LARGE) - (128 << 10 if tls[0] else 2 << 20)
         await until(lambda: len(peer.received) == len(LARGE))
@@ -72,8 +72,8 @@ async def test_large_bodies_arrive_whole_and_the_loop_turns_meanwhile(tls):
 @on_uvloop
 async def test_send_time_runs_while_the_peer_does_not_read_and_stops_at_the_last_byte(tls):
     peer = Peer()
-    async with serving(lambda: peer, tls) as (wire, _):
-        link, heard = await connect(wire, peer)
+    async with serving(lambda: peer, tls) as (pool, _):
+        link, heard = await connect(pool, peer)
         peer.transport.pause_reading()
         started_ns = monotonic_ns()
         ask(link, LARGE)
@@ -83,24 +83,24 @@ async def test_send_time_runs_while_the_peer_does_not_read_and_stops_at_the_last
         stalled_ns = monotonic_ns() - asked_ns
         peer.transport.resume_reading()
         await until(lambda: len(peer.received) == len(LARGE))
-        assert stalled_ns * 0.8 < wire.send_ns < monotonic_ns() - started_ns
+        assert stalled_ns * 0.8 < pool.send_ns < monotonic_ns() - started_ns
 
         peer.transport.write(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
         await until(lambda: heard)
-        started_ns, wire.send_ns = monotonic_ns(), 0
+        started_ns, pool.send_ns = monotonic_ns(), 0
         ask(link, b"small")
-        assert 0 < wire.send_ns < monotonic_ns() - started_ns
+        assert 0 < pool.send_ns < monotonic_ns() - started_ns
 
 
 @on_uvloop
 async def test_a_refusal_is_heard_while_the_request_is_stuck(tls):
     peer = Peer()
-    async with serving(lambda: peer, tls) as (wire, _):
-        link, heard = await connect(wire, peer)
+    async with serving(lambda: peer, tls) as (pool, _):
+        link, heard = await connect(pool, peer)
         peer.transport.pause_reading()
         ask(link, LARGE)
         peer.transport.write(b"HTTP/1.1 413 Too Large\r\nContent-Length: 2\r\n\r\nno")
-        await until(lambda: not wire.links)
+        await until(lambda: not pool.links)
         await asyncio.sleep(0.005)
         assert heard == [(413, b"no")]
 
@@ -108,8 +108,8 @@ async def test_a_refusal_is_heard_while_the_request_is_stuck(tls):
 @on_uvloop
 async def test_a_peer_that_closes_its_side_and_reads_no_more_fails_the_request():
     peer = Peer()
-    async with serving(lambda: peer) as (wire, _):
-        link, heard = await connect(wire, peer)
+    async with serving(lambda: peer) as (pool, _):
+        link, heard = await connect(pool, peer)
         peer.transport.pause_reading()
         ask(link, LARGE)
         await asyncio.sleep(0.02)
@@ -122,8 +122,8 @@ async def test_a_peer_that_closes_its_side_and_reads_no_more_fails_the_request()
 @on_uvloop
 async def test_a_link_knows_whether_the_peer_closed_before_the_request_reached_it(tls, read_first):
     peer, request = Peer(), bytes(200)
-    async with serving(lambda: peer, tls) as (wire, _):
-        link, heard = await connect(wire, peer)
+    async with serving(lambda: peer, tls) as (pool, _):
+        link, heard = await connect(pool, peer)
         if read_first:
             ask(link, request)
             await until(lambda: peer.received)
@@ -140,8 +140,8 @@ async def test_a_link_knows_whether_the_peer_closed_before_the_request_reached_i
 @on_uvloop
 async def test_a_body_of_no_length_is_whole_only_after_an_orderly_close(tls, orderly):
     peer = Peer()
-    async with serving(lambda: peer, tls) as (wire, _):
-        link, heard = await connect(wire, peer)
+    async with serving(lambda: peer, tls) as (pool, _):
+        link, heard = await connect(pool, peer)
         ask(link, b"request")
         await until(lambda: peer.received)
         peer.transport.write(b"HTTP/1.1 200 OK\r\n\r\nbody")
@@ -159,8 +159,8 @@ async def test_a_body_of_no_length_is_whole_only_after_an_orderly_close(tls, ord
 @on_uvloop
 async def test_pings_from_a_peer_that_reads_no_answers_end_the_connection(tls):
     peer = Peer()
-    async with serving(lambda: peer, tls) as (wire, _):
-        dialing = asyncio.create_task(wire.dial(Http2(f.REQUEST)))
+    async with serving(lambda: peer, tls) as (pool, _):
+        dialing = asyncio.create_task(pool.dial(Http2(f.REQUEST)))
         await until(lambda: peer.transport)
         peer.transport.write(f.settings())
         link = await dialing
@@ -175,22 +175,22 @@ async def test_pings_from_a_peer_that_reads_no_answers_end_the_connection(tls):
 
 @on_uvloop
 async def test_a_silent_server_times_the_dial_out():
-    async with serving(Peer, timeout_s=0.05) as (wire, _):
+    async with serving(Peer, timeout_s=0.05) as (pool, _):
         with pytest.raises(DialError, match="timed out"):
-            await wire.dial(Http2(f.REQUEST))
-        assert not wire.links
+            await pool.dial(Http2(f.REQUEST))
+        assert not pool.links
 
 
 @on_uvloop
 async def test_an_untrusted_certificate_is_refused(contexts):
-    async with serving(Peer, (contexts[0], ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))) as (wire, _):
+    async with serving(Peer, (contexts[0], ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))) as (pool, _):
         with pytest.raises(DialError, match="certificate was refused"):
-            await wire.dial(Http1(f.Listener()))
+            await pool.dial(Http1(f.Listener()))
 
 
 @on_uvloop
 async def test_a_server_name_that_no_host_could_have_is_a_dial_error(contexts):
-    async with serving(Peer, contexts) as (wire, _):
-        misnamed = LinkPool(Address("127.0.0.1", wire.address.port, contexts[1], "a..b"), 1)
+    async with serving(Peer, contexts) as (pool, _):
+        misnamed = LinkPool(Address("127.0.0.1", pool.address.port, contexts[1], "a..b"), 1)
         with pytest.raises(DialError):
             await misnamed.dial(Http1(f.Listener()))

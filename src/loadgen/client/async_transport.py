@@ -12,6 +12,7 @@ from loadgen.client.slots import CLOSED, GIVEN_UP, LATE_REPLY_S, Outcome, Slot, 
 from loadgen.errors import Failure
 from loadgen.plan import Endpoint
 from loadgen.targets.connection import grpc_head
+from loadgen.targets.kserve.grpc import SERVICE
 from loadgen.targets.senders import HttpConnection
 from loadgen.wire.grpc import Call, Channel
 from loadgen.wire.http1 import Head
@@ -41,13 +42,13 @@ class GrpcCall(Call):
 
 
 class _HttpCall(HttpConnection):
-    def __init__(self, wire: LinkPool, endpoint: Endpoint, done: Callable[[Outcome], None]) -> None:
-        super().__init__(wire)
+    def __init__(self, pool: LinkPool, endpoint: Endpoint, done: Callable[[Outcome], None]) -> None:
+        super().__init__(pool)
         self._endpoint, self._done = endpoint, done
 
     def request(self, parts: Sequence[bytes], size: int) -> None:
         self.write(parts, size, True)
-        self._wire.flush()
+        self._pool.flush()
 
     def on_reply(self, head: Head, body: bytes, first_ns: int, at_ns: int) -> None:
         self._done(http_outcome(self._endpoint, head, body))
@@ -65,7 +66,7 @@ class _Exchange:
         if connections.settings.grpc:
             self._call = GrpcCall(connections.channel, self._done)
         else:
-            self._call = _HttpCall(connections.wire, connections.settings.endpoint, self._done)
+            self._call = _HttpCall(connections.pool, connections.settings.endpoint, self._done)
         self._outcome: Outcome | None = None
         self._deadline = 0.0
         self._woken: asyncio.Future[None] | None = None  # Set while a request is open.
@@ -109,7 +110,7 @@ class _Exchange:
         if self._woken is not None:
             with suppress(RuntimeError):  # The loop was closed with the request open.
                 self._call.cancel()
-                self._connections.wire.flush()
+                self._connections.pool.flush()
             self._done(failure)
 
     def _done(self, outcome: Outcome) -> None:
@@ -129,8 +130,8 @@ class _LoopConnections:
 
     def __init__(self, settings: Settings, address: Address) -> None:
         self.settings, self.loop = settings, asyncio.get_running_loop()
-        self.wire = LinkPool(address, settings.connection.timeout_s)
-        self.channel = Channel(self.wire, grpc_head(settings.connection, settings.endpoint))
+        self.pool = LinkPool(address, settings.connection.timeout_s)
+        self.channel = Channel(self.pool, grpc_head(settings.connection, settings.endpoint, f"{SERVICE}/ModelInfer"))
         self.exchanges: dict[Slot, _Exchange] = {}
         self.in_flight = 0
         self.closed = self._flushing = False
@@ -158,14 +159,14 @@ class _LoopConnections:
     def flush(self, now: bool) -> None:
         """Among several requests, those that start in one turn of the loop are written together."""
         if now or self.in_flight == 1:
-            self.wire.flush()
-        elif self.wire.unflushed and not self._flushing:
+            self.pool.flush()
+        elif self.pool.unflushed and not self._flushing:
             self._flushing = True
             self.loop.call_soon(self._flush_gathered)
 
     def _flush_gathered(self) -> None:
         self._flushing = False
-        self.wire.flush()
+        self.pool.flush()
 
     def close(self) -> None:
         self.closed = True
@@ -174,7 +175,7 @@ class _LoopConnections:
             exchange.fail(CLOSED)
         self.exchanges.clear()
         with suppress(RuntimeError):
-            self.wire.close()
+            self.pool.close()
 
     def close_from_any_thread(self) -> None:
         def close() -> None:

@@ -13,6 +13,7 @@ from loadgen.client.settings import Settings
 from loadgen.client.slots import CLOSED, GIVEN_UP, LATE_REPLY_S, Outcome, Slot, grpc_outcome, http_outcome
 from loadgen.errors import BAD_REPLY, CONNECTION, Failure
 from loadgen.targets.connection import grpc_head
+from loadgen.targets.kserve.grpc import SERVICE
 from loadgen.wire.framing import ProtocolError
 from loadgen.wire.grpc import GrpcStream
 from loadgen.wire.http1 import Head, Http1
@@ -31,7 +32,11 @@ class _Connection(GrpcStream):
         """Raises DialError and TimeoutError."""
         super().__init__()
         self.keep, self._endpoint = True, settings.endpoint
-        self._framing = Http2(grpc_head(settings.connection, settings.endpoint)) if settings.grpc else Http1(self)
+        self._framing = (
+            Http2(grpc_head(settings.connection, settings.endpoint, f"{SERVICE}/ModelInfer"))
+            if settings.grpc
+            else Http1(self)
+        )
         self._buffer = memoryview(bytearray(_BUFFER_BYTES))
         self._unsent = memoryview(b"")
         self._reply: bytes | None = None

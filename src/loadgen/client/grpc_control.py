@@ -13,6 +13,7 @@ from loadgen.errors import BAD_REPLY, TIMEOUT, Failure
 from loadgen.plan import Connection, Endpoint
 from loadgen.targets.connection import address, grpc_head
 from loadgen.targets.kserve.control import Control, ControlError
+from loadgen.targets.kserve.grpc import SERVICE
 from loadgen.wire.grpc import PREFIX, Channel
 from loadgen.wire.link import LinkPool
 
@@ -57,7 +58,7 @@ class GrpcControl(Control):
     async def _exchange(self, rpc: str, message: bytes) -> Outcome:
         outcomes: asyncio.Queue[Outcome] = asyncio.Queue()
         wire = LinkPool(self._address, self.connection.timeout_s)
-        head = grpc_head(self.connection, self.endpoint, f"/inference.GRPCInferenceService/{rpc}")
+        head = grpc_head(self.connection, self.endpoint, f"{SERVICE}/{rpc}")
         call = GrpcCall(Channel(wire, head), outcomes.put_nowait)
         try:
             async with asyncio.timeout(self.connection.timeout_s):

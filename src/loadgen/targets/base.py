@@ -181,7 +181,7 @@ def place_parameters(place: Place) -> dict[str, str | int]:
     }
 
 
-class Varying:
+class VariedRequests:
     """A job's requests as an encoder needs them under --vary-inputs: a fixed part, and a new tail for each send."""
 
     def __init__(self, job: Job) -> None:

@@ -88,7 +88,7 @@ def http_head(connection: Connection, endpoint: Endpoint, path: str, binary: boo
 def grpc_head(
     connection: Connection,
     endpoint: Endpoint,
-    path: str = "/inference.GRPCInferenceService/ModelInfer",
+    path: str,
     compression: str = "none",
 ) -> list[tuple[bytes, bytes]]:
     metadata = dict(connection.headers)

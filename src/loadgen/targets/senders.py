@@ -22,20 +22,20 @@ class SocketSender:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.reading = False
-        self.wire = LinkPool(address(job.plan.connection, job.endpoint), job.plan.connection.timeout_s)
+        self.pool = LinkPool(address(job.plan.connection, job.endpoint), job.plan.connection.timeout_s)
 
     def flush(self) -> None:
-        self.wire.flush()
+        self.pool.flush()
 
     def tallies(self) -> Counter[str]:
-        wire = self.wire
-        tallies = Counter(send_ns=wire.send_ns, recv_ns=wire.recv_ns)
-        tallies.update(sent_bytes=wire.sent_bytes, received_bytes=wire.received_bytes)
-        wire.send_ns = wire.recv_ns = wire.sent_bytes = wire.received_bytes = 0
+        pool = self.pool
+        tallies = Counter(send_ns=pool.send_ns, recv_ns=pool.recv_ns)
+        tallies.update(sent_bytes=pool.sent_bytes, received_bytes=pool.received_bytes)
+        pool.send_ns = pool.recv_ns = pool.sent_bytes = pool.received_bytes = 0
         return tallies
 
     async def close(self) -> None:
-        self.wire.close()
+        self.pool.close()
 
 
 _DIALS_AT_ONCE = 64  # Far below any listen backlog.
@@ -47,23 +47,23 @@ class HttpConnection:
 
     on_piece: Callable[[Buffer, int], None] | None = None
 
-    def __init__(self, wire: LinkPool) -> None:
-        self._wire = wire
+    def __init__(self, pool: LinkPool) -> None:
+        self._pool = pool
         self._link: Link[Http1] | None = None
         self._dialing: asyncio.Task[None] | None = None
 
     async def connect(self) -> Link[Http1]:
         if self._link is None or self._link.framing.spent:
-            self._link = await self._wire.dial(Http1(self, self.on_piece))
+            self._link = await self._pool.dial(Http1(self, self.on_piece))
         return self._link
 
     def write(self, parts: Sequence[Buffer], size: int, keep: bool) -> None:
         link = self._link
         if link is None or link.framing.spent:
-            self._dialing = self._wire.in_background(self._connect_and_write(parts, size, keep))
+            self._dialing = self._pool.in_background(self._connect_and_write(parts, size, keep))
         else:
             link.framing.request(parts, size, keep)
-            self._wire.unflushed.add(link)
+            self._pool.unflushed.add(link)
 
     async def _connect_and_write(self, parts: Sequence[Buffer], size: int, keep: bool) -> None:
         try:
@@ -72,8 +72,8 @@ class HttpConnection:
             self.on_failure(error.failure, monotonic_ns())
         else:
             link.framing.request(parts, size, keep)
-            self._wire.unflushed.add(link)
-        self._wire.flush()
+            self._pool.unflushed.add(link)
+        self._pool.flush()
 
     def cancel(self) -> None:
         if self._dialing is not None:
@@ -91,7 +91,7 @@ class HttpConnection:
 
 class HttpSlot(HttpConnection):
     def __init__(self, sender: SocketSender, number: int) -> None:
-        super().__init__(sender.wire)
+        super().__init__(sender.pool)
         self._sender, self._number = sender, number
 
     def on_failure(self, failure: Failure, at_ns: int) -> None:
@@ -105,9 +105,9 @@ class KeepAliveTrial:
     and looks just like one that the server has read and dropped, which must count as a failure.
     """
 
-    def __init__(self, wire: LinkPool) -> None:
+    def __init__(self, pool: LinkPool) -> None:
         self.passed = False
-        self._wire = wire
+        self._pool = pool
         self._running = False
 
     def retire(self, link: Link[Http1]) -> None:
@@ -116,7 +116,7 @@ class KeepAliveTrial:
             link.close()
         else:
             self._running = True
-            self._wire.in_background(self._watch(link))
+            self._pool.in_background(self._watch(link))
 
     async def _watch(self, link: Link[Http1]) -> None:
         await asyncio.sleep(_KEEP_ALIVE_TRIAL_S)
@@ -189,7 +189,7 @@ class GrpcSender(SocketSender, Generic[C]):
         super().__init__(job)
         transport = job.plan.transport
         headers = grpc_head(job.plan.connection, job.endpoint, path, transport.compression)
-        self.channel = Channel(self.wire, headers, transport.connections)
+        self.channel = Channel(self.pool, headers, transport.connections)
         self.calls: list[C] = []
 
     def new_call(self, slot: int) -> C:

@@ -187,12 +187,12 @@ _RETRY_PAUSES_S = (0, 0.005, 0.02, 0.05, 0.1, 0.25, 0.5)
 class Call(GrpcStream):
     """One call at a time, reusable. A call that a GOAWAY says was never processed starts again by itself."""
 
-    __slots__ = ("_channel", "_parts", "_repeatable", "_retrying", "_size", "link", "one_message", "refusals", "wire")
+    __slots__ = ("_channel", "_parts", "_repeatable", "_retrying", "_size", "link", "one_message", "pool", "refusals")
 
     def __init__(self, channel: "Channel") -> None:
         super().__init__()
-        self.wire = channel.wire
-        self.peer = channel.wire.address.authority
+        self.pool = channel.pool
+        self.peer = channel.pool.address.authority
         self.link: Link[Http2] | None = None  # Set while the call is open. A subclass clears it in on_status.
         self._channel = channel
         self._parts: Sequence[Buffer] = ()
@@ -213,20 +213,20 @@ class Call(GrpcStream):
         self.link, self._repeatable = link, True
         link.framing.open(self)
         link.framing.send(self, self._parts, self._size, self.one_message)
-        self.wire.unflushed.add(link)
+        self.pool.unflushed.add(link)
 
     def send(self, link: Link[Http2], parts: Sequence[Buffer], size: int) -> None:
         """A further message on the open call."""
         self._repeatable = False
         link.framing.send(self, parts, size, False)
-        self.wire.unflushed.add(link)
+        self.pool.unflushed.add(link)
 
     def finish(self) -> None:
         """Says that no message follows. The call stays open, and must not start anew, until `on_status`."""
         self.one_message = True  # In case the call is yet to open, or has to open again.
         if self.link is not None:
             self.link.framing.finish(self)
-            self.wire.unflushed.add(self.link)
+            self.pool.unflushed.add(self.link)
 
     def cancel(self) -> None:
         """Abandons the call. No callback follows."""
@@ -236,7 +236,7 @@ class Call(GrpcStream):
                 self._retrying.cancel()
         else:
             self.link.framing.cancel(self)
-            self.wire.unflushed.add(self.link)
+            self.pool.unflushed.add(self.link)
             self.link = None
             self.reset()
 
@@ -247,7 +247,7 @@ class Call(GrpcStream):
         elif 0 < link.framing.last_processed < self.id:  # The peer took earlier calls, so this one's turn will come.
             self._channel.place(self)
         elif self.refusals < len(_RETRY_PAUSES_S):
-            self._retrying = self.wire.in_background(self._retry())
+            self._retrying = self.pool.in_background(self._retry())
         else:
             self.on_status(failure, at_ns)
 
@@ -256,7 +256,7 @@ class Call(GrpcStream):
         self.refusals += 1
         self._retrying = None
         self._channel.place(self)
-        self.wire.flush()
+        self.pool.flush()
 
 
 class Channel:
@@ -265,8 +265,8 @@ class Channel:
     With several connections, each call goes to the one that has the fewest open.
     """
 
-    def __init__(self, wire: LinkPool, headers: Sequence[tuple[bytes, bytes]], connections: int = 1) -> None:
-        self.wire = wire
+    def __init__(self, pool: LinkPool, headers: Sequence[tuple[bytes, bytes]], connections: int = 1) -> None:
+        self.pool = pool
         self.waiting: dict[Call, None] = {}  # Calls that wait for a connection with room, oldest first.
         self.place = self._place_first if connections == 1 else self._place_evenly
         self._headers = headers
@@ -316,14 +316,14 @@ class Channel:
 
     def _start_dialing(self) -> None:
         if self._dialing is None:
-            self._dialing = self.wire.in_background(self._serve_waiting())
+            self._dialing = self.pool.in_background(self._serve_waiting())
 
     async def _dial(self) -> None:
-        link = await self.wire.dial(Http2(self._headers))
+        link = await self.pool.dial(Http2(self._headers))
         if link.framing.room <= 0:
             link.close()
             await asyncio.sleep(REDIAL_PAUSE_S)
-            raise DialError(f"{self.wire.address.authority} accepts connections but no calls")
+            raise DialError(f"{self.pool.address.authority} accepts connections but no calls")
         self._links = [each for each in self._links if not each.framing.draining] + [link]
 
     async def _serve_waiting(self) -> None:
@@ -352,4 +352,4 @@ class Channel:
             else:
                 del self.waiting[call]
                 call.on_status(failure, monotonic_ns())
-        self.wire.flush()
+        self.pool.flush()

@@ -111,14 +111,14 @@ class LinkPool:
 
 
 class Link(asyncio.BufferedProtocol, Generic[F]):
-    def __init__(self, wire: LinkPool, framing: F) -> None:
+    def __init__(self, pool: LinkPool, framing: F) -> None:
         self.framing = framing
         self.settled = asyncio.Event()  # The framing is ready, or never will be.
         self.failure: Failure | None = None
         self.undelivered_bytes = 0  # Bytes that had not reached the peer when it closed its side.
-        self._wire = wire
+        self._pool = pool
         self._transport: asyncio.Transport | None = None
-        self._turn_bytes = _TLS_TURN_BYTES if wire.address.tls else _TURN_BYTES
+        self._turn_bytes = _TLS_TURN_BYTES if pool.address.tls else _TURN_BYTES
         self._handshaking = True
         self._paused = False
         self._scheduled = False
@@ -129,9 +129,9 @@ class Link(asyncio.BufferedProtocol, Generic[F]):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         # Pause whenever the kernel did not take everything, so that resuming marks the last byte written.
-        if not self._wire.address.tls:
+        if not self._pool.address.tls:
             self._transport.set_write_buffer_limits(0)
-        self._wire.links.add(self)
+        self._pool.links.add(self)
         self.flush()
         self._note_handshake()
 
@@ -141,21 +141,21 @@ class Link(asyncio.BufferedProtocol, Generic[F]):
             self.settled.set()
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._wire.buffer
+        return self._pool.buffer
 
     def buffer_updated(self, nbytes: int) -> None:
         at_ns = monotonic_ns()
-        wire = self._wire
-        wire.received_bytes += nbytes
+        pool = self._pool
+        pool.received_bytes += nbytes
         try:
-            self.framing.feed(wire.buffer[:nbytes], at_ns)
+            self.framing.feed(pool.buffer[:nbytes], at_ns)
         except ProtocolError as error:
             self._fail(Failure(BAD_REPLY, f"the server sent {error}"))
             return
-        wire.unflushed.discard(self)
+        pool.unflushed.discard(self)
         self.flush()
-        if wire.unflushed:
-            wire.flush()
+        if pool.unflushed:
+            pool.flush()
         if self._handshaking:
             self._note_handshake()
 
@@ -177,12 +177,12 @@ class Link(asyncio.BufferedProtocol, Generic[F]):
         before_ns = monotonic_ns()
         transport.writelines(buffers)
         after_ns = monotonic_ns()
-        wire = self._wire
-        wire.sent_bytes += len(buffers[0]) if len(buffers) == 1 else sum(map(len, buffers))
-        wire.send_ns += begun * (after_ns - before_ns)
+        pool = self._pool
+        pool.sent_bytes += len(buffers[0]) if len(buffers) == 1 else sum(map(len, buffers))
+        pool.send_ns += begun * (after_ns - before_ns)
         if not self._writing and begun == ended and not self._paused and not more:  # Each request went whole.
             return
-        wire.send_ns += self._writing * (after_ns - self._charged_ns)
+        pool.send_ns += self._writing * (after_ns - self._charged_ns)
         self._charged_ns = after_ns
         if self._paused:
             self._writing += begun
@@ -208,7 +208,7 @@ class Link(asyncio.BufferedProtocol, Generic[F]):
 
     def _charge(self) -> None:
         now_ns = monotonic_ns()
-        self._wire.send_ns += self._writing * (now_ns - self._charged_ns)
+        self._pool.send_ns += self._writing * (now_ns - self._charged_ns)
         self._charged_ns = now_ns
 
     def eof_received(self) -> None:
@@ -223,11 +223,11 @@ class Link(asyncio.BufferedProtocol, Generic[F]):
 
     def connection_lost(self, exc: Exception | None) -> None:
         reason = describe(exc) if exc else "closed by the server"
-        self._fail(Failure(CONNECTION, f"the connection to {self._wire.address.authority} was lost ({reason})"))
+        self._fail(Failure(CONNECTION, f"the connection to {self._pool.address.authority} was lost ({reason})"))
 
     def close(self) -> None:
         """Open requests fail later, in a callback from the event loop."""
-        self._wire.links.discard(self)
+        self._pool.links.discard(self)
         if self._transport is not None:
             self._transport.abort()
             self._transport = None
@@ -238,4 +238,4 @@ class Link(asyncio.BufferedProtocol, Generic[F]):
             self.close()
             self.settled.set()
             self.framing.lost(failure, monotonic_ns())
-            self._wire.flush()
+            self._pool.flush()

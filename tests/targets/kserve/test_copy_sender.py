@@ -114,9 +114,7 @@ def test_only_the_bytes_that_an_output_has_are_copied_out():
     try:
         region.write(0, bytes(range(256)))
         slices = Slices(region.handle, {"OUT": 4096}, 1)
-        sender = CopySender(
-            CopyingJob(Plan("m"), Endpoint(), (Request(()),), (), copied_outputs=slices), slices, Inner
-        )
+        sender = CopySender(CopyingJob(Plan("m"), Endpoint(), (Request(()),), (), copied_outputs=slices), slices, Inner)
         sender._sink, sender.reading = Sink(), True
         sender.send(0, 0, None)
         sender.done(0, 0, lambda: [Tensor("OUT", "INT16", (1, 3))])

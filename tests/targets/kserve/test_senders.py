@@ -166,8 +166,8 @@ async def test_each_refused_stream_is_a_failure_and_is_not_sent_again():
         peer.write(f.reply(stream_id) if len(peer.requests) % 5 else f.reset(stream_id, 7))
 
     peers, job = [], job_for(None, "grpc", "loadgen", [Request((sample("FP32", 4),))], ["OUT_FP32"])
-    async with serving(lambda: GrpcPeer(peers, refuse_some, f.settings())) as (wire, _):
-        sender = make_sender(replace(job, endpoint=Endpoint(wire.address.host, wire.address.port)))
+    async with serving(lambda: GrpcPeer(peers, refuse_some, f.settings())) as (pool, _):
+        sender = make_sender(replace(job, endpoint=Endpoint(pool.address.host, pool.address.port)))
         for number in range(1, 481):  # Well past the point at which replies are matched by their pattern.
             await sender.open(1, 1, waiter := Waiter(1))
             sender.send(0, 0, None)

@@ -14,7 +14,7 @@ from loadgen.errors import BAD_REPLY, Failure, LoadgenError
 from loadgen.inputs.signature import Document
 from loadgen.inputs.workload import Tensor
 from loadgen.plan import Endpoint, Parameter, Plan, Service
-from loadgen.targets.base import Job, Probe, Reply, Sender, SequenceStep, Sink, Varying
+from loadgen.targets.base import Job, Probe, Reply, Sender, SequenceStep, Sink, VariedRequests
 from loadgen.targets.c_api import library as c
 from loadgen.targets.c_api.library import Library, TritonError, find_layout
 from loadgen.targets.c_api.server import PendingRequest, Server, off_loop
@@ -131,14 +131,11 @@ class CApiSender:
 
     def __init__(self, job: Job) -> None:
         plan, self._job = job.plan, job
-        self._server, self._varying = _servers[plan.service], Varying(job)
+        self._server, self._varied = _servers[plan.service], VariedRequests(job)
         self._api, self._model = self._server.api, (plan.model.encode(), _version(plan.version))
         self._inputs = [
-            [
-                self._input(each, self._varying.tail_size(index) * (each is request.inputs[-1]))
-                for each in request.inputs
-            ]
-            for index, request in enumerate(self._varying.requests)
+            [self._input(each, self._varied.tail_size(index) * (each is request.inputs[-1])) for each in request.inputs]
+            for index, request in enumerate(self._varied.requests)
         ]
         self._settings = [_setting(name, value) for name, value in plan.data.parameters.items()]
         self._sent: dict[int, _Sent] = {}
@@ -158,7 +155,7 @@ class CApiSender:
         return None
 
     def send(self, slot: int, request: int, step: SequenceStep | None) -> None:
-        api, inputs, tail = self._api, self._inputs[request], self._varying.tail(request)
+        api, inputs, tail = self._api, self._inputs[request], self._varied.tail(request)
         sent = self._sent[slot] = _Sent(self.reading)
         made = None
         try:

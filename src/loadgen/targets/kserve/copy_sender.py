@@ -18,7 +18,7 @@ from loadgen.inputs.tensors import item_bytes, split_elements
 from loadgen.inputs.workload import Request, Tensor
 from loadgen.memory.layout import Slices
 from loadgen.memory.regions import Region, attach
-from loadgen.targets.base import Job, Reply, Sender, SequenceStep, Sink, TokenUsage, Varying
+from loadgen.targets.base import Job, Reply, Sender, SequenceStep, Sink, TokenUsage, VariedRequests
 from loadgen.targets.kserve.request_regions import RegionPair, RequestRegions, RequestSlices
 
 
@@ -35,11 +35,11 @@ class CopySender:
     _sink: Sink
 
     def __init__(self, job: Job, slices: Slices, make: Callable[[Job], Sender]) -> None:
-        self._varying = Varying(job)
+        self._varied = VariedRequests(job)
         layouts: dict[object, int] = {}
         examples: list[Request] = []
         self._layouts: list[int] = []  # For each request, which set of shapes it has.
-        for request in self._varying.requests:
+        for request in self._varied.requests:
             key = tuple((tensor.name, tensor.shape, tensor.size) for tensor in request.inputs)
             if key not in layouts:
                 layouts[key] = len(examples)
@@ -93,8 +93,8 @@ class CopySender:
             self._request_regions.start(slot, partial(self._send_now, slot, request, step))
 
     def _send(self, slot: int, request: int, step: SequenceStep | None) -> None:
-        inputs, places, region = self._varying.requests[request].inputs, self._places[slot], self._regions[slot].inputs
-        tail, began_ns = self._varying.tail(request), monotonic_ns()
+        inputs, places, region = self._varied.requests[request].inputs, self._places[slot], self._regions[slot].inputs
+        tail, began_ns = self._varied.tail(request), monotonic_ns()
         if self._copying or self._resident[slot] != request:
             self._resident[slot] = request
             for tensor in inputs:

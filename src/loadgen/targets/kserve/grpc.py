@@ -17,14 +17,14 @@ from loadgen.errors import BAD_REPLY, CONNECTION, REFUSED, Failure
 from loadgen.inputs.tensors import DTYPES, from_array
 from loadgen.inputs.workload import Place, Request, Tensor, TensorHeader
 from loadgen.plan import Parameter
-from loadgen.targets.base import Job, SequenceStep, Varying, place_parameters, without_tail
+from loadgen.targets.base import Job, SequenceStep, VariedRequests, place_parameters, without_tail
 from loadgen.targets.senders import GrpcSender
 from loadgen.wire.framing import MAX_KEPT_BYTES, SMALL_BYTES, Buffer
 from loadgen.wire.grpc import PREFIX, Call
 from loadgen.wire.http2 import Http2
 from loadgen.wire.link import Link
 
-RAW_INPUT = b"\x3a"  # Field 7 of a ModelInferRequest.
+_RAW_INPUT = b"\x3a"  # Field 7 of a ModelInferRequest.
 ID_FIELD = b"\x1a\x0c%012x"  # Field 3 of a request or response. A fixed width keeps a frame's length fixed.
 RESPONSE = b"\x12"  # Field 2 of a ModelStreamInferResponse.
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
@@ -48,19 +48,19 @@ class GrpcEncoder:
         message = ModelInferRequest(model_name=self._model, model_version=self._version)
         for tensor in tensors:
             described = message.inputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
-            set_parameters(described.parameters, place_parameters(tensor.place) if tensor.place else {})
+            _set_parameters(described.parameters, place_parameters(tensor.place) if tensor.place else {})
         return bytes(message.SerializeToString())
 
     def outputs(self, places: Mapping[str, Place | None]) -> bytes:
         """Asks for these outputs, each in shared memory or else in the reply."""
         message = ModelInferRequest()
         for name, place in places.items():
-            set_parameters(message.outputs.add(name=name).parameters, place_parameters(place) if place else {})
+            _set_parameters(message.outputs.add(name=name).parameters, place_parameters(place) if place else {})
         return bytes(message.SerializeToString())
 
     def parameters(self, values: Mapping[str, Parameter]) -> bytes:
         message = ModelInferRequest()
-        set_parameters(message.parameters, values)
+        _set_parameters(message.parameters, values)
         return bytes(message.SerializeToString())
 
     def frame(
@@ -77,7 +77,7 @@ class GrpcEncoder:
 
 @lru_cache(256)
 def _raw_input_tag(size: int) -> bytes:
-    return RAW_INPUT + varint(size)
+    return _RAW_INPUT + varint(size)
 
 
 class Messages:
@@ -85,9 +85,9 @@ class Messages:
 
     def __init__(self, job: Job) -> None:
         self._job, self._encoder = job, GrpcEncoder(job.plan.model, job.plan.version)
-        self._varying = Varying(job)
-        self.varies = self._varying.active
-        self._bodies = [self._body(index, request) for index, request in enumerate(self._varying.requests)]
+        self._varied = VariedRequests(job)
+        self.varies = self._varied.active
+        self._bodies = [self._body(index, request) for index, request in enumerate(self._varied.requests)]
         self._sizes = [sum(map(len, body)) for body in self._bodies]
         compression = job.plan.transport.compression
         self._packed = [_Packed(body, compression == "gzip") for body in self._bodies if compression != "none"]
@@ -101,7 +101,7 @@ class Messages:
         for tensor in request.inputs:
             if tensor.place is None:
                 parts += [_raw_input_tag(tensor.size), *tensor.chunks]
-        parts = without_tail(parts, self._varying.tail_size(index))
+        parts = without_tail(parts, self._varied.tail_size(index))
         return [b"".join(parts)] if sum(map(len, parts)) <= SMALL_BYTES else parts
 
     def outputs(self, slot: int) -> bytes:
@@ -112,7 +112,7 @@ class Messages:
         if step is not None:
             suffix += self._encoder.parameters(step.parameters)
         if self.varies:
-            suffix = self._varying.tail(request) + suffix
+            suffix = self._varied.tail(request) + suffix
         if self._packed:
             return self._packed[request].frame(suffix)
         size = self._sizes[request] + len(suffix)
@@ -200,7 +200,7 @@ def _typed(output: Any) -> tuple[bytes, ...]:
         raise ValueError(f"output {output.name!r} holds a value that is no {datatype}") from None
 
 
-def set_parameters(parameters: Any, values: Mapping[str, Parameter]) -> None:
+def _set_parameters(parameters: Any, values: Mapping[str, Parameter]) -> None:
     for name, value in values.items():
         setattr(parameters[name], _PARAMETER_FIELDS[type(value)], value)
 
@@ -213,7 +213,7 @@ def varint(value: int) -> bytes:
     return bytes([*encoded, value])
 
 
-_SERVICE = "/inference.GRPCInferenceService"
+SERVICE = "/inference.GRPCInferenceService"
 _CLOSING_S = 1.0
 _HEAD_BYTES = 64 << 10  # How much is kept of an unread streamed reply, whose id and flags come first.
 
@@ -236,7 +236,7 @@ class _Unary(Call):
 
     def on_message(self, message: bytes, at_ns: int) -> None:
         self.reply = message
-        self.wire.recv_ns += at_ns - self.first_ns
+        self.pool.recv_ns += at_ns - self.first_ns
 
     def on_status(self, failure: Failure | None, at_ns: int) -> None:
         reply, self.reply, self.link = self.reply, None, None
@@ -248,7 +248,7 @@ class _Unary(Call):
 
 class UnarySender(GrpcSender[_Unary]):
     def __init__(self, job: Job) -> None:
-        super().__init__(job, f"{_SERVICE}/ModelInfer")
+        super().__init__(job, f"{SERVICE}/ModelInfer")
         self.messages = Messages(job)
 
     def new_call(self, slot: int) -> _Unary:
@@ -263,7 +263,7 @@ class UnarySender(GrpcSender[_Unary]):
             call.request = request if step is None and not self.messages.varies else -1
         elif link is not None and call.small and not self.reading and link.framing.request(call, call.small):
             call.link, call.refusals = link, 0  # A repeated reply leaves nothing else to reset.
-            self.wire.unflushed.add(link)
+            self.pool.unflushed.add(link)
             return
         call.keep, call.accepts_repeated, call.reply = self.reading, not self.reading, None
         call.start(call.parts, call.size, True)
@@ -287,7 +287,7 @@ class _Stream(Call):
     def on_message(self, message: bytes, at_ns: int) -> None:
         if not self.request_id:
             return
-        self.wire.recv_ns += at_ns - self.first_ns
+        self.pool.recv_ns += at_ns - self.first_ns
         if self.plain and message[:1] == RESPONSE and self.request_id in message:  # An error would come first.
             self.request_id = b""
             self._sender.sink.done(self._slot, at_ns, None)
@@ -333,7 +333,7 @@ class StreamSender(GrpcSender[_Stream]):
     """Replies on a stream keep their requests' order, so sharing one would let a slow request delay the others."""
 
     def __init__(self, job: Job) -> None:
-        super().__init__(job, f"{_SERVICE}/ModelStreamInfer")
+        super().__init__(job, f"{SERVICE}/ModelStreamInfer")
         self.messages = Messages(job)
         self.decoupled = job.decoupled
         self._compressed = job.plan.transport.compression != "none"

@@ -16,7 +16,7 @@ from loadgen.errors import Failure, LoadgenError
 from loadgen.inputs.tensors import DTYPES, from_array, to_array
 from loadgen.inputs.workload import Place, Request, Tensor, TensorHeader
 from loadgen.plan import Connection, Endpoint, Parameter
-from loadgen.targets.base import Job, SequenceStep, Varying, place_parameters, without_tail
+from loadgen.targets.base import Job, SequenceStep, VariedRequests, place_parameters, without_tail
 from loadgen.targets.connection import http_head, refusal
 from loadgen.targets.senders import HttpSender, HttpSlot
 from loadgen.wire.framing import SMALL_BYTES, Buffer
@@ -96,10 +96,10 @@ class Messages:
         binary_outputs = plan.transport.output_format != "json"
         self._encoder = HttpEncoder(plan.connection, job.endpoint, plan.model, plan.version, binary_outputs)
         self.path = self._encoder.path
-        self._varying = Varying(job)
-        self.varies = self._varying.active
+        self._varied = VariedRequests(job)
+        self.varies = self._varied.active
         self._as_json = plan.transport.input_format == "json"
-        self._bodies = [self._body(index, request) for index, request in enumerate(self._varying.requests)]
+        self._bodies = [self._body(index, request) for index, request in enumerate(self._varied.requests)]
         self._end = self._ending({})
 
     def _body(self, index: int, request: Request) -> _Body:
@@ -107,7 +107,7 @@ class Messages:
         if self._as_json:
             return _Body(self._without_json_tail(index, inputs) if self.varies else inputs, [], 0)
         chunks: list[Buffer] = [chunk for tensor in request.inputs if tensor.place is None for chunk in tensor.chunks]
-        binary = without_tail(chunks, self._varying.tail_size(index))
+        binary = without_tail(chunks, self._varied.tail_size(index))
         size = sum(map(len, binary))
         return _Body(inputs, [b"".join(binary)] if chunks and size <= SMALL_BYTES else binary, size)
 
@@ -124,21 +124,21 @@ class Messages:
         if self.varies and self._as_json:
             rest = self._json_tail(request) + rest
         elif self.varies:
-            tail = self._varying.tail(request)
+            tail = self._varied.tail(request)
         json_size, binary_size = len(body.inputs) + len(rest), body.binary_size + len(tail)
         head, size = self._encoder.head(json_size, binary_size if body.binary else None), json_size + binary_size
         parts = (head, body.inputs, rest, *body.binary, tail)
         return ((b"".join(parts),) if size <= SMALL_BYTES else parts), len(head) + size
 
     def _without_json_tail(self, request: int, inputs: bytes) -> bytes:
-        variation = self._varying.variations[request]
+        variation = self._varied.variations[request]
         if variation.datatype == "BYTES":
             return inputs.removesuffix(b'"]}]')[: -variation.size]
         values = to_array(variation.request.inputs[-1]).ravel()[-variation.elements :]
         return inputs.removesuffix(dumps(values.tolist())[1:].encode() + b"}]")
 
     def _json_tail(self, request: int) -> bytes:
-        datatype, tail = self._varying.variations[request].datatype, self._varying.tail(request)
+        datatype, tail = self._varied.variations[request].datatype, self._varied.tail(request)
         if datatype == "BYTES":
             return tail + b'"]}]'
         return dumps(np.frombuffer(tail, DTYPES[datatype]).tolist())[1:].encode() + b"}]"
@@ -203,7 +203,7 @@ class _KServeSlot(HttpSlot):
         self.keep = False
 
     def on_reply(self, head: Head, body: bytes, first_ns: int, at_ns: int) -> None:
-        self._wire.recv_ns += at_ns - first_ns
+        self._pool.recv_ns += at_ns - first_ns
         if head.status != 200:
             words = refusal(head.status, body.decode(errors="replace"), self._sender.url)
             self.on_failure(Failure(f"http_{head.status}", words), at_ns)

@@ -13,7 +13,7 @@ from loadgen.errors import BAD_REPLY, CONNECTION, REFUSED, TIMEOUT, Failure
 from loadgen.inputs.tensors import from_array, to_array
 from loadgen.inputs.workload import Tensor
 from loadgen.plan import Connection, Endpoint
-from loadgen.targets.base import Job, Reply, SequenceStep, Sink, Varying
+from loadgen.targets.base import Job, Reply, SequenceStep, Sink, VariedRequests
 from loadgen.targets.connection import address, refusal
 from loadgen.targets.kserve.http import json_values
 from loadgen.wire.link import REDIAL_PAUSE_S, describe
@@ -120,8 +120,8 @@ class _Sdk:
         self.reading = False
         self._http = job.plan.connection.protocol == "http"
         self._module = import_module(f"tritonclient.{job.plan.connection.protocol}")
-        self._varying = Varying(job)
-        self._inputs = [[_with_array(tensor) for tensor in request.inputs] for request in self._varying.requests]
+        self._varied = VariedRequests(job)
+        self._inputs = [[_with_array(tensor) for tensor in request.inputs] for request in self._varied.requests]
         self._outputs: list[list[Any]] = []
         self._parameters = dict(job.plan.data.parameters)
         self._arguments = {name: self._parameters.pop(name) for name in OWN_ARGUMENTS if name in self._parameters}
@@ -161,8 +161,8 @@ class _Sdk:
 
     def arguments(self, slot: int, request: int, step: SequenceStep | None) -> dict[str, Any]:
         plan, inputs = self.job.plan, self._inputs[request]
-        if self._varying.active:
-            inputs = [*inputs[:-1], _with_array(self._varying.variations[request].tensor(next(self._varying.numbers)))]
+        if self._varied.active:
+            inputs = [*inputs[:-1], _with_array(self._varied.variations[request].tensor(next(self._varied.numbers)))]
         return {
             "model_name": plan.model,
             "model_version": plan.version,

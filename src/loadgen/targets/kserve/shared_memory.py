@@ -12,7 +12,7 @@ from loadgen.inputs.workload import Tensor
 from loadgen.memory import regions
 from loadgen.memory.layout import Slices, lay_out, slice_bytes
 from loadgen.plan import Plan
-from loadgen.targets.base import Job, Varying
+from loadgen.targets.base import Job, VariedRequests
 from loadgen.targets.kserve.control import Control, describe_model
 from loadgen.targets.kserve.copy_sender import CopyingJob
 from loadgen.targets.kserve.gpu_placement import find_server_device
@@ -71,7 +71,7 @@ class SharedMemory:
             job = replace(job, requests=requests)
         else:
             sizes: dict[str, int] = {}
-            for request in Varying(job).requests:
+            for request in VariedRequests(job).requests:
                 sizes |= {tensor.name: max(tensor.size, sizes.get(tensor.name, 1)) for tensor in request.inputs}
             if use == "register":
                 job = replace(job, input_slices=await self._request_slices("inputs", sizes, slots))

@@ -77,7 +77,7 @@ class _OpenAiSlot(KeepAliveSlot):
                 self._sender.sink.response(self._number, at_ns, self._reply(response))
 
     def on_reply(self, head: Head, body: bytes, first_ns: int, at_ns: int) -> None:
-        self._wire.recv_ns += at_ns - first_ns
+        self._pool.recv_ns += at_ns - first_ns
         sender, answer = self._sender, self._answer
         if head.status != 200:
             words = refusal(head.status, error_message(body), sender.url)
@@ -116,7 +116,7 @@ class OpenAiSender(HttpSender[_OpenAiSlot]):
             prefix = prefix.removesuffix("/v1")  # Providers give their address with it.
         path = f"{prefix}/{quote(service.path, safe='/?=&%:@')}"
         super().__init__(job, path, partial(_OpenAiSlot, self))
-        self.trial = KeepAliveTrial(self.wire)
+        self.trial = KeepAliveTrial(self.pool)
         self._head = http_head(job.plan.connection, job.endpoint, path, binary=False)
         self._generated_tokens = 0 if job.plan.data.files else service.prompt_tokens
         self._bodies = [request.inputs[0].data[4:] for request in job.requests]
