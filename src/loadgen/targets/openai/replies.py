@@ -174,9 +174,8 @@ class ReplyReader:
                     raise ProtocolError(f"more than {MAX_CHOICES} choices")
                 progress = self._choices[choice.index or 0] = _Progress()
                 opening = message.role is not None
-            written = msgspec.structs.astuple(message)[1:]
-            if token := any(written):
-                self._has_content = True
+            if message.content or any(written := msgspec.structs.astuple(message)[1:]):
+                token = self._has_content = True
             else:  # A special token, or part of a character, comes as empty text.
                 token = "" in written and not (opening or finish) and progress.finished_ns is None
             if token:

@@ -52,7 +52,7 @@ class _OpenAiSlot(KeepAliveSlot):
     def ask(self, head: bytes, body: bytes, asked: int | None, turn: bytes | None) -> None:
         """Sends a request. In a chat, `turn` holds the messages that join the history if they are answered."""
         self._answer, self._turn, self._keep = ReplyReader(asked, turn is not None), turn, self._sender.reading
-        self._unreported = b""  # Chunks of the choices that are not timed, which join the next response.
+        self._unreported = bytearray()  # Chunks of the choices that are not timed, which join the next response.
         self._payload = body if self._keep and self._sender.rewrites else b""
         self.write((head, body), len(head) + len(body), keep=True)
 
@@ -70,11 +70,13 @@ class _OpenAiSlot(KeepAliveSlot):
             self._error = error
             raise
         for chunk, timed in chunks:
+            reply = None
             if self._keep:
                 self._unreported += b"data: %b\n\n" % chunk
+                if timed:
+                    reply, self._unreported = self._reply(bytes(self._unreported)), bytearray()
             if timed:
-                response, self._unreported = self._unreported, b""
-                self._sender.sink.response(self._number, at_ns, self._reply(response))
+                self._sender.sink.response(self._number, at_ns, reply)
 
     def on_reply(self, head: Head, body: bytes, first_ns: int, at_ns: int) -> None:
         self._pool.recv_ns += at_ns - first_ns
@@ -87,7 +89,7 @@ class _OpenAiSlot(KeepAliveSlot):
         try:
             if sender.job.decoupled:
                 self._on_piece(b"\n\n", at_ns)  # The last event may lack its blank line.
-                usage, body = answer.end_stream(), self._unreported
+                usage, body = answer.end_stream(), bytes(self._unreported)
             else:
                 usage = answer.read_whole(body, sender.embeds, at_ns)
         except ProtocolError as error:
