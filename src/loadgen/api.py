@@ -12,11 +12,12 @@ import numpy as np
 import uvloop
 
 from loadgen import result
-from loadgen.cli import exits
+from loadgen.analysis.gates import ExitCode, exit_code
 from loadgen.errors import LoadgenError
 from loadgen.launch import make_outputs, make_runner
 from loadgen.planning.flags import Flags
 from loadgen.reports.frame import to_frame
+from loadgen.reports.verdict import exit_message
 from loadgen.run.progress import Progress
 from loadgen.run.runner import Runner
 
@@ -53,9 +54,8 @@ def run(model: str | None = None, **flags: object) -> Run:
             if runner.run is not None and runner.run.levels:
                 outputs.write(runner.run, final=True)
     assert runner.run is not None
-    code, message = exits.judge(runner.run)
-    if code in (exits.NOTHING_COMPLETED, exits.ERROR):
-        raise LoadgenError(message or "no request completed.")
+    if exit_code(runner.run) in (ExitCode.NOTHING_COMPLETED, ExitCode.ERROR):
+        raise LoadgenError(exit_message(runner.run) or "no request completed.")
     return Run(**vars(runner.run))
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from loadgen.metrics import split_key
+from loadgen.metrics import METRICS, split_key
 from loadgen.secrecy import HIDDEN, url_without_secrets, without_secrets
 
 Protocol = Literal["http", "grpc"]
@@ -122,6 +122,15 @@ class Threshold:
     operator: Literal["<", "<=", ">", ">="]
     limit: float
     text: str
+
+    @property
+    def caps_a_time(self) -> bool:
+        return METRICS[self.figure].is_time and self.operator[0] == "<"
+
+    @property
+    def tail(self) -> float | None:
+        """The share of samples that a percentile lets lie past the limit."""
+        return 1 - float(self.statistic[1:]) / 100 if self.statistic and self.statistic != "mean" else None
 
 
 @dataclass(frozen=True)

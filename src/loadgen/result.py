@@ -124,7 +124,7 @@ class Pacing:
     sent_per_s: float
     late_share: float  # Of requests, sent more than 1 ms after they were due.
     lag_us: Times
-    own_lag_us: float | None = None  # The median of the lag that was not a wait for a free slot.
+    own_lag_us: Times = field(default_factory=dict)  # The part that was not a wait for a free slot.
     cap: int | None = None  # The most in flight, where that cap held requests back from a server that had room.
 
 

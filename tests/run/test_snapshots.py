@@ -4,7 +4,7 @@ import time
 import pytest
 
 from loadgen.result import ServerFigures
-from loadgen.run.snapshots import Marks
+from loadgen.run.snapshots import CounterSnapshots
 
 
 class Reader:
@@ -23,14 +23,16 @@ class Reader:
         return ServerFigures("m", "1", self.count, self.count, self.count, *[None] * 6)
 
 
-@pytest.mark.parametrize(
+@pytest.snapshot.parametrize(
     ("theirs", "in_flight", "late_s", "doubted"),
     [(1001, None, 0, True), (1001, 0, 0, False), (1020, 0, 0.2, False), (2000, 0, 0.2, True)],
 )
 def test_counts_may_differ_by_what_a_running_load_sends_before_they_are_read(theirs, in_flight, late_s, doubted):
     async def figures():
-        marks = Marks(Reader(theirs), lambda *_: None)
-        before = await marks.at_rest()
-        return await marks.figures(before, marks.mark(time.monotonic() - late_s, in_flight), range(1000, 1000), 100)
+        snapshots = CounterSnapshots(Reader(theirs), lambda *_: None)
+        before = await snapshots.at_rest()
+        return await snapshots.figures(
+            before, snapshots.take(time.monotonic() - late_s, in_flight), range(1000, 1000), 100
+        )
 
     assert bool(asyncio.run(figures()).doubt) is doubted

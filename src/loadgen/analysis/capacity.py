@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from loadgen.analysis import figures
+from loadgen.analysis.doubts import cap_flag, doubts
 from loadgen.analysis.figures import number, show
-from loadgen.analysis.thresholds import passes, straddled
+from loadgen.analysis.gates import passes, undecided_because
+from loadgen.analysis.thresholds import check
 from loadgen.plan import Threshold
 from loadgen.result import Level, Run
 
@@ -19,22 +21,39 @@ def capacity_sentence(run: Run) -> str:
             return f"The search for {goal} ended before it had an answer."
         lowest = figures.lowest(run)
         reasons = [*_margins(limits, [lowest]), lowest.reason, _shortage(limits, lowest)]
-        tried = straddled(load.slo, lowest) or "; ".join(filter(None, reasons))
+        tried = undecided_because(run.plan, lowest) or "; ".join(filter(None, reasons))
         none = f"No load was shown to meet {goal}. The lowest tried was {_load(lowest)}{tried and ': '}{tried}."
         unranged = load.mode == "rate" and load.end is None
         return none + (" To search lower rates, give --request-rate-range." if unranged else "")
     at = answer[0].load
     evidence = "; ".join(_margins(limits, answer))
-    words = [f"Capacity is {_load(answer[0])} for {goal}{evidence and ': '}{evidence}."]
+    above = [level for level in run.levels if level.load > at and not passes(level)]
+    following = min(reversed(above), key=lambda level: level.load, default=None)  # Its last try.
+    limit = _own_limit(run, following) if following else None
+    at_top = following is None and (load.end is None or at >= load.end)
+    words = [
+        f"Capacity is {'at least ' * bool(limit or at_top)}{_load(answer[0])} for {goal}{evidence and ': '}{evidence}."
+    ]
     if goodputs := [level.goodput for level in answer if level.goodput is not None]:
         words.append(f"Goodput is {show('throughput', fmean(goodputs))}.")
     if (runs := sum(map(passes, answer))) > 1:
-        words.append(f"It passed in {runs} runs.")
-    if above := [level for level in run.levels if level.load > at and not passes(level)]:
-        words.append(f"The next load tried, {_load(min(above, key=lambda level: level.load))}, did not pass.")
-    elif load.end is None or at >= load.end:
+        words.append(f"It passed in {runs} runs, of {number(round(sum(each.duration_s for each in answer)))} s in all.")
+    if following:
+        words.append(f"The next load tried, {_load(following)}, did not pass{f': {limit}' if limit else '.'}")
+    elif at_top:
         words.append("That is the top of the range, so the real capacity may be higher: raise the range's end.")
     return " ".join(words)
+
+
+def _own_limit(run: Run, level: Level) -> str | None:
+    """What kept the level from passing, where that was loadgen and not the server."""
+    if run.plan.load.slo and any(check(run.plan, limit, level).outcome == "failed" for limit in run.plan.load.slo):
+        return None
+    if doubt := next((each for each in doubts(run.plan, level) if each.ours), None):
+        return f"{doubt.cause}. {doubt.lever}"
+    if level.pacing and level.pacing.cap:
+        return f"requests waited for loadgen's cap of {level.pacing.cap:,} in flight. Raise {cap_flag(level)}."
+    return None
 
 
 def _limits(run: Run) -> Sequence[Threshold]:

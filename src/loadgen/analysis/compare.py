@@ -12,19 +12,24 @@ from statistics import fmean, variance
 from typing import Literal
 
 from loadgen.analysis import figures
+from loadgen.analysis.doubts import doubts
 from loadgen.analysis.workloads import cautions, check_comparable, counterparts
+from loadgen.metrics import split_key
+from loadgen.plan import Gates, Plan
 from loadgen.result import Change, Comparison, Estimate, Level, Run
+from loadgen.stats import intervals
 from loadgen.stats.intervals import RESOLUTION
 
 _RISK = 0.05
 _MOST_REPEATS = 200
+_STREAM_METRICS = ("ttft.p50", "tpot.p50")  # With the token throughput, the further defaults for a language model.
 
 
 def compare(base: Run, new: Run, tolerance: float, metrics: Sequence[str], names: tuple[str, str]) -> Comparison:
     check_comparable(base, new)
     renamed = counterparts(base, new)
     before = [replace(level, variant=renamed.get(level.variant, level.variant)) for level in base.levels]
-    comparison = _compare(before, new.levels, tolerance, metrics, names, paired=False)
+    comparison = _compare(before, new.levels, (base.plan, new.plan), tolerance, metrics, names, paired=False)
     return replace(comparison, notes=(*comparison.notes, *cautions(base, new)))
 
 
@@ -37,29 +42,40 @@ def compare_variants(run: Run) -> Comparison:
     )
     first, second, *_ = (*variants, None, None)
     names = (first or run.plan.model, second or "the other target")
-    return _compare(base, new, run.plan.gates.tolerance, run.plan.gates.metrics, names, paired=True)
+    gates = run.plan.gates
+    return _compare(base, new, (run.plan, run.plan), gates.tolerance, gates.metrics, names, paired=True)
 
 
 def _compare(
     base: Sequence[Level],
     new: Sequence[Level],
+    plans: tuple[Plan, Plan],
     tolerance: float,
     metrics: Sequence[str],
     names: tuple[str, str],
     paired: bool,
 ) -> Comparison:
-    metrics = list(dict.fromkeys(metrics))
+    if tuple(metrics) == Gates.metrics and any(level.tokens and level.tokens.output for level in (*base, *new)):
+        streamed = any(level.tokens and level.tokens.time_per_token_us for level in (*base, *new))
+        metrics = [*metrics, *(_STREAM_METRICS if streamed else ()), "tokens"]
+    asked, metrics = metrics, [key for key in dict.fromkeys(metrics) if key not in ("errors", "output_length")]
     before, after = ({group[0].label: group for group in figures.repeats_of(side)} for side in (base, new))
     labels = list(before | after) or ["no level"]
     count = len(labels) * len(metrics)
     rule = _Rule(tolerance, min(_RISK / 2, _RISK / max(count, 1)), paired)
-    changes = tuple(
-        _change(label, metric, before.get(label, []), after.get(label, []), names, rule)
-        for label in labels
-        for metric in metrics
-    )
+    changes: list[Change] = []
+    for label in labels:
+        sides = before.get(label, []), after.get(label, [])
+        pairs = zip(names, plans, sides, strict=True)
+        doubted = (
+            f"in {name}, {each.cause}" for name, plan, side in pairs for one in side for each in doubts(plan, one)
+        )
+        doubt = next(doubted, None)
+        changes += [_unless(doubt, _change(label, key, *sides, names, rule)) for key in metrics]
+        always = _error_change(label, *sides, tolerance), _length_change(label, *sides, tolerance)
+        changes += [each for each in always if each and (each.metric in asked or _worth_a_row(each))]
     notes = []
-    if any(one.change and one.change.low is None for one in changes):
+    if any(one.change and one.change.low is None for one in changes if one.metric in metrics):
         notes.append(
             "With one run a side this is only a tolerance check: the noise between runs is not known. "
             "Use --repeat 4 for intervals."
@@ -70,8 +86,55 @@ def _compare(
         if unstable := sum(level.status == "unstable" for level in side):
             notes.append(f"In {name}, {unstable} of {len(side)} levels were unstable.")
         if errors := sum(sum(level.errors.values()) for level in side):
-            notes.append(f"In {name}, {errors:,} requests failed. The figures count only those that succeeded.")
-    return Comparison(*names, tolerance, changes, tuple(notes))
+            notes.append(f"In {name}, {errors:,} requests failed.")
+    return Comparison(*names, tolerance, tuple(changes), tuple(notes))
+
+
+def _unless(doubt: str | None, change: Change) -> Change:
+    return replace(change, verdict="inconclusive", reason=doubt, more_repeats=None) if doubt else change
+
+
+def _worth_a_row(change: Change) -> bool:
+    return change.verdict != "same" or (change.metric == "errors" and bool(change.base or change.new))
+
+
+def _error_change(label: str, base: list[Level], new: list[Level], tolerance: float) -> Change | None:
+    """Errors regress when they are surely more. They are the same when they are surely not many more."""
+    counts = [
+        (sum(one.error_counts[0] + one.given_up for one in side), sum(one.error_counts[1] for one in side))
+        for side in (base, new)
+    ]
+    if not all(requests for _, requests in counts):
+        return None
+    before, after = (intervals.share(*each) for each in counts)
+    # Newcombe's interval for the difference of two shares.
+    rise = after.value - before.value
+    least = rise - math.hypot(after.value - (after.low or 0), (before.high or 0) - before.value)
+    most = rise + math.hypot((after.high or 0) - after.value, before.value - (before.low or 0))
+    change = Change(
+        label, "errors", before.value, after.value, Estimate(rise / before.value) if before.value else None, "same"
+    )
+    if least > 0 and rise > tolerance * before.value:
+        return replace(change, verdict="regressed")
+    if rise > 0 and most > tolerance:
+        return replace(change, verdict="inconclusive", reason="too few requests to tell whether more of them fail")
+    return replace(change, verdict="improved") if most < 0 else change
+
+
+def _length_change(label: str, base: list[Level], new: list[Level], tolerance: float) -> Change | None:
+    """Replies of another length are other work, whichever way they differ."""
+    if not any(level.tokens for level in (*base, *new)) or not all(
+        sum(one.requests for one in side) for side in (base, new)
+    ):
+        return None
+    before, after = (
+        sum(level.tokens.output for level in side if level.tokens) / sum(level.requests for level in side)
+        for side in (base, new)
+    )
+    change = Change(label, "output_length", before, after, Estimate(after / before - 1) if before else None, "same")
+    if abs(after - before) <= tolerance * before:
+        return change
+    return replace(change, verdict="inconclusive", reason="the replies differ in length, so their times say nothing")
 
 
 @dataclass(frozen=True)
@@ -96,22 +159,32 @@ class _Rule:
 def _change(
     label: str, metric: str, base: list[Level], new: list[Level], names: tuple[str, str], rule: _Rule
 ) -> Change:
-    if rule.paired and (both := {level.repeat for level in base} & {level.repeat for level in new}):
+    both = {level.repeat for level in base} & {level.repeat for level in new}
+    if rule.paired and both:
         base, new = ([{level.repeat: level for level in side}[one] for one in sorted(both)] for side in (base, new))
     logs = [[math.log(found.value) for found in _estimates(side, metric)] for side in (base, new)]
     before, after = (math.exp(fmean(side)) if side else None for side in logs)
     unknown = Change(label, metric, before, after, None, "inconclusive")
     if reason := _obstacle(metric, base, new, names):
         return replace(unknown, reason=reason)
+    change = _judged(unknown, logs, rule.paired and bool(both), rule)
+    if change.verdict != "regressed" and any(found.at_least for found in _estimates(new, metric)):
+        return _unless(f"requests went unanswered in {names[1]}, so its {metric} is only a lower bound", change)
+    return change
+
+
+def _judged(unknown: Change, logs: list[list[float]], paired: bool, rule: _Rule) -> Change:
+    """`logs` has the logarithm of each repeat's figure, for the base and then the new run."""
+    metric = unknown.metric
 
     shift = fmean(logs[1]) - fmean(logs[0])
-    worse = -1 if metric == "throughput" else 1
-    if len(base) == len(new) == 1:
+    worse = -1 if split_key(metric)[0].better == "higher" else 1
+    if len(logs[0]) == len(logs[1]) == 1:
         change = Estimate(math.expm1(shift))
         verdict = _verdict(worse, rule.tolerance, change.value, change.value, change.value)
         return replace(unknown, change=change, verdict=verdict, reason="only a tolerance check")
 
-    samples = [[late - early for early, late in zip(*logs, strict=True)]] if rule.paired and both else logs
+    samples = [[late - early for early, late in zip(*logs, strict=True)]] if paired else logs
     spreads, counts = [variance(side) if len(side) > 1 else None for side in samples], [len(side) for side in samples]
     reach = min(rule.reach(spreads, counts), 20)
     value, low, high = (math.expm1(shift + side * reach) for side in (0, -1, 1))
@@ -142,13 +215,15 @@ def _verdict(
 
 
 def _estimates(levels: Sequence[Level], metric: str) -> list[Estimate]:
-    found = (figures.estimate(level, "throughput" if metric == "throughput" else "latency", metric) for level in levels)
+    row, statistic = split_key(metric)
+    found = (level.estimate(row.name, statistic) for level in levels)
     return [one for one in found if one and one.value > 0]
 
 
 def _obstacle(metric: str, base: list[Level], new: list[Level], names: tuple[str, str]) -> str | None:
     """Why these levels cannot be compared."""
-    needed = figures.samples_for(metric)
+    row, statistic = split_key(metric)
+    needed = figures.samples_for(statistic)
     for name, side in zip(names, (base, new), strict=True):
         if not side:
             return f"{name} did not measure this level"
@@ -162,6 +237,8 @@ def _obstacle(metric: str, base: list[Level], new: list[Level], names: tuple[str
                 return f"{name} did not record {metric}: measure it again with --metric {metric}"
             if level.requests < needed:
                 return f"{metric} needs {needed:,} samples, and {name} has {level.requests:,}"
-    if metric != "throughput" and any(level.status == "overloaded" for level in base):
+    if any(found.at_least for found in _estimates(base, metric)):
+        return f"requests went unanswered in {names[0]}, so its {metric} is only a lower bound"
+    if row.is_time and any(level.status == "overloaded" for level in base):
         return f"{names[0]} was overloaded, so its latency only shows how long the level ran"
     return None

@@ -6,19 +6,22 @@ latency, and whatever makes the figures misleading weighs more than any cause.
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from loadgen.analysis import figures
+from loadgen.analysis.doubts import Doubt, doubts
 from loadgen.analysis.figures import number
 from loadgen.analysis.parts import mean_batch, steps, target_of, wire_bytes
+from loadgen.metrics import split_key
 from loadgen.plan import Gates
 from loadgen.result import Finding, Level, Run
+from loadgen.targets import traits_of
 
 Found = tuple[float, str] | None
 Rule = Callable[[Run, Level], Found]
 
 _COLD_US = 400_000  # Well above the 50 to 100 ms that any Python model adds to its first request.
 _LEAST_US = 2000  # Less than this in a queue or on the way is no lever, whatever its share.
-_LATE_US = 20_000
 _LARGE_BYTES = 100_000
 _LEAST_REQUESTS = 10
 
@@ -47,34 +50,25 @@ def _rules(run: Run, level: Level) -> Iterator[tuple[str, Rule]]:
     yield from (("foreign-traffic", _foreign_traffic), ("cache-hits", _cache_hits), ("cold-start", _cold_start))
     if run.routes or run.plan.load.burst:  # Slow routes and queues are what these set out to show.
         return
-    yield "client-bound", _client_bound
+    found = doubts(target_of(run, level.variant).plan, level)
+    tried_again = figures.is_search(run) and level is not [one for one in run.levels if one.load == level.load][-1]
+    yield from () if tried_again else ((doubt.code, partial(_doubted, doubt)) for doubt in found)
+    ours = any(doubt.ours for doubt in found)
     if not figures.is_search(run):
-        yield "overloaded", _overloaded
+        yield from () if ours else [("overloaded", _overloaded)]
     elif level not in (figures.at_capacity(run) or [min(run.levels, key=lambda each: each.load)]):
         return  # A search overloads on purpose.
     if level.status != "interrupted":
         yield "few-samples", _few_samples
-    if not _client_bound(run, level):
+    if not ours:
         yield from (("queue-delay", _queue_delay), ("small-batches", _small_batches), ("queue-bound", _queue_bound))
         yield "transport-bound", _transport_bound
 
 
-def _client_bound(run: Run, level: Level) -> Found:
-    client = level.client
-    # A worker that other programs keep from its core uses little CPU, but its clock readings are just as late.
-    late = (client.loop_lag_us or 0) >= max(_LATE_US, 0.1 * _mean_us(level))
-    if not client.bound and not late:
-        return None
-    lever = "Give loadgen more cores, or spread it over machines with --ray-address."
-    if run.plan.load.workers is not None or run.plan.measurement.rule == "count":
-        lever = f"Raise --workers above {client.workers}, if there are cores to spare."
-    if run.plan.transport.client == "tritonclient":
-        lever = "Leave out --client tritonclient to measure the server, or add --workers."
-    timers = f", and timers ran {brief(client.loop_lag_us or 0)} late" if late else ""
-    return 5, (
-        f"loadgen was the limit at {level.label}: its busiest worker, of {client.workers}, used "
-        f"{client.busiest_worker or 0:.0%} of a core{timers}. The server may be faster than this shows. {lever}"
-    )
+def _doubted(doubt: Doubt, run: Run, level: Level) -> Found:
+    if doubt.ours:
+        return 5, f"The server may be faster than {level.label} shows: {doubt.cause}. {doubt.lever}"
+    return 5, f"The figures at {level.label} are not those of the load that was asked for: {doubt.cause}. {doubt.lever}"
 
 
 def _cache_hits(run: Run, level: Level) -> Found:
@@ -178,7 +172,7 @@ def _transport_bound(run: Run, level: Level) -> Found:
     outside_us, size = _since_sent_us(level) - server.request_us, wire_bytes(level)
     if how.shared_memory == "none" and how.output_format == "json":
         outside_us += min(server.compute_output_us or 0, server.request_us)  # Triton counts writing JSON as compute.
-    if outside_us < max(_LEAST_US, 0.5 * _mean_us(level)) or run.plan.service.kind != "triton":
+    if outside_us < max(_LEAST_US, 0.5 * _mean_us(level)) or not traits_of(run.plan).regions:
         return None
     if (client.register_us or 0) > outside_us / 4:
         lever = "Register regions once and keep them, as --shared-memory-use copy does."
@@ -223,7 +217,7 @@ def _cold_start(run: Run, level: Level) -> Found:
 def _few_samples(run: Run, level: Level) -> Found:
     plan = run.plan
     asked = [plan.statistic, *(each.statistic for each in (*plan.load.slo, *plan.gates.requirements))]
-    asked += plan.gates.metrics if plan.gates.metrics != Gates.metrics else ()
+    asked += [split_key(key)[1] for key in plan.gates.metrics] if plan.gates.metrics != Gates.metrics else []
     needed, key = max((figures.samples_for(key) or _LEAST_REQUESTS, key or "mean") for key in asked)
     if level.requests >= needed or level.status == "overloaded":
         return None

@@ -6,20 +6,15 @@ from decimal import Decimal
 from typing import Any
 
 from loadgen.errors import LoadgenError
+from loadgen.metrics import BY_ANY_NAME, METRICS, Metric
 from loadgen.plan import Threshold, percentile_key
 
 _NUMBER = r"(?:[0-9]{1,15}(?:\.[0-9]{0,15})?|\.[0-9]{1,15})(?:e[-+]?[0-9]{1,2})?"
 _THRESHOLD = re.compile(rf"([^<>=]+?) ?(< ?=?|> ?=?|==?) ?({_NUMBER}) ?([a-z%/]*)")
-_FIGURES: dict[str | None, Any] = {
-    **dict.fromkeys((None, "latency"), "latency"),
-    **dict.fromkeys(("ttft", "first_response"), "first_response"),
-    **dict.fromkeys(("itl", "response_gap"), "response_gap"),
-    **dict.fromkeys(("tpot", "time_per_token"), "time_per_token"),
-}
+_FIGURES = {None: "latency"} | {name: metric.name for name, metric in BY_ANY_NAME.items() if metric.is_time}
 _NAMES = "|".join(filter(None, _FIGURES)).replace("_", "[ _-]")
 _TIME = re.compile(rf"(?:({_NAMES}) ?[._ ] ?)?(mean|avg|average|median|p ?{_NUMBER})")
 _MICROSECONDS = {"us": 1, "usec": 1, "ms": 1000, "msec": 1000, "s": 10**6, "sec": 10**6}
-_PER_SECOND = ("", "/s", "/sec", "infer/s", "infer/sec")
 _SYMBOLS = str.maketrans({"\N{GREEK SMALL LETTER MU}": "u", "≤": "<=", "≥": ">="})
 _EXAMPLES = "'p99<30ms', 'mean<500us', 'ttft.p99<500ms', 'throughput>=500' or 'errors<0.1%'"
 
@@ -47,21 +42,20 @@ def parse_threshold(text: str) -> Threshold:
             return Threshold("errors", None, operator, float(amount / 100), typed)
     if operator[0] == "=":
         raise LoadgenError(f"{text!r} asks for an exact value. Use <, <=, > or >=, such as {_EXAMPLES}.")
-    if name == "throughput":
-        if unit not in _PER_SECOND:
-            raise LoadgenError(f"{text!r}: throughput is in inferences a second, such as 'throughput>=500'.")
-        return Threshold("throughput", None, operator, float(amount), typed)
-    if name in ("tokens", "tokens/s"):
-        if unit.removeprefix("tokens") not in ("", "/s", "/sec"):
-            raise LoadgenError(f"{text!r}: tokens are output tokens a second, such as 'tokens>=2000'.")
-        return Threshold("tokens", None, operator, float(amount), typed)
+    if (metric := _counted_metric(name)) and metric.unit != "share":
+        noun, slash, _ = metric.unit.partition("/")
+        if unit.removeprefix(noun) not in (("", "/s", "/sec") if slash else ("",)):
+            raise LoadgenError(f"{text!r}: the {metric.label} is in {metric.unit}, such as '{metric.name}>=500'.")
+        return Threshold(metric.name, None, operator, float(amount), typed)
+    if metric and unit == "%":
+        return Threshold(metric.name, None, operator, float(amount / 100), typed)
     if not (time := _TIME.fullmatch(name)):
         raise nonsense
     if unit not in _MICROSECONDS:
         problem = f"has the unknown unit {unit!r}" if unit else "has no unit"
         raise LoadgenError(f"{text!r} {problem}. Use us, ms or s, such as '{name}{operator}{amount:f}ms'.")
     statistic, limit = _statistic(time[2], text), float(amount * _MICROSECONDS[unit])
-    return Threshold(_FIGURES[time[1] and re.sub("[ -]", "_", time[1])], statistic, operator, limit, typed)
+    return Threshold(_timed_metric(time[1]).name, statistic, operator, limit, typed)
 
 
 def parse_share(text: str) -> float:
@@ -77,15 +71,24 @@ def parse_share(text: str) -> float:
 
 
 def parse_metric(text: str) -> str:
-    """Returns "throughput", "mean", or a percentile's key."""
+    """Returns a key of the metric table."""
     name = _plain(text)
-    if name == "throughput":
-        return name
-    if not (time := _TIME.fullmatch(name)) or time[1] not in (None, "latency"):
-        raise LoadgenError(
-            f"{text!r} is not a metric. Give one to each flag: throughput, mean, or a percentile such as p50 or p99.9."
-        )
-    return _statistic(time[2], text)
+    if metric := _counted_metric(name):
+        return metric.key()
+    if not (time := _TIME.fullmatch(name)):
+        others = ", ".join(each.key("p50" if each.is_time else None) for each in METRICS.values())
+        raise LoadgenError(f"{text!r} is not a metric. Give one to each flag, such as mean, p99.9, {others}.")
+    return _timed_metric(time[1]).key(_statistic(time[2], text))
+
+
+def _counted_metric(name: str) -> Metric | None:
+    """The metric of that name, if it is one number and not a time."""
+    metric = BY_ANY_NAME.get(re.sub("[ -]", "_", name.removesuffix("/s")))
+    return metric if metric and not metric.is_time else None
+
+
+def _timed_metric(name: str | None) -> Metric:
+    return METRICS[_FIGURES[name and re.sub("[ -]", "_", name)]]
 
 
 def _plain(text: str) -> str:

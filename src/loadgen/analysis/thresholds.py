@@ -1,4 +1,8 @@
-"""Holds thresholds against levels. The whole interval decides, and what is not known never passes."""
+"""Holds one threshold against a level, or against its repeats. A pass must be earned.
+
+The whole interval decides. What is not known never passes, an unanswered request is slower than any limit, and where
+loadgen itself was the limit the answer is undecided.
+"""
 
 import math
 import operator
@@ -7,125 +11,132 @@ from statistics import fmean, stdev
 from typing import Literal
 
 from loadgen.analysis import figures
+from loadgen.analysis.doubts import cap_flag, doubts
 from loadgen.analysis.figures import SETTLED, name, show
-from loadgen.plan import Load, Threshold
-from loadgen.result import Check, Estimate, Level, Run
+from loadgen.metrics import METRICS
+from loadgen.plan import Plan, Threshold
+from loadgen.result import Breaches, Check, Estimate, Level
+from loadgen.stats import intervals
 
 Judgement = tuple[Literal["passed", "failed", "undecided"], str]
 
 # Two repeats would give an interval of 13 standard errors either way, which decides next to nothing.
 _FEWEST_REPEATS = 3
 _TAIL = 0.025
+_CLUMPED_ODDS = 5  # Slow requests come in clumps, so their count alone decides only when it is this far over.
 _OPERATORS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
-def check_run(run: Run) -> tuple[Check, ...]:
-    """One check for each requirement and load: every load of a sweep, or the answer of a search."""
-    checks = []
-    if figures.is_search(run):
-        loads, absent = figures.repeats_of(figures.at_capacity(run)), "the search found no answer to judge"
-    else:
-        # A load is judged with all of its repeats, since leaving out the slow ones would flatter it.
-        loads = [each for each in figures.repeats_of(run.levels) if any(one.within_limit is not False for one in each)]
-        absent = "every level was over the latency limit" if run.levels else "no level was measured"
-    variants = dict.fromkeys(level.variant for level in run.levels) or {None: None}
-    unjudged = [variant for variant in variants if all(repeats[0].variant != variant for repeats in loads)]
-    if run.plan.load.slo and not run.capacity:
-        slo = " and ".join(threshold.text for threshold in run.plan.load.slo)
-        if short := [level for level in run.levels if short_of_samples(run.plan.load, level)]:
-            best = max(short, key=lambda level: level.load)
-            message = f"{best.label} looks within it, but {best.requests:,} samples are too few: raise --max-duration"
-            checks.append(Check(slo, "search", "undecided", message))
-        elif run.levels and not figures.cut_short(run):
-            lowest = figures.lowest(run)
-            message = f"no load was shown to meet it, down to {lowest.label}"
-            if doubt := straddled(run.plan.load.slo, lowest):
-                checks.append(Check(slo, "search", "undecided", f"{message}, where {doubt}"))
-            else:
-                checks.append(Check(slo, "search", "failed", message))
-        else:
-            checks.append(Check(slo, "search", "undecided", "the search ended before it had an answer"))
-    for threshold in run.plan.gates.requirements:
-        checks += [check(threshold, *repeats) for repeats in loads]
-        checks += [Check(threshold.text, variant or "no level", "undecided", absent) for variant in unjudged]
-    return tuple(checks)
-
-
-def check(threshold: Threshold, *repeats: Level) -> Check:
-    """Against one level, or the repeats of one."""
+def check(plan: Plan, threshold: Threshold, *repeats: Level) -> Check:
     if threshold.figure == "errors":
         outcome, message = _errors(threshold, repeats)
     elif len(repeats) == 1:
         outcome, message = _alone(threshold, repeats[0])
     else:
         outcome, message = _repeated(threshold, repeats)
+    message += f"; measured for {figures.number(float(f'{sum(level.duration_s for level in repeats):.3g}'))} s"
+
     if odd := next((level for level in repeats if level.status not in SETTLED), None):
         message += f"; the level's status is {odd.status}" + (f" ({odd.reason})" if odd.reason else "")
         if outcome == "passed":
             outcome, message = "undecided", message + ", so it cannot pass"
+    excuses = (_excuse(plan, threshold, level, outcome) for level in repeats)
+    if excuse := next(filter(None, excuses), None):
+        outcome, message = "undecided", f"{message}; but {excuse}"
     return Check(threshold.text, repeats[0].label, outcome, message)
 
 
-def passes(level: Level) -> bool:
-    return bool(level.within_limit) and level.status in ("stable", "counted")
-
-
-def short_of_samples(load: Load, level: Level) -> bool:
-    """Whether the level is inside its limits but lacks the samples to show it, which less load would not cure."""
-    found = [level.times(one.figure).get(one.statistic or "") for one in load.slo]
-    lacking = any(one is not None and one.high is None for one in found)
-    return lacking and level.status == "stable" and not level.errors and (room(load, level) or 0) > 1
-
-
-def room(load: Load, level: Level) -> float | None:
-    """The tightest limit on a time, as a multiple of what was measured."""
-    ratios = []
-    for threshold in load.slo:
-        found = level.times(threshold.figure).get(threshold.statistic or "")
-        if found and found.value and threshold.operator[0] == "<":
-            ratios.append(threshold.limit / found.value)
-    return min(ratios, default=None)
-
-
-def straddled(thresholds: Sequence[Threshold], level: Level) -> str | None:
-    """Says so where only an interval across its limit kept the level from passing."""
-    found = [figures.estimate(level, each.figure, each.statistic) for each in thresholds if each.figure != "errors"]
-    if any(each is None or each.high is None for each in found):
+def _excuse(plan: Plan, threshold: Threshold, level: Level, outcome: str) -> str | None:
+    """Why this outcome is not the server's to claim, or to answer for."""
+    if outcome == "failed" and threshold.figure == "errors":
         return None
-    checks = [check(each, level) for each in thresholds]
-    if level.status not in SETTLED or any(each.outcome == "failed" for each in checks):
-        return None
-    return next((each.message for each in checks if each.outcome == "undecided"), None)
+    least_rate = threshold.operator[0] == ">" and METRICS[threshold.figure].better == "higher"
+    for doubt in doubts(plan, level):
+        if outcome == "failed" and (not doubt.ours or (doubt.code == "capped" and threshold.caps_a_time)):
+            continue  # Under a cap, the time since each send still counts against the server.
+        if outcome == "passed" and least_rate and doubt.code == "client-bound":
+            continue  # The server did reach that rate, and may be faster still.
+        return f"{doubt.cause}. {doubt.lever}"
+    if outcome != "passed" and _over_by_send_lag(threshold, level):
+        if level.pacing and level.pacing.cap:
+            return f"it is over only by the wait for loadgen's cap of {level.pacing.cap:,}. Raise {cap_flag(level)}."
+        return "it is over only because loadgen sent requests late. Give loadgen a core of its own."
+    return None
+
+
+def _over_by_send_lag(threshold: Threshold, level: Level) -> bool:
+    breaches, pacing = level.breaches.get(threshold.text), level.pacing
+    found = level.estimate(threshold.figure, threshold.statistic)
+    if (
+        breaches is None
+        or pacing is None
+        or found is None
+        or not breaches.by_send_lag
+        or _meets(threshold, found.value)
+    ):
+        return False
+    if threshold.tail is not None:
+        return breaches.over - breaches.by_send_lag <= threshold.tail * breaches.samples
+    lag = (pacing.lag_us if pacing.cap else pacing.own_lag_us).get("mean")
+    return lag is not None and not found.at_least and _meets(threshold, found.value - lag.value)
 
 
 def _alone(threshold: Threshold, level: Level) -> Judgement:
-    found = figures.estimate(level, threshold.figure, threshold.statistic)
+    found = level.estimate(threshold.figure, threshold.statistic)
     if found is None:
         if not level.requests:
             return "undecided", f"{name(threshold)} is not known: no request succeeded"
-        only = (
-            "" if threshold.figure in ("latency", "tokens") else ": only a decoupled model or a streamed reply has it"
-        )
+        streamed = METRICS[threshold.figure].is_time and threshold.figure != "latency"
+        only = ": only a decoupled model or a streamed reply has it" if streamed else ""
         return "undecided", f"{name(threshold)} was not measured{only}"
+    words = f"{name(threshold)} is {'at least ' * found.at_least}{show(threshold.figure, found.value)}"
+    met, unanswered = _meets(threshold, found.value), level.ledger.unanswered if level.ledger else 0
     # Under overload the queue only grows, so no number of samples would bring the figure back.
-    if level.status == "overloaded" and not _meets(threshold, found.value):
-        return "failed", f"{name(threshold)} is {show(threshold.figure, found.value)}, {_against(threshold, False)}"
-    needed = figures.samples_for(threshold.statistic)
-    if found.low is None or found.high is None:
-        lack = f"it needs {needed:,}" if level.requests < needed else "measure for longer"
-        value = show(threshold.figure, found.value)
-        return "undecided", f"{name(threshold)} is {value}, with no interval from {level.requests:,} samples: {lack}"
-    outcome, message = _judge(threshold, found, "95% interval")
-    if outcome == "undecided":
-        message += _advice(threshold, found, level.requests, "samples")
+    if level.status == "overloaded" and not met:
+        return "failed", f"{words}, {_against(threshold, False)}"
+    if unanswered and threshold.caps_a_time:
+        words += f", and {unanswered:,} of {level.error_counts[1]:,} requests were never answered"
+        if threshold.tail is None:
+            return "failed", f"{words}, which counts as slower than any limit"
+
+    outcome, message = _by_interval(threshold, found, level, words)
+    breaches = level.breaches.get(threshold.text)
+    if breaches is None or threshold.tail is None or not breaches.over or outcome == "failed":
+        return outcome, message
+    over = intervals.share(breaches.over, breaches.samples)
+    if breaks(threshold, breaches, _CLUMPED_ODDS if found.high is not None and not unanswered else 1):
+        return "failed", f"{words}; {show('errors', over.value)} were {_against(threshold, False)}"
+    if outcome == "passed" and unanswered and (over.high or 0) > threshold.tail:
+        return "undecided", f"{words}, which may be too many"
     return outcome, message
+
+
+def breaks(threshold: Threshold, breaches: Breaches, odds: float = _CLUMPED_ODDS) -> bool:
+    """Whether the samples over a percentile's limit are surely more than it allows, by that ratio of odds."""
+    assert threshold.tail is not None
+    least = intervals.share(breaches.over, breaches.samples).low or 0.0
+    return least * (1 - threshold.tail) > odds * threshold.tail * (1 - least)
+
+
+def _by_interval(threshold: Threshold, found: Estimate, level: Level, words: str) -> Judgement:
+    if found.low is not None and found.high is not None:
+        outcome, message = _judge(threshold, found, "95% interval")
+        return outcome, message + (_advice(threshold, found, level.requests, "samples") * (outcome == "undecided"))
+    if found.low is not None and threshold.caps_a_time:
+        if _meets(threshold, found.low):
+            return "undecided", f"{words}, so it has no upper bound"
+        return "failed", f"{words}, {_against(threshold, False)}"
+    needed = figures.samples_for(threshold.statistic)
+    lack = f"it needs {needed:,}" if level.requests < needed else "measure for longer"
+    return "undecided", f"{words}, with no interval from {level.requests:,} samples: {lack}"
 
 
 def _repeated(threshold: Threshold, repeats: Sequence[Level]) -> Judgement:
     count = len(repeats)
-    found = [figures.estimate(level, threshold.figure, threshold.statistic) for level in repeats]
+    found = [level.estimate(threshold.figure, threshold.statistic) for level in repeats]
     known = [(one.value, one.high - one.low) for one in found if one and one.low is not None and one.high is not None]
-    if count < _FEWEST_REPEATS or len(known) < count or any(level.status not in SETTLED for level in repeats):
+    sound = all(level.status in SETTLED and not (level.ledger and level.ledger.unanswered) for level in repeats)
+    if count < _FEWEST_REPEATS or len(known) < count or not sound:
         each = [_alone(threshold, level) for level in repeats]
         outcome, message = min(each, key=lambda one: ("failed", "undecided", "passed").index(one[0]))
         if outcome == "failed" and any(other == "passed" for other, _ in each):
@@ -134,40 +145,44 @@ def _repeated(threshold: Threshold, repeats: Sequence[Level]) -> Judgement:
         return outcome, f"{message} (the worst of {count} runs, each judged alone: {why})"
     values, widths = zip(*known, strict=True)
     # Runs that happen to agree cannot make the mean surer than their own samples do.
-    spread = stdev(values)  # It is 0 in the middle of a level, where importing scipy would disturb the load.
-    reach = max(spread and figures.t_quantile(count - 1, _TAIL) * spread, fmean(widths) / 2) / math.sqrt(count)
+    reach = max(figures.t_quantile(count - 1, _TAIL) * stdev(values), fmean(widths) / 2) / math.sqrt(count)
     mean = Estimate(fmean(values), max(0.0, fmean(values) - reach), fmean(values) + reach)
     outcome, message = _judge(threshold, mean, f"95% interval between {count} runs")
-    if outcome == "undecided":
-        message += _advice(threshold, mean, count, "repeats")
-    return outcome, message
+    return outcome, message + (_advice(threshold, mean, count, "repeats") * (outcome == "undecided"))
 
 
 def _errors(threshold: Threshold, repeats: Sequence[Level]) -> Judgement:
-    errors = sum(sum(level.errors.values()) for level in repeats)
-    attempts = sum(max(level.attempts, level.requests + sum(level.errors.values())) for level in repeats)
-    if not attempts:
+    """The measured requests decide. All of the level's requests together, warm-up included, can only fail it."""
+    errors, requests = (sum(counts) for counts in zip(*(level.error_counts for level in repeats), strict=True))
+    if not requests:
         return "undecided", "the error rate is not known: no request ended"
-    counted = f"{errors:,} of {attempts:,} requests failed"
-    rate = errors / attempts
+    outcome, message = _error_share(threshold, errors, requests)
+    every_error = sum(sum(level.errors.values()) for level in repeats)
+    if outcome != "failed" and every_error > errors and threshold.operator[0] == "<":
+        in_all = _error_share(threshold, every_error, max(requests, sum(level.attempts for level in repeats)))
+        if in_all[0] == "failed":
+            return "failed", f"with the warm-up and cool-down, {in_all[1]}"
+    given_up = sum(level.given_up for level in repeats)
+    if outcome == "passed" and given_up and _error_share(threshold, errors + given_up, requests)[0] != "passed":
+        return "undecided", f"{message}, but {given_up:,} more were given up unanswered"
+    return outcome, message
+
+
+def _error_share(threshold: Threshold, errors: int, requests: int) -> Judgement:
+    counted, rate = f"{errors:,} of {requests:,} requests failed", errors / requests
     if not threshold.limit and threshold.operator[0] == "<":
         # No sample proves a rate of zero, so this limit is on what happened.
         return "failed" if errors else "passed", f"{counted}, and none may"
-    outcome, message = _judge(threshold, _binomial(rate, attempts), "95% interval")
+
+    def judge(size: int) -> Judgement:
+        return _judge(threshold, intervals.share(rate * size, size), "95% interval")
+
+    outcome, message = judge(requests)
     if outcome == "undecided":
-        sizes = (math.ceil(attempts * 1.02**step) for step in range(1, 1000))
-        size = next((size for size in sizes if _judge(threshold, _binomial(rate, size), "")[0] != outcome), None)
+        sizes = (math.ceil(requests * 1.02**step) for step in range(1, 1000))
+        size = next((size for size in sizes if judge(size)[0] != outcome), None)
         message += f"; about {size:,} requests would decide" if size else "; it is too near the limit to decide"
     return outcome, f"{counted}: {message}"
-
-
-def _binomial(rate: float, attempts: int) -> Estimate:
-    """Clopper and Pearson's exact interval."""
-    from scipy.special import betaincinv
-
-    bad, good = rate * attempts, (1 - rate) * attempts
-    low = float(betaincinv(bad, good + 1, _TAIL)) if bad else 0.0
-    return Estimate(rate, low, float(betaincinv(bad + 1, good, 1 - _TAIL)) if good else 1.0)
 
 
 def _judge(threshold: Threshold, found: Estimate, interval: str) -> Judgement:
@@ -181,7 +196,7 @@ def _judge(threshold: Threshold, found: Estimate, interval: str) -> Judgement:
 
 
 def _advice(threshold: Threshold, found: Estimate, count: int, things: str) -> str:
-    """An interval narrows with the root of the count."""
+    """How many samples or repeats would decide, since an interval narrows with the root of their count."""
     gap = threshold.limit - found.value
     reach = ((found.high if gap > 0 else found.low) or 0.0) - found.value
     if abs(reach) >= 30 * abs(gap):

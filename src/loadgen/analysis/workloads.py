@@ -8,6 +8,7 @@ from loadgen.analysis.parts import each_target
 from loadgen.errors import LoadgenError
 from loadgen.plan import Load
 from loadgen.result import Run
+from loadgen.targets import traits_of
 
 
 def check_comparable(base: Run, new: Run) -> None:
@@ -66,7 +67,7 @@ def _workload(run: Run) -> dict[str, object]:
     """Leaves out what is not yet known, and what has no effect in this run."""
     plan, inputs = run.plan, run.model.inputs
     data, load, transport, service = plan.data, plan.load, plan.transport, plan.service
-    openai = service.kind == "openai"
+    traits = traits_of(plan)
     http, ranged = plan.connection.protocol == "http", load.mode in ("concurrency", "rate", "periodic")
     strings = not data.files and any(kind.startswith("BYTES") for kind in inputs.values())
     generated_sequences = run.model.sequences and not data.files
@@ -79,9 +80,9 @@ def _workload(run: Run) -> dict[str, object]:
         "strings": (data.string_data or f"{data.string_length} random characters") if strings else None,
         "--vary-inputs": data.vary,
         "request parameters": data.parameters,
-        "endpoint": service.path if openai else None,
-        "prompt tokens": service.prompt_tokens if openai and not data.files else None,
-        "output tokens": (service.output_tokens or "no limit") if openai else None,
+        "endpoint": service.path if traits.path else None,
+        "prompt tokens": service.prompt_tokens if traits.tokens and not data.files else None,
+        "output tokens": (service.output_tokens or "no limit") if traits.tokens else None,
         "chat sessions": service.sessions,
         "sequences": run.model.sequences if inputs else None,
         "sequence length": (plan.sequences.length or 20) if generated_sequences else None,

@@ -13,7 +13,8 @@ from typing import Protocol
 
 import uvloop
 
-from loadgen.cli import exits, screen
+from loadgen.analysis.gates import exit_code
+from loadgen.cli import screen
 from loadgen.errors import LoadgenError
 from loadgen.launch import make_outputs, make_runner
 from loadgen.planning.experiments import burst_plan, route_plans
@@ -21,6 +22,7 @@ from loadgen.planning.flags import Flags
 from loadgen.reports import terminal
 from loadgen.reports.perf_analyzer import text
 from loadgen.reports.terminal import LiveView
+from loadgen.reports.verdict import exit_message
 from loadgen.reports.wording import timer
 from loadgen.result import Run
 from loadgen.run.explain import Bursts, Explainer
@@ -101,10 +103,10 @@ def _finish(measurement: _Measurement, stack: ExitStack, progress: Progress, sho
             step(run)
         except LoadgenError as error:
             errors.append(str(error))
-    code, message = exits.judge(replace(run, error=run.error or next(iter(errors), None)))
-    for each in dict.fromkeys(filter(None, (message, *errors))):
+    run = replace(run, error=run.error or next(iter(errors), None))
+    for each in dict.fromkeys(filter(None, (exit_message(run), *errors))):
         screen.complain("error", each)
-    return 128 + signals.number if signals.number else code
+    return 128 + signals.number if signals.number else int(exit_code(run))
 
 
 class _Signals:

@@ -106,7 +106,7 @@ def compare(base_path: Path, new_path: Path, **values: object) -> int:
     Exits 1 for a regression, and 4 when the runs cannot decide. Measure both with --repeat 4 or more.
     """
     from loadgen.analysis.compare import compare as compare_runs
-    from loadgen.cli import exits
+    from loadgen.analysis.gates import gate_code
     from loadgen.plan import Plan
     from loadgen.planning.flags import Flags
     from loadgen.planning.plans import table_fields, with_fields
@@ -127,4 +127,4 @@ def compare(base_path: Path, new_path: Path, **values: object) -> int:
         screen.draw(terminal.comparison(run))
     else:
         screen.show(text.comparison(run))
-    return exits.gate_code(run)
+    return int(gate_code(run))

@@ -1,10 +1,10 @@
 """What a free slot sends next: the steps in turn, or the next step of its sequence."""
 
-import math
+import os
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, cycle, islice, repeat
+from itertools import chain, count, islice, repeat
 from typing import Protocol
 
 from loadgen.plan import Sequences
@@ -25,23 +25,35 @@ class Feed(Protocol):
         """From now on, gives only what must still be sent to leave the server clean."""
 
 
-class Steps:
-    def __init__(self, requests: int, first: int, stride: int, limit: int | None) -> None:
-        self.requests = cycle([(first + turn * stride) % requests for turn in range(requests)])
-        self._sends: Iterator[Send | None] = chain(zip(islice(self.requests, limit), repeat(None)), repeat(None))
+def numbers(worker: int, workers: int, own: int | None, shared: range = range(0), counter: int = -1) -> Iterator[int]:
+    """The numbers of the requests that one worker sends: `own` of them, or no end, and then any left of `shared`.
+
+    All workers draw from `shared` through the offset of one open file, `counter`, which the kernel moves atomically.
+    So a quick worker sends more than a slow one, and every slot is busy until the count is reached.
+    """
+    yield from islice(count(worker, workers), own)
+    while shared and (drawn := os.lseek(counter, 1, os.SEEK_CUR)) <= len(shared):
+        yield shared[drawn - 1]
+
+
+class StepFeed:
+    """The workload's requests in turn."""
+
+    def __init__(self, requests: int, first: int, numbers: Iterator[int]) -> None:
+        self._sends: Iterator[Send] = (((first + number) % requests, None) for number in numbers)
 
     def next(self, slot: int) -> Send | None:
-        return next(self._sends)
+        return next(self._sends, None)
 
     def failed(self, slot: int) -> None:
         """Steps do not depend on one another."""
 
     def stop(self) -> None:
-        self._sends = repeat(None)
+        self._sends = iter(())
 
 
 @dataclass
-class _Live:
+class _LiveSequence:
     id: int
     stream: range
     length: int
@@ -57,43 +69,41 @@ class SequenceSource:
         self._ids = chain.from_iterable(repeat(ids))
         self._random = random.Random(seed)
 
-    def begin(self, taken: set[int]) -> _Live:
+    def begin(self, taken: set[int]) -> _LiveSequence:
         stream, length = self._random.choice(self._streams), self._settings.length
         if length is None and self._whole:
             length = len(stream)
         else:
             spread = self._settings.variation_percent / 100
             length = max(1, round((length or _GENERATED_LENGTH) * (1 + self._random.uniform(-spread, spread))))
-        return _Live(next(number for number in self._ids if number not in taken), stream, length)
+        return _LiveSequence(next(number for number in self._ids if number not in taken), stream, length)
 
 
 class SequenceFeed:
-    """A slot holds one sequence at a time. A limit counts the closing steps too, so sequences are cut short to fit."""
+    """A slot holds one sequence at a time. Each step, the closing one too, takes one of `numbers`, so where those run
+    out the sequences are cut short to fit."""
 
-    def __init__(self, source: SequenceSource, limit: int | None) -> None:
+    def __init__(self, source: SequenceSource, numbers: Iterator[int]) -> None:
         self._source = source
-        self._spare: float = math.inf if limit is None else limit  # Beyond one closing step for each live sequence.
-        self._live: dict[int, _Live] = {}
+        self._numbers = numbers
+        self._live: dict[int, _LiveSequence] = {}
         self._ids: dict[int, int] = {}  # By slot. An id stays taken while its last step is in flight.
         self._taken: set[int] = set()
 
     def next(self, slot: int) -> Send | None:
         live = self._live.get(slot)
         if live is None:
-            if self._spare < 1:
+            if next(self._numbers, None) is None:  # This one is kept for the closing step.
                 return None
-            self._spare -= 1
             self._taken.discard(self._ids.get(slot, 0))
             live = self._live[slot] = self._source.begin(self._taken)
             self._ids[slot] = live.id
             self._taken.add(live.id)
         position = live.sent
         live.sent += 1
-        end = live.sent >= live.length or self._spare < 1
+        end = live.sent >= live.length or next(self._numbers, None) is None
         if end:
             del self._live[slot]
-        else:
-            self._spare -= 1
         return live.stream[position % len(live.stream)], SequenceStep(live.id, position == 0, end)
 
     def failed(self, slot: int) -> None:
@@ -102,4 +112,4 @@ class SequenceFeed:
             self._live[slot].length = 0
 
     def stop(self) -> None:
-        self._spare = 0
+        self._numbers = iter(())

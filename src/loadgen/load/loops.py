@@ -2,54 +2,74 @@
 
 import asyncio
 from array import array
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator, Sequence
-from time import monotonic_ns, process_time_ns
+from dataclasses import dataclass
+from itertools import compress
 
 from loadgen.errors import TIMEOUT, Failure
-from loadgen.load.alarm import make_alarm
+from loadgen.load.clock import Clock
 from loadgen.load.feeds import Feed, Send
-from loadgen.load.reader import Reader
-from loadgen.stats.histogram import Histogram
-from loadgen.stats.samples import Samples
+from loadgen.load.replies import ReplyChecker
+from loadgen.load.samples import UNKNOWN, Samples
+from loadgen.stats.spans import NEVER
 from loadgen.targets.base import Reply, Sender, TokenUsage
 
 _SWEEP_S = 0.1
-_NEVER = 2**62
+
+
+@dataclass(frozen=True)
+class LoopParts:
+    sender: Sender
+    feed: Feed
+    checker: ReplyChecker
+    clock: Clock
+    slots: int
+    timeout_s: float
+    gather: bool = True  # Whether the requests that one read makes due leave in one write.
+    streamed: bool = False  # Whether a request has any number of responses.
+    endpoint: int = 0
+    routes: Sequence[int] = ()  # The endpoint of each slot's request, where the sender takes turns among them.
 
 
 class Loop:
-    def __init__(self, sender: Sender, feed: Feed, reader: Reader, slots: int, timeout_s: float, gather: bool) -> None:
+    """The sink of a sender. A slot is one request in flight."""
+
+    def __init__(self, parts: LoopParts) -> None:
         self.idle = asyncio.Event()  # Nothing is in flight, and nothing more will be sent.
-        self._sender, self._feed, self._reader = sender, feed, reader
-        self._timeout_s, self._gather = timeout_s, gather
+        self._parts, slots = parts, parts.slots
+        self._sender, self._feed, self._checker, self._now_ns = (
+            parts.sender,
+            parts.feed,
+            parts.checker,
+            parts.clock.now_ns,
+        )
+        self._gather, self._streamed, self._routes = parts.gather, parts.streamed, parts.routes
         self._sent = [0] * slots  # 0 while the slot is free.
-        self._due = self._sent  # Where latency starts.
+        self._started = self._sent  # Where latency starts.
+        self._freed_at = [0] * slots
         self._sends: list[Send] = [(0, None)] * slots
-        self._last_response = [0] * slots
-        self._in_flight = 0
+        self._first_response, self._last_response = [0] * slots, [0] * slots
+        self._gaps: dict[int, array[int]] = {}  # By slot. They count only if the request succeeds.
+        self._usage: TokenUsage | None = None  # Of the request that is about to be done.
+        self._in_flight = self._idle_ns = 0
         self._sweeper: asyncio.TimerHandle | None = None
-        self._clear(monotonic_ns(), process_time_ns())
+        self._new_samples(0, 0)
 
-    def _clear(self, now_ns: int, cpu_ns: int) -> None:
-        self._latency, self._first_response, self._gap = array("q"), array("q"), array("q")
-        self._lag, self._per_token, self._loop_lag = array("q"), array("q"), array("q")
-        self._tokens: Counter[str] = Counter()
-        self._errors: Counter[str] = Counter()
-        self._messages: dict[str, str] = {}
-        self._responses = self._sequences = 0
-        self._collected_ns, self._cpu_ns = now_ns, cpu_ns
+    def _new_samples(self, zero_ns: int, now_ns: int) -> None:
+        self._samples = Samples(zero_ns, now_ns, endpoint=self._parts.endpoint)
+        self._add_time = self._samples.times.append
+        self._cpu_ns = self._parts.clock.cpu_ns()
 
-    def start(self, at_ns: int) -> None:
-        """`at_ns` is the schedule's zero, which all workers share."""
+    def start(self, zero_ns: int) -> None:
+        """`zero_ns` is the schedule's zero, which all workers share."""
         self._sender.tallies()
-        self._clear(monotonic_ns(), process_time_ns())
-        self._cut_ns = self._last_ns = self._collected_ns
-        self._begin(at_ns)
+        self._new_samples(zero_ns, self._now_ns())
+        self._begin(zero_ns)
         self._sender.flush()
-        self._sweep(monotonic_ns())
+        self._sweep(self._now_ns())
 
-    def _begin(self, at_ns: int) -> None:
+    def _begin(self, zero_ns: int) -> None:
         raise NotImplementedError
 
     def _freed(self, slot: int) -> None:
@@ -61,94 +81,93 @@ class Loop:
             return False
         self._sends[slot] = send
         self._in_flight += 1
-        self._sent[slot] = monotonic_ns()
+        self._sent[slot] = self._now_ns()
         self._sender.send(slot, *send)
         if not self._gather:
             self._sender.flush()
         return True
 
-    def _settle(self) -> None:
+    def _note_idle(self) -> None:
         if not self._in_flight:
             self.idle.set()
 
     def response(self, slot: int, at_ns: int, reply: Reply | None) -> None:
         if last_ns := self._last_response[slot]:
-            self._gap.append(at_ns - last_ns)
+            self._gaps[slot].append(at_ns - last_ns)
         else:
-            self._first_response.append(at_ns - self._due[slot])
+            self._first_response[slot], self._gaps[slot] = at_ns, array("q")
         self._last_response[slot] = at_ns
-        self._responses += 1
         if reply is not None:
-            self._reader.add(slot, at_ns, reply)
+            self._checker.add(slot, at_ns, reply)
 
     def tokens(self, slot: int, usage: TokenUsage) -> None:
-        self._tokens.update(output_tokens=usage.output, prompt_tokens=usage.prompt or 0, uncounted=usage.prompt is None)
-        if usage.per_token_ns is not None:
-            self._per_token.append(usage.per_token_ns)
-        self._last_response[slot] = usage.finished_ns
+        self._usage = usage
 
     def done(self, slot: int, at_ns: int, outcome: Reply | Failure | None) -> None:
-        end_ns = at_ns
-        if self._last_response[slot]:
-            end_ns, self._last_response[slot] = self._last_response[slot], 0
-        if outcome is not None or self._reader.pending:
-            outcome = self._reader.finish(slot, self._sends[slot], self._sent[slot], at_ns, outcome)
+        if outcome is not None or self._checker.pending:
+            outcome = self._checker.finish(slot, self._sends[slot], self._sent[slot], at_ns, outcome)
         if outcome is None:
-            self._latency.append(end_ns - self._due[slot])
-            step = self._sends[slot][1]
-            if step is not None:
-                self._sequences += step.end
+            self._succeeded(slot, at_ns)
         else:
-            self._errors[outcome.cause] += 1
-            self._messages.setdefault(outcome.cause, outcome.message)
-            self._feed.failed(slot)
-        if at_ns > self._last_ns:
-            self._last_ns = at_ns
-        self._sent[slot] = 0
+            self._failed(slot, at_ns, outcome)
+        self._sent[slot], self._freed_at[slot] = 0, at_ns
         self._in_flight -= 1
         self._freed(slot)
 
+    def _succeeded(self, slot: int, at_ns: int) -> None:
+        samples, end_ns = self._samples, at_ns
+        if self._streamed:
+            gaps, end_ns = self._gaps.pop(slot, None), self._last_response[slot] or at_ns
+            samples.streams.extend((self._first_response[slot], 0 if gaps is None else len(gaps) + 1))
+            samples.gaps.extend(gaps or ())
+            self._first_response[slot] = self._last_response[slot] = 0
+        if self._usage is not None:
+            (*counts, end_ns), self._usage = self._usage, None
+            samples.usage.extend(UNKNOWN if count is None else count for count in counts)
+        if self._routes:
+            samples.endpoints.append(self._routes[slot])
+        if (step := self._sends[slot][1]) is not None and step.end:
+            samples.tallies["sequences"] += 1
+        self._add_time(self._started[slot])
+        self._add_time(end_ns)
+        self._idle_ns += at_ns - end_ns
+
+    def _failed(self, slot: int, at_ns: int, failure: Failure) -> None:
+        samples, start_ns = self._samples, self._started[slot]
+        endpoint = self._routes[slot] if self._routes else samples.endpoint
+        rows = samples.timed_out if failure.cause == TIMEOUT else samples.failed
+        rows.extend((start_ns, at_ns, self._sent[slot] - start_ns, self._first_response[slot], endpoint))
+        samples.errors[failure.cause] += 1
+        samples.messages.setdefault(failure.cause, failure.message)
+        self._first_response[slot] = self._last_response[slot] = 0
+        self._gaps.pop(slot, None)
+        self._usage = None
+        self._feed.failed(slot)
+
     def _sweep(self, due_ns: int) -> None:
-        now_ns = monotonic_ns()
-        self._loop_lag.append(now_ns - due_ns)
-        if self.oldest_ns(now_ns) > self._timeout_s * 1e9:
+        """Finds the timeouts, so that no request needs a timer of its own."""
+        now_ns, timeout_s = self._now_ns(), self._parts.timeout_s
+        self._samples.timer_lags.append(now_ns - due_ns)
+        expired_ns = now_ns - timeout_s * 1e9
+        if min(filter(None, self._sent), default=now_ns) < expired_ns:
             for slot, sent_ns in enumerate(self._sent):
-                if sent_ns and now_ns - sent_ns > self._timeout_s * 1e9:
+                if 0 < sent_ns < expired_ns:
                     self._sender.cancel(slot)
-                    self.done(slot, now_ns, Failure(TIMEOUT, f"no answer within {self._timeout_s:g} s"))
+                    self.done(slot, now_ns, Failure(TIMEOUT, f"no answer within {timeout_s:g} s"))
             self._sender.flush()
-        pause_s = min(_SWEEP_S, self._timeout_s / 2)
-        self._sweeper = asyncio.get_running_loop().call_later(pause_s, self._sweep, monotonic_ns() + int(pause_s * 1e9))
-
-    @property
-    def in_flight(self) -> int:
-        return self._in_flight
-
-    def oldest_ns(self, now_ns: int) -> int:
-        """How long the oldest request in flight has waited."""
-        return now_ns - min(filter(None, self._sent), default=now_ns)
+        pause_s = min(_SWEEP_S, timeout_s / 2)
+        self._sweeper = asyncio.get_running_loop().call_later(pause_s, self._sweep, self._now_ns() + int(pause_s * 1e9))
 
     def collect(self) -> Samples:
-        now_ns = monotonic_ns()
-        cpu_ns = process_time_ns()
-        samples = Samples(
-            duration_ns=self._last_ns - self._cut_ns,
-            wall_ns=now_ns - self._collected_ns,
-            latency=Histogram.of(self._latency),
-            first_response=Histogram.of(self._first_response),
-            response_gap=Histogram.of(self._gap),
-            lag=Histogram.of(self._lag),
-            responses=self._responses,
-            sequences=self._sequences,
-            errors=self._errors,
-            messages=self._messages,
-            tallies=self._sender.tallies() + self._tokens,
-            cpu_ns=cpu_ns - self._cpu_ns,
-            per_token=Histogram.of(self._per_token),
-            loop_lag=Histogram.of(self._loop_lag),
-        )
-        self._cut_ns = self._last_ns
-        self._clear(now_ns, cpu_ns)
+        """All that has happened since the last call."""
+        samples, sent = self._samples, self._sent
+        samples.until_ns, samples.cpu_ns = self._now_ns(), self._parts.clock.cpu_ns() - self._cpu_ns
+        samples.pending_sent = array("q", [*filter(None, sent)])
+        samples.pending_starts = array("q", [*compress(self._started, sent)])
+        samples.pending_first_responses = array("q", [*compress(self._first_response, sent)])
+        samples.tallies.update(self._sender.tallies(), idle_ns=self._idle_ns)
+        samples.finished, samples.broken, self._idle_ns = self.idle.is_set(), self._checker.broken, 0
+        self._new_samples(samples.zero_ns, samples.until_ns)
         return samples
 
     def stop(self) -> None:
@@ -168,45 +187,49 @@ class Loop:
 class ClosedLoop(Loop):
     """Each slot sends again as soon as it is answered."""
 
-    _requests: Iterator[int] | None = None
+    def __init__(self, parts: LoopParts, plain_requests: Iterator[int] | None = None) -> None:
+        """`plain_requests` are the feed's own, for an endless load in which a success needs nothing but its time."""
+        super().__init__(parts)
+        self._plain_requests = plain_requests
 
-    def hurry(self, requests: Iterator[int]) -> "ClosedLoop":
-        """The feed's own endless requests, for a load in which a success needs nothing but its time."""
-        self._requests = requests
-        return self
-
-    def _begin(self, at_ns: int) -> None:
+    def _begin(self, zero_ns: int) -> None:
         for slot in range(len(self._sent)):
             self._launch(slot)
-        self._settle()
+        self._note_idle()
+
+    def tokens(self, slot: int, usage: TokenUsage) -> None:
+        self._usage, self._plain_requests = usage, None
 
     def done(self, slot: int, at_ns: int, outcome: Reply | Failure | None) -> None:
-        if outcome is not None or self._requests is None:
+        if outcome is not None or self._plain_requests is None:
             super().done(slot, at_ns, outcome)
             return
-        sent = self._sent
-        self._latency.append(at_ns - sent[slot])
-        self._last_ns = at_ns
-        sent[slot] = monotonic_ns()
-        self._sender.send(slot, next(self._requests), None)
+        sent, add_time = self._sent, self._add_time
+        add_time(sent[slot])
+        add_time(at_ns)
+        sent[slot] = now_ns = self._now_ns()
+        self._idle_ns += now_ns - at_ns
+        self._sender.send(slot, next(self._plain_requests), None)
 
     def stop(self) -> None:
-        self._requests = None
+        self._plain_requests = None
         super().stop()
 
     def _freed(self, slot: int) -> None:
-        if not self._launch(slot):
-            self._settle()
+        if self._launch(slot):
+            self._idle_ns += self._sent[slot] - self._freed_at[slot]
+        else:
+            self._note_idle()
 
 
 class PausingLoop(ClosedLoop):
     """A slot rests after some requests, as a person does between the turns of a chat."""
 
-    def pause(self, pauses_s: Sequence[float]) -> "PausingLoop":
-        """By request."""
+    def __init__(self, parts: LoopParts, pauses_s: Sequence[float]) -> None:
+        """`pauses_s` has the pause that follows each request of the workload."""
+        super().__init__(parts)
         self._pauses_s = pauses_s
         self._resting: dict[int, asyncio.TimerHandle] = {}
-        return self
 
     def _freed(self, slot: int) -> None:
         if self._pauses_s and (pause_s := self._pauses_s[self._sends[slot][0]]):
@@ -219,9 +242,17 @@ class PausingLoop(ClosedLoop):
         super()._freed(slot)
         self._sender.flush()
 
-    def _settle(self) -> None:
+    def _note_idle(self) -> None:
         if not self._resting:
-            super()._settle()
+            super()._note_idle()
+
+    def collect(self) -> Samples:
+        """A rest counts as idle time in each tick that it covers."""
+        now_ns = self._now_ns()
+        for slot in self._resting:
+            self._idle_ns += now_ns - self._freed_at[slot]
+            self._freed_at[slot] = now_ns
+        return super().collect()
 
     def stop(self) -> None:
         super().stop()
@@ -233,23 +264,24 @@ class PausingLoop(ClosedLoop):
 class OpenLoop(Loop):
     """Sends on a schedule. With no slot free, requests wait in the schedule, and their latency already runs."""
 
-    def follow(self, times: Iterator[int], in_turn: bool) -> "OpenLoop":
+    def __init__(self, parts: LoopParts, times: Iterator[int], in_turn: bool) -> None:
         """Slots go `in_turn` when each holds a sequence. Otherwise few are used, which keeps them warm."""
+        super().__init__(parts)
         self._times = times
-        self._due = [0] * len(self._sent)
-        self._free = deque(range(len(self._sent)))
+        self._started, self._slot_wait = [0] * parts.slots, [0] * parts.slots
+        self._free = deque(range(parts.slots))
         self._release = self._free.append if in_turn else self._free.appendleft
-        self._alarm = make_alarm(self._ring)
-        return self
+        self._room_since_ns = 0  # When a slot last came free with none beside it.
+        self._alarm = parts.clock.alarm(self._ring)
 
-    def _begin(self, at_ns: int) -> None:
-        self._zero_ns = self._cut_ns = self._last_ns = at_ns
+    def _begin(self, zero_ns: int) -> None:
+        self._zero_ns = zero_ns
         self._advance()
         self._send_due()
 
     def _advance(self) -> None:
         offset_ns = next(self._times, None)
-        self._next_ns = _NEVER if offset_ns is None else self._zero_ns + offset_ns
+        self._next_ns = NEVER if offset_ns is None else self._zero_ns + offset_ns
 
     def _ring(self) -> None:
         self._send_due()
@@ -257,24 +289,34 @@ class OpenLoop(Loop):
 
     def _send_due(self) -> None:
         free = self._free
-        while free and self._next_ns <= monotonic_ns():
+        while free and (due_ns := self._next_ns) <= self._now_ns():
             slot = free.popleft()
-            self._due[slot] = self._next_ns
+            self._started[slot] = due_ns
+            self._slot_wait[slot] = self._room_since_ns - due_ns if self._room_since_ns > due_ns else 0
             if self._launch(slot):
-                self._lag.append(self._sent[slot] - self._next_ns)
                 self._advance()
-        self._alarm.set(self._next_ns if free else _NEVER)
-        if self._next_ns == _NEVER or not free:
-            self._settle()
+        self._alarm.set(self._next_ns if free else NEVER)
+        if self._next_ns == NEVER or not free:
+            self._note_idle()
+
+    def _succeeded(self, slot: int, at_ns: int) -> None:
+        self._samples.lags.extend((self._sent[slot] - self._started[slot], self._slot_wait[slot]))
+        Loop._succeeded(self, slot, at_ns)
 
     def _freed(self, slot: int) -> None:
         self._release(slot)
-        if len(self._free) == 1 or self._next_ns == _NEVER:
+        if len(self._free) == 1:
+            self._room_since_ns = self._freed_at[slot]
+        if len(self._free) == 1 or self._next_ns == NEVER:
             self._send_due()
+
+    def collect(self) -> Samples:
+        self._samples.next_due_ns = None if self._next_ns == NEVER else self._next_ns
+        return super().collect()
 
     def stop(self) -> None:
         super().stop()
-        self._times = iter(lambda: monotonic_ns() - self._zero_ns, None)  # Closing steps are due at once.
+        self._times = iter(lambda: self._now_ns() - self._zero_ns, None)  # Closing steps are due at once.
         self._advance()
         self._ring()
 
@@ -286,14 +328,14 @@ class OpenLoop(Loop):
 class PeriodicLoop(Loop):
     """Adds `step` requests each time the newest have had `period` responses, or have ended. None is replaced."""
 
-    def grow(self, start: int, step: int, period: int) -> "PeriodicLoop":
-        self._start, self._step, self._period = start, step, period
+    def __init__(self, parts: LoopParts, start: int, step: int, period: int) -> None:
+        super().__init__(parts)
+        self._first, self._step, self._period = start, step, period
         self._launched = 0
-        self._awaited: dict[int, int] = {}  # By slot: the responses that it still lacks.
-        return self
+        self._awaited: dict[int, int] = {}  # By slot: the responses that its request still lacks.
 
-    def _begin(self, at_ns: int) -> None:
-        self._add(self._start)
+    def _begin(self, zero_ns: int) -> None:
+        self._add(self._first)
 
     def _add(self, count: int) -> None:
         slots = range(self._launched, min(self._launched + count, len(self._sent)))
@@ -313,4 +355,4 @@ class PeriodicLoop(Loop):
 
     def _freed(self, slot: int) -> None:
         self._reached(slot)
-        self._settle()
+        self._note_idle()

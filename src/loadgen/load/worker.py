@@ -1,41 +1,49 @@
-"""A worker holds its share of each level. Its methods are what a pool calls, wherever the worker runs."""
+"""A worker holds its share of each level's load. Its methods are the calls that a pool makes, wherever it runs."""
 
 import asyncio
 import gc
+import resource
+import traceback
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
 from pathlib import Path
-from time import monotonic_ns
+from typing import BinaryIO, Generic, TypeVar
 
-from loadgen.errors import Failure
+from loadgen.errors import Failure, LoadgenError
 from loadgen.inputs.signature import Signature
-from loadgen.load.feeds import Feed, SequenceFeed, SequenceSource, Steps
-from loadgen.load.inspector import Inspector
-from loadgen.load.loops import ClosedLoop, Loop, OpenLoop, PausingLoop, PeriodicLoop
-from loadgen.load.reader import Reader
+from loadgen.load import feeds
+from loadgen.load.clock import Clock
+from loadgen.load.loops import ClosedLoop, Loop, LoopParts, OpenLoop, PausingLoop, PeriodicLoop
+from loadgen.load.replies import Inspector, ReplyChecker
+from loadgen.load.routing import RoundRobinSender
+from loadgen.load.samples import Samples
 from loadgen.load.schedules import Schedule
 from loadgen.load.spool import write_row
-from loadgen.stats.samples import Samples
 from loadgen.targets import make_sender
-from loadgen.targets.base import Job
+from loadgen.targets.base import Job, Sender
+
+T = TypeVar("T")
+Call = Callable[["Worker"], Awaitable[T]]  # A method of Worker, with its arguments bound.
 
 _OPEN_LOOP_CONNECTIONS = 64  # Made before the clock starts. More follow if they are needed.
 
 
 @dataclass(frozen=True)
-class Brief:
-    """What a worker is told once."""
+class WorkerConfig:
+    """What a worker is told once, and again when the number of workers changes."""
 
     job: Job
     signature: Signature
     streams: tuple[range, ...]
     sequence_ids: range
     spool: Path | None = None
+    counter: int | None = None  # A file that all workers have open, whose offset counts the requests they have drawn.
 
 
 @dataclass(frozen=True)
-class Hold:
+class LoadSpec:
     """One level's load, for all workers together."""
 
     slots: int
@@ -47,108 +55,171 @@ class Hold:
     checks_first: bool = False
 
 
-@dataclass(frozen=True)
-class Report:
-    samples: Samples
-    in_flight: int
-    oldest_s: float  # How long the oldest request in flight has waited.
-    finished: bool
-    broken: Failure | None  # What was wrong with the first reply.
-
-
 def share(total: int, worker: int, workers: int) -> int:
-    """How many of a hold's slots or requests fall to one worker."""
+    """How many of a load's slots or requests fall to one worker."""
     return len(range(worker, total, workers))
 
 
 class Worker:
-    _loop: Loop | None = None
-    _opened = False
+    def __init__(self, clock: Clock | None = None) -> None:
+        self._clock = clock or Clock()
+        self._senders: dict[int, Sender] = {}  # By endpoint.
+        self._loop: Loop | None = None
+        self._spool: BinaryIO | None = None
+        self._started = self.is_open = False
 
-    async def open(self, brief: Brief) -> None:
-        """Again whenever the number of workers changes."""
+    async def open(self, config: WorkerConfig) -> None:
         await self.close()
-        job = brief.job
-        self._brief, self._sender = brief, make_sender(job)
-        self._inspector = Inspector(job, brief.signature)
-        self._spool = brief.spool.open("ab") if brief.spool else None
-        ids, seed = brief.sequence_ids[job.worker :: job.workers], f"{job.plan.seed} {job.worker}"
+        job = config.job
+        self._config, self._endpoint = config, job.worker % len(job.plan.connection.endpoints)
+        self._inspector, self.is_open = Inspector(job, config.signature), True
+        self._spool = config.spool.open("ab") if config.spool else None
+        self._sender_to(self._endpoint)
+        ids, seed = config.sequence_ids[job.worker :: job.workers], f"{job.plan.seed} {job.worker}"
         whole = bool(job.plan.data.files) or job.plan.service.sessions
-        self._sequences = SequenceSource(job.plan.sequences, brief.streams, whole, ids, seed)
-        self._opened = True
-        self._validates = any(request.expected for request in job.requests)
-        pausing = any(request.pause_ms for request in job.requests)
-        self._pauses_s = [request.pause_ms / 1000 for request in job.requests if pausing]
+        self._sequences = feeds.SequenceSource(job.plan.sequences, config.streams, whole, ids, seed)
 
-    async def prepare(self, hold: Hold) -> Failure | None:
-        """Builds the loop and connects, so that starting takes no time."""
-        job = self._brief.job
-        slots = share(hold.slots, job.worker, job.workers)
-        plan, active = job.plan, min(job.workers, hold.slots)  # With fewer slots than workers, some sit out.
-        count = None if hold.count is None else share(hold.count, job.worker, active)
-        feed: Feed = Steps(len(job.requests), hold.first_request + job.worker, active, count)
-        if self._brief.signature.sequences:
-            feed = SequenceFeed(self._sequences, count)
-        spool = self._spool if hold.exported else None
-        self._reader = Reader(
-            self._sender, self._inspector, validates=self._validates, checks_first=hold.checks_first, spool=spool
+    def _sender_to(self, endpoint: int) -> Sender:
+        if endpoint not in self._senders:
+            job = self._config.job
+            self._senders[endpoint] = make_sender(replace(job, endpoint=job.plan.connection.endpoints[endpoint]))
+        return self._senders[endpoint]
+
+    async def prepare(self, spec: LoadSpec) -> Failure | None:
+        """Builds the loop, attaches and connects, so that nothing is set up on the clock. Returns any failure."""
+        job, endpoints = self._config.job, len(self._config.job.plan.connection.endpoints)
+        slots = share(spec.slots, job.worker, job.workers)
+        sender, routes = self._sender_to(self._endpoint), list[int]()
+        if slots and spec.slots < endpoints:
+            sender = RoundRobinSender([self._sender_to(each) for each in range(endpoints)], self._endpoint, slots)
+            routes = sender.routes
+        self._exported = spec.exported
+        checker = ReplyChecker(
+            sender,
+            self._inspector,
+            validates=any(request.expected for request in job.requests),
+            checks_first=spec.checks_first,
+            spool=self._spool if spec.exported else None,
         )
-        parts = self._sender, feed, self._reader, slots, plan.connection.timeout_s, plan.transport.gather
-        loop: Loop
-        if hold.schedule is not None and slots:
-            times = islice(hold.schedule.times(job.worker, active), count)
-            loop = OpenLoop(*parts).follow(times, in_turn=self._brief.signature.sequences)
-        elif hold.periodic:
-            loop = PeriodicLoop(*parts).grow(int(plan.load.start), int(plan.load.step), plan.load.request_period)
-        elif self._pauses_s:
-            loop = PausingLoop(*parts).pause(self._pauses_s)
-        elif (
-            isinstance(feed, Steps)
-            and count is None
-            and plan.transport.gather
-            and not (job.decoupled or self._sender.reading)
-        ):
-            loop = ClosedLoop(*parts).hurry(feed.requests)
-        else:
-            loop = ClosedLoop(*parts)
-        self._loop, self._started, self._exported = loop, False, spool is not None
-        busy = min(slots, _OPEN_LOOP_CONNECTIONS) if hold.schedule else slots
-        failure = await self._sender.open(slots, busy, loop)
+        if slots and sender.reading:
+            self._inspector.open()
+        feed: feeds.Feed = feeds.StepFeed(len(job.requests), spec.first_request, self._numbers(spec))
+        if self._config.signature.sequences:
+            feed = feeds.SequenceFeed(self._sequences, self._numbers(spec))
+        timeout_s, gather = job.plan.connection.timeout_s, job.plan.transport.gather
+        parts = LoopParts(
+            sender, feed, checker, self._clock, slots, timeout_s, gather, job.decoupled, self._endpoint, routes
+        )
+        self._loop, self._started = self._make_loop(spec, parts), False
+        failure = await sender.open(slots, min(slots, _OPEN_LOOP_CONNECTIONS) if spec.schedule else slots, self._loop)
         gc.collect()
-        gc.freeze()  # A full collection would otherwise stop the clock's reader for tens of milliseconds.
+        gc.freeze()  # A full collection would otherwise hold up timestamps for tens of milliseconds.
         return failure
 
-    async def start(self, at_ns: int) -> None:
+    def _numbers(self, spec: LoadSpec) -> Iterator[int]:
+        job, counter = self._config.job, self._config.counter
+        worker, workers = job.worker, min(job.workers, spec.slots)  # With fewer slots than workers, some sit out.
+        if spec.count is None:
+            return feeds.numbers(worker, workers, None)
+        if spec.schedule is not None or workers == 1:
+            return feeds.numbers(worker, workers, share(spec.count, worker, workers))
+        if counter is not None:
+            first_round = min(spec.count, spec.slots)
+            rest = range(first_round, spec.count)
+            return feeds.numbers(worker, workers, share(first_round, worker, workers), rest, counter)
+        # With no counter to share, each slot gets as many requests as any other.
+        return (number for number in range(spec.count) if number % spec.slots % workers == worker)
+
+    def _make_loop(self, spec: LoadSpec, parts: LoopParts) -> Loop:
+        job, sequences = self._config.job, self._config.signature.sequences
+        load, workers = job.plan.load, min(job.workers, spec.slots)
+        if spec.schedule is not None and parts.slots:
+            count = None if spec.count is None else share(spec.count, job.worker, workers)
+            return OpenLoop(parts, islice(spec.schedule.times(job.worker, workers), count), in_turn=sequences)
+        if spec.periodic:
+            return PeriodicLoop(parts, int(load.start), int(load.step), load.request_period)
+        if any(request.pause_ms for request in job.requests):
+            return PausingLoop(parts, [request.pause_ms / 1000 for request in job.requests])
+        if sequences or spec.count or parts.streamed or parts.routes or parts.sender.reading or not parts.gather:
+            return ClosedLoop(parts)
+        # The feed gives each slot its first request, and these follow.
+        size, turns = len(job.requests), range(parts.slots, parts.slots + len(job.requests))
+        return ClosedLoop(parts, cycle([(spec.first_request + job.worker + turn * workers) % size for turn in turns]))
+
+    async def start(self, zero_ns: int | None) -> None:
+        """`zero_ns` is the schedule's zero. A worker on another machine gets None, and takes its own time."""
         assert self._loop is not None
         self._started = True
-        self._loop.start(at_ns)
+        self._loop.start(self._clock.now_ns() if zero_ns is None else zero_ns)
 
-    async def collect(self, wait_s: float) -> Report:
-        """What happened since the last call, after `wait_s` or once the loop has finished."""
-        loop = self._loop
-        assert loop is not None
+    async def collect(self, wait_s: float) -> Samples:
+        """What has happened since the last call, after `wait_s` or once the loop has finished."""
+        assert self._loop is not None
         with suppress(TimeoutError):
-            await asyncio.wait_for(loop.idle.wait(), wait_s)
-        oldest_s = loop.oldest_ns(monotonic_ns()) / 1e9
-        return Report(loop.collect(), loop.in_flight, oldest_s, loop.idle.is_set(), self._reader.broken)
+            async with asyncio.timeout(wait_s):
+                await self._loop.idle.wait()
+        return self._loop.collect()
 
-    async def stop(self) -> bool:
-        """Lets the loop drain, and says whether there is one. `collect` tells when it has drained."""
+    async def stop(self) -> None:
+        """Lets the loop drain. `collect` tells when it has."""
         if self._loop is not None and self._started:
             self._loop.stop()
-        return self._loop is not None and self._started
 
-    async def end(self) -> None:
-        if self._loop is not None:
-            self._loop.close()
-            self._loop = None
-            if self._spool is not None and self._exported:
-                write_row(self._spool, None)
+    async def end(self) -> Samples | None:
+        """Abandons what is in flight, and gives the last samples of a loop that had started."""
+        loop, self._loop = self._loop, None
+        if loop is None:
+            return None
+        samples = loop.collect() if self._started else None
+        loop.close()
+        if self._spool is not None and self._exported:
+            write_row(self._spool, None)
+        return samples
 
     async def close(self) -> None:
+        """Ends its connections and its mappings of shared memory."""
         await self.end()
-        if self._opened:
-            self._opened = False
-            await self._sender.close()
+        while self._senders:
+            await self._senders.popitem()[1].close()
+        if self.is_open:
+            self.is_open = False
+            self._inspector.close()
             if self._spool is not None:
                 self._spool.close()
+
+
+@dataclass(frozen=True)
+class Answer(Generic[T]):
+    value: T | None
+    fault: str | None  # What went wrong in this call, or in a callback since the last.
+
+
+class WorkerHost:
+    """Runs a worker on an event loop of its own. Calls go in one at a time, and plain values come out."""
+
+    def __init__(self) -> None:
+        self.worker = Worker()
+        self._turn = asyncio.Lock()
+        self._fault: str | None = None
+        # An exception in a callback loses a request, so no figure after it can be trusted.
+        asyncio.get_running_loop().set_exception_handler(
+            lambda _, context: self._note(context.get("exception") or RuntimeError(context["message"]))
+        )
+        with suppress(ValueError, OSError):  # HTTP takes a descriptor for each request in flight.
+            most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+    async def call(self, call: Call[T]) -> Answer[T]:
+        async with self._turn:
+            value = None
+            try:
+                value = await call(self.worker)
+            except Exception as error:
+                self._note(error)
+            fault, self._fault = self._fault, None
+            return Answer(value, fault)
+
+    def _note(self, error: BaseException) -> None:
+        places = [f" in {frame.name}, line {frame.lineno}" for frame in traceback.extract_tb(error.__traceback__)]
+        ours = isinstance(error, LoadgenError)
+        self._fault = self._fault or (str(error) if ours else f"a worker failed: {error!r}{''.join(places[-1:])}")

@@ -4,13 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from loadgen.analysis.gates import CHANGE_OUTCOMES, ExitCode, Outcome, exit_code, level_outcome
 from loadgen.reports import wording
-from loadgen.result import Level, Run
-
-# "noted" is no pass, and does not hold a build back: one unstable level of a sweep, or a search's step too far.
-Outcome = Literal["passed", "failed", "undecided", "noted"]
-
-_OF_CHANGE: dict[str, Outcome] = {"regressed": "failed", "inconclusive": "undecided"}
+from loadgen.result import Run
 
 
 @dataclass(frozen=True)
@@ -32,14 +28,14 @@ def cases(run: Run) -> Iterator[Case]:
         said += [wording.error_total(level), *wording.errors(level)] if level.errors else []
         said += [f"did not meet {wording.limit(run)}"] if level.within_limit is False else []
         said += filter(None, [wording.unanswered(level)])
-        yield Case("levels", wording.label(run, level), _outcome(run, level), "; ".join(said), level.duration_s)
+        yield Case("levels", wording.label(run, level), level_outcome(run, level), "; ".join(said), level.duration_s)
     for check in run.checks:
         yield Case("checks", f"{check.threshold} at {check.level}", check.outcome, check.message)
     if run.comparison and not run.comparison.changes:
         yield Case("comparison", "comparison", "undecided", " ".join(("nothing was compared.", *run.comparison.notes)))
     for change in run.comparison.changes if run.comparison else ():
         name, message = f"{change.metric} at {change.level}", f"{change.verdict}: {wording.change_figures(change)}"
-        yield Case("comparison", name, _OF_CHANGE.get(change.verdict, "passed"), message)
+        yield Case("comparison", name, CHANGE_OUTCOMES[change.verdict], message)
 
 
 def overall(run: Run) -> tuple[str, list[Case]]:
@@ -50,13 +46,13 @@ def overall(run: Run) -> tuple[str, list[Case]]:
     return "Failed" if failed else "Undecided" if undecided else "Passed" if gated else "Measured", failed + undecided
 
 
-def _outcome(run: Run, level: Level) -> Outcome:
-    if level.status == "failed":
-        return "failed"
-    if run.plan.load.slo and level.within_limit is False and level.status != "interrupted":
-        return "noted"
-    if level.error_rate > run.plan.gates.max_error_rate:
-        return "failed"
-    if level.status == "interrupted" or not level.requests or all(each.status == "unstable" for each in run.levels):
-        return "undecided"
-    return "passed" if wording.settled(level) and level.within_limit is not False else "noted"
+def exit_message(run: Run) -> str | None:
+    """The error to show with the run's exit code."""
+    code = exit_code(run)
+    if run.error or code not in (ExitCode.ERROR, ExitCode.UNSTABLE):
+        return run.error
+    if code == ExitCode.UNSTABLE:
+        return f"Failed to obtain stable measurement: {run.levels[-1].reason}"
+    faulty = next(case for case in cases(run) if case.group == "levels" and case.outcome == "failed")
+    allowed = f"{run.plan.gates.max_error_rate * 100:g}%"
+    return f"more requests failed than --max-error-rate allows ({allowed}).\n{faulty.name}: {faulty.message}"

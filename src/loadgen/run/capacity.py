@@ -10,10 +10,10 @@ from bisect import bisect_right
 from collections.abc import Awaitable, Callable
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 
-from loadgen.analysis.thresholds import passes, room, short_of_samples
+from loadgen.analysis.gates import passes, room, short_of_samples
 from loadgen.plan import Load
 from loadgen.result import Level
-from loadgen.run.search import Hold
+from loadgen.run.search import MeasureLevel
 from loadgen.stats.intervals import samples_needed
 
 Closed = Callable[[int], Awaitable[Level]]  # A short closed-loop level at a concurrency.
@@ -25,9 +25,9 @@ _PATIENCE = 24  # Levels, after which the best load so far is confirmed and not 
 _SLOWEST_LEVEL_S = 60  # With no range, rates that take longer to support the SLO's percentile are not tried.
 
 
-async def find_capacity(load: Load, hold: Hold, closed: Closed) -> float | None:
+async def find_capacity(load: Load, hold: MeasureLevel, closed: Closed, batch_size: int = 1) -> float | None:
     """Returns a load that passed twice, or None when none did."""
-    lowest, first, highest = await _bounds(load, closed)
+    lowest, first, highest = await _bounds(load, closed, batch_size)
     ladder = _ladder(lowest, first, highest, whole=load.mode == "concurrency")
     at = ladder.index(first)
     low, high = -1, len(ladder)  # The rungs that are known not to be too high, and to be too high.
@@ -56,7 +56,7 @@ async def find_capacity(load: Load, hold: Hold, closed: Closed) -> float | None:
         if low >= 0 and high < len(ladder):
             stride = min(stride, (high - low) // 2)
         at = min(at + stride, high - 1) if rising else max(at - stride, low + 1)
-        if hint := _hint(load, level):
+        if hint := _hint(load, level, batch_size):
             rung = max(bisect_right(ladder, hint) - 1, 0)
             if rising and at < rung < high:
                 at = rung
@@ -64,14 +64,14 @@ async def find_capacity(load: Load, hold: Hold, closed: Closed) -> float | None:
                 at, moves, restarts = rung, 0, restarts + 1
 
 
-async def _bounds(load: Load, closed: Closed) -> tuple[float, float, float]:
+async def _bounds(load: Load, closed: Closed, batch_size: int) -> tuple[float, float, float]:
     """The lowest load to try, the first, and the highest."""
     if load.mode == "concurrency":
         # A closed loop is not slow at its low end, and at its high end it may be slow enough to time out.
         return load.start, load.start, max(load.start, load.max_in_flight if load.end is None else load.end)
     if load.end is not None:
         return load.start, max(load.start, load.end), max(load.start, load.end)
-    peak = await _peak_rate(closed, load.max_in_flight) or 1.0
+    peak = await _peak_throughput(closed, load.max_in_flight) / batch_size or 1.0
     keys = [threshold.statistic or "" for threshold in load.slo]
     samples = max((samples_needed(float(key[1:])) for key in keys if key.startswith("p")), default=0)
     lowest = min(peak / 2, max(1.0, samples / _SLOWEST_LEVEL_S))
@@ -79,11 +79,11 @@ async def _bounds(load: Load, closed: Closed) -> tuple[float, float, float]:
     return _rounded(lowest), _rounded(peak * 1.02), _rounded(peak * 1000)
 
 
-async def _peak_rate(closed: Closed, most: int) -> float:
-    """Requests a second in a closed loop, at the concurrency where more stops helping."""
+async def _peak_throughput(closed: Closed, most: int) -> float:
+    """The throughput of a closed loop, at the concurrency where more stops helping."""
     peak, concurrency = 0.0, 1
     while True:
-        rate = _delivered(await closed(concurrency))
+        rate = (await closed(concurrency)).throughput.value
         if rate <= 1.15 * peak or concurrency >= most:
             return max(rate, peak)
         peak, concurrency = rate, min(4 * concurrency, most)
@@ -101,10 +101,10 @@ def _ladder(lowest: float, first: float, highest: float, whole: bool) -> list[fl
     return [int(rung) for rung in rungs] if whole else rungs
 
 
-def _hint(load: Load, level: Level) -> float | None:
+def _hint(load: Load, level: Level, batch_size: int) -> float | None:
     """Where this level suggests that the answer lies."""
     if load.mode != "concurrency":
-        return 0.99 * _delivered(level) if level.status == "overloaded" else None
+        return 0.99 * level.throughput.value / batch_size if level.status == "overloaded" else None
     # On a busy server, latency is in proportion to concurrency. One with room may be idle, and take far more.
     ratio = room(load, level) or 1
     return level.load * (ratio if ratio < 1 else max(ratio, 2))
@@ -116,10 +116,6 @@ def _starved(load: Load, level: Level) -> bool:
     reached |= {"tokens": level.tokens.output_per_s.low or level.tokens.output_per_s.value} if level.tokens else {}
     short = any(one.operator[0] == ">" and reached.get(one.figure, math.inf) <= one.limit for one in load.slo)
     return short and level.status in ("stable", "counted") and (room(load, level) or 1) >= 1
-
-
-def _delivered(level: Level) -> float:
-    return level.requests / level.duration_s if level.duration_s else 0.0
 
 
 def _rounded(rate: float) -> float:

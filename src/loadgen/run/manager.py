@@ -1,39 +1,34 @@
-"""The concurrency manager: holds one load on a target until a rule, a fault or a signal ends the level."""
+"""The concurrency manager: holds one load on a model until a rule, a fault or a signal ends the level."""
 
 import asyncio
-from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Protocol
+from importlib import import_module
+from typing import Literal, Protocol
 
-from loadgen.errors import LoadgenError
-from loadgen.load.pool import WorkerLostError
-from loadgen.load.worker import Hold, share
+from loadgen.analysis import gates
+from loadgen.errors import CONNECTION
+from loadgen.load.worker import LoadSpec, share
 from loadgen.plan import Plan
 from loadgen.result import Level, Window
-from loadgen.run.company import Company
-from loadgen.run.ending import Ending, Summarizer, overload
 from loadgen.run.gpus import GpuMeter
-from loadgen.run.holds import holds
+from loadgen.run.level_load import RunningLoad, load_specs
 from loadgen.run.prepare import PreparedModel
 from loadgen.run.probe import broken_reply
-from loadgen.run.scaling import saturated
-from loadgen.run.snapshots import Marks
-from loadgen.run.summary import window_of
-from loadgen.run.ticker import Ticker
-from loadgen.run.watch import FailureWatch, OverloadWatch, failure_reason, overloaded
-from loadgen.stats.spans import History, Span, Stabilizer, join
-from loadgen.stats.stabilizers import DurationStabilizer, PrecisionStabilizer
-from loadgen.stats.windows import WindowStabilizer
+from loadgen.run.snapshots import CounterSnapshots
+from loadgen.run.summary import LevelOutcome, LevelSummary, activity_window, cohort_window
+from loadgen.stats import stabilizers
+from loadgen.stats.saturation import FailureWatch, OverloadWatch, overloaded, worker_bound
+from loadgen.stats.spans import Activity, Span, join
+from loadgen.stats.stabilizers import TICK_S, LoadShape, Stabilizer, Verdict
+from loadgen.targets import traits_of
 
-_TICK_S, _LEAD_IN_TICK_S = 0.25, 0.05
-_INTERRUPTED_DRAIN_S, _FAILED_DRAIN_S, _OVERLOADED_DRAIN_S = 5.0, 1.0, 15.0
-_SPARE_DRAIN_S = 5.0
+_SHORT_TICK_S = 0.05
+_INTERRUPTED_DRAIN_S, _FAILED_DRAIN_S, _LONGEST_EARLY_DRAIN_S, _SPARE_DRAIN_S = 5.0, 1.0, 15.0, 5.0
 _COUNTERS_LAG_S = 0.05  # Triton counts batches, and an ensemble's steps, a moment after it has answered.
-_SATURATED_TICKS = 4  # After these, a level that will be measured again with more workers is cut short.
-
-Judge = Callable[[Level], bool]  # Whether the figures so far decide the gates, one way or the other.
+_BOUND_TICKS = 4  # After these, a level that will be measured again with more workers is cut short.
+_AGE_CHECK_S = 2.0  # How often a look that waits for slow requests asks whether their age already fails a gate.
 
 
 class Progress(Protocol):
@@ -44,189 +39,319 @@ class Progress(Protocol):
     def warn(self, topic: str, message: str) -> None: ...
 
 
+class LevelBarrier:
+    """Keeps the levels of several models in step, so that each is measured while all are under load."""
+
+    def __init__(self, variants: Iterable[str | None]) -> None:
+        self.starting = set(variants)  # The variants whose load is not yet under way.
+        self.measuring = set(self.starting)  # Those that lack a verdict.
+        self.ended: list[str | None] = []  # Those whose load has ended, in that order.
+
+    @property
+    def waiting(self) -> bool:
+        """Whether a level that has its verdict must keep up its load."""
+        return bool(self.measuring) and not self.ended
+
+
 class _CutShortError(Exception):
-    def __init__(self, ending: Ending) -> None:
-        self.ending = ending
+    def __init__(self, status: Literal["failed", "interrupted"], reason: str) -> None:
+        self.outcome = LevelOutcome(status, reason=reason)
+
+
+def failure_reason(errors: Mapping[str, int], messages: Mapping[str, str]) -> str:
+    if CONNECTION in errors:
+        message = messages[CONNECTION]
+        return message if "was lost" in message else f"the connection was lost: {message}"
+    return f"every request failed: {messages[max(errors, key=lambda cause: errors[cause])]}"
+
+
+def with_warm_up(level: Level, sent: int, errors: Mapping[str, int], messages: Mapping[str, str]) -> Level:
+    """A level that is yet to be measured, with requests that came before its load."""
+    return replace(
+        level,
+        attempts=level.attempts + sent,
+        errors=dict(Counter(level.errors) + Counter(errors)),
+        error_samples={**messages, **level.error_samples},
+    )
 
 
 class ConcurrencyManager:
-    """For one level. `level` says which: its load, variant and repeat."""
+    """Measures one level. `level` has its load, variant and repeat, and the requests of any earlier try."""
 
-    def __init__(
-        self, target: PreparedModel, plan: Plan, level: Level, progress: Progress, judge: Judge, company: Company
-    ) -> None:
-        self._target, self._plan, self._level = target, plan, level
-        self._progress, self._judge, self._company = progress, judge, company
-        self._marks = Marks(target.counters, progress.warn)
-        self._ticker = Ticker(target.crew.pool, self._marks)
-        self._summarizer = Summarizer(level, plan, target.model, self._ticker, self._marks)
-        self._history = History()  # Of the present hold.
+    def __init__(self, model: PreparedModel, plan: Plan, level: Level, progress: Progress, barrier: LevelBarrier):
+        self._model, self._plan, self._level = model, plan, level
+        self._progress, self._barrier = progress, barrier
+        self._snapshots = CounterSnapshots(model.counters, progress.warn)
+        trace = model.gaps_ns if level.rate else ()
+        self._shape = LoadShape(level.concurrency, len(plan.connection.endpoints), sum(trace), len(trace))
+        self._gated = bool(plan.load.slo or plan.gates.requirements)
+        self._new_load()
+        if self._gated:
+            import_module("scipy.special")  # The gates need it while the load runs, when an import would disturb that.
+
+    def _new_load(self) -> None:
+        self._load = RunningLoad(self._model.pool, self._snapshots, self._plan)
+        self._ledger, self._failures = self._load.ledger, FailureWatch(self._plan.connection.timeout_s)
 
     @property
-    def started_s(self) -> float:
-        """On the monotonic clock, where the windows' times start."""
-        return self._ticker.started_s
+    def zero_ns(self) -> int:
+        """Where the times of the level's windows start, on the monotonic clock."""
+        return self._load.zero_ns
 
     async def measure(self) -> Level:
         """A cancellation gives an interrupted level."""
-        gpus, ending = GpuMeter(self._plan, self._progress.warn), None
+        gpus, outcome = GpuMeter(self._plan, self._progress.warn), None
         try:
-            ending = await self._warm_up_and_hold()
+            outcome = await self._hold()
             await gpus.close()
-            await self._drain(ending)
-            level = await self._summarizer.level(ending)
+            await self._drain(outcome)
+            if self._model.pool.fault and outcome.status != "failed":
+                outcome = LevelOutcome("failed", reason=self._model.pool.fault)
+            level = await self._summary(outcome, self._ledger.spans()).in_full(self._snapshots)
         except asyncio.CancelledError:
-            with suppress(LoadgenError):
-                await self._ticker.drain(_INTERRUPTED_DRAIN_S)
-            ending = ending or Ending("interrupted", self._history.spans)
-            level = await self._summarizer.level(ending, patient=False)
-        except WorkerLostError as error:
-            with suppress(LoadgenError):
-                await self._ticker.drain(_FAILED_DRAIN_S)  # It tells the others to stop, but cannot wait for them.
-            await asyncio.sleep(_FAILED_DRAIN_S)
-            ending = Ending("failed", self._history.spans, reason=str(error))
-            level = await self._summarizer.level(ending)
+            self._model.pool.hurry()
+            await self._load.drain(_INTERRUPTED_DRAIN_S)
+            level = await self._summary(outcome or LevelOutcome("interrupted"), self._ledger.spans()).in_full(None)
         finally:
             await gpus.close()
-            self._marks.close()
-        return replace(level, gpus=gpus.figures(self.started_s + ending.pooled[0].start_s)) if ending.pooled else level
+            self._snapshots.close()
+        since_s = self.zero_ns / 1e9 + (outcome.start_ns / 1e9 if outcome else 0)
+        return replace(level, gpus=gpus.figures(since_s)) if level.duration_s else level
 
-    async def _warm_up_and_hold(self) -> Ending:
+    def _summary(self, outcome: LevelOutcome, spans: Sequence[Span]) -> LevelSummary:
+        level = with_warm_up(self._level, 0, self._ledger.errors, self._ledger.messages)
+        return LevelSummary(level, self._plan, self._model.model, self._shape, self._model.most_slots, outcome, spans)
+
+    async def _hold(self) -> LevelOutcome:
         try:
-            warmup, hold = holds(self._target, self._plan, self._level)
-            if warmup is not None:
-                await self._start(warmup)
-                await self._until_finished(warmup)
-                await self._ticker.drain(self._plan.connection.timeout_s)
-                hold = replace(hold, checks_first=hold.checks_first and not self._target.checked)
-            await self._start(hold)
-            return await (self._until_stable(hold) if hold.count is None else self._until_counted(hold))
+            warm_up, spec = load_specs(self._model, self._plan, self._level)
+            if warm_up is not None:
+                await self._warm_up(warm_up)
+                spec = replace(spec, checks_first=spec.checks_first and not self._model.checked)
+            await self._start(spec)
+            return await (self._until_verdict(spec) if spec.count is None else self._until_counted(spec))
         except _CutShortError as error:
-            return error.ending
+            return error.outcome
         finally:
-            self._company.left.append(self._level.variant)
+            self._barrier.ended.append(self._level.variant)
 
-    async def _drain(self, ending: Ending) -> None:
-        ticker, timeout_s = self._ticker, self._plan.connection.timeout_s
-        if ending.status != "overloaded":
-            await ticker.drain(_FAILED_DRAIN_S if ending.status == "failed" else 2 * timeout_s + 1)
+    async def _warm_up(self, spec: LoadSpec) -> None:
+        await self._start(spec)
+        whole = await self._until_finished(spec)
+        level = with_warm_up(self._level, whole.cohort.size, self._ledger.errors, self._ledger.messages)
+        self._level = replace(level, warm_up_s=level.warm_up_s + whole.length_s)
+        self._new_load()
+
+    async def _start(self, spec: LoadSpec) -> None:
+        if failure := await self._load.start(spec):
+            self._ledger.enter_unconnected(failure)
+            raise _CutShortError("failed", failure_reason(self._ledger.errors, self._ledger.messages))
+        if self._model.pool.fault:
+            raise _CutShortError("failed", self._model.pool.fault)
+
+    async def _tick(self, due_s: float, state: str, snapshot: bool = True) -> Activity:
+        ledger, tick = self._ledger, await self._load.tick(due_s, snapshot)
+        window = activity_window(self._plan, ledger.now_ns / 1e9 - tick.wall_s, tick, pooled=False)
+        self._progress.tick(self._level, window, ledger.errors.total(), state)
+        if self._model.pool.fault:
+            raise _CutShortError("failed", self._model.pool.fault)
+        if broken := next((samples.broken for samples in self._load.reports if samples.broken), None):
+            await self._load.drain(_FAILED_DRAIN_S)
+            raise broken_reply(self._plan.model, broken)
+        if how := self._failures.add(tick, ledger.oldest_s):
+            silence = f"no request succeeded for {self._plan.connection.timeout_s:g} s (--timeout)"
+            refusal = failure_reason(self._failures.errors, ledger.messages)
+            raise _CutShortError("failed", silence if how == "silent" else refusal)
+        if self._barrier.ended and self._level.variant in self._barrier.measuring:
+            raise _CutShortError("interrupted", f"the load on {self._barrier.ended[0]} ended first")
+        return tick
+
+    async def _until_finished(self, spec: LoadSpec, discard_ns: int = 0) -> Span:
+        ended = 0
+        while not self._ledger.finished:
+            state = f"{ended:,} of {spec.count:,} requests"
+            ended += (await self._tick(self._load.now_s + TICK_S, state, snapshot=bool(discard_ns))).ended
+            if self._ledger.open_span.start_ns >= discard_ns and self._ledger.open_span.activity.workers:
+                self._ledger.cut()
+                self._ledger.compact()
+        await self._load.drain(0)
+        whole = join(self._ledger.spans())
+        self._model.checked |= bool(whole.activity.succeeded)
+        return whole
+
+    async def _until_counted(self, spec: LoadSpec) -> LevelOutcome:
+        discard_ns = self._plan_discard()
+        whole = await self._until_finished(spec, discard_ns)
+        if not whole.activity.succeeded:
+            raise _CutShortError("failed", failure_reason(self._ledger.errors, self._ledger.messages))
+        if not any(span.cohort.size for span in self._ledger.spans() if span.start_ns >= discard_ns):
+            raise _CutShortError("failed", f"every request started in the {discard_ns / 1e9:g} s of --discard")
+        await asyncio.sleep(_COUNTERS_LAG_S)
+        after = await self._snapshots.at_rest(whole.activity.before, whole.activity.succeeded)
+        return LevelOutcome("counted", discard_ns, last_snapshot=after)
+
+    def _plan_discard(self) -> int:
+        discard_ns = round((self._plan.measurement.discard_s or 0) * 1e9)
+        self._ledger.plan_edges(iter([discard_ns] if discard_ns else []))
+        return discard_ns
+
+    async def _lead_in(self, spec: LoadSpec) -> int:
+        """Holds the load until measuring may start, and returns that time.
+
+        By default that is when each worker has had its first round of replies. Those say nothing of the steady state,
+        because requests that start together wait for one another.
+        """
+        ledger, barrier, workers = self._ledger, self._barrier, self._model.pool.size
+        discard_ns = self._plan_discard()
+        owed = [
+            min(share(spec.slots, worker, workers), 1 if spec.schedule else spec.slots) for worker in range(workers)
+        ]
+        if self._plan.measurement.discard_s is not None or self._shape.long_trace:
+            owed = [0] * workers
+        while max(owed) > 0 or ledger.open_span.start_ns < discard_ns:
+            due_s = min(self._load.now_s + TICK_S, discard_ns / 1e9) if discard_ns else self._load.now_s + _SHORT_TICK_S
+            tick = await self._tick(due_s, "warming up" if discard_ns else "waiting for the first replies")
+            owed = [count - worker.ended for count, worker in zip(owed, tick.workers, strict=True)]
+        barrier.starting.discard(self._level.variant)
+        while barrier.starting:
+            await self._tick(self._load.now_s + _SHORT_TICK_S, "waiting for the other models")
+        if ledger.open_span.activity.workers:
+            ledger.cut()
+        return ledger.open_span.start_ns
+
+    async def _until_verdict(self, spec: LoadSpec) -> LevelOutcome:
+        stabilizer = self._stabilizer()
+        start_ns = await self._lead_in(spec)
+        self._ledger.plan_edges(stabilizer.begin(start_ns))
+        outcome = await self._watch(spec, stabilizer, start_ns)
+        if outcome.bound:
+            return outcome
+        self._barrier.measuring.discard(self._level.variant)
+        while self._failures.errors or self._barrier.waiting:  # A dead server is not merely unstable.
+            await self._tick(self._load.now_s + stabilizer.tick_s, stabilizer.progress)
+        return outcome
+
+    async def _watch(self, spec: LoadSpec, stabilizer: Stabilizer, start_ns: int) -> LevelOutcome:
+        """Ticks, and has each look judged once all of its requests have ended. The load stays on meanwhile."""
+        ledger, rate = self._ledger, self._level.rate
+        watch, recent = OverloadWatch(rate or 0), deque[Activity](maxlen=_BOUND_TICKS)
+        watched = rate is not None and not self._shape.long_trace  # A trace's bursts look like an overload.
+        timed = self._plan.measurement.rule == "duration"
+        look_ns, due_s = None, self._load.now_s
+        while True:
+            due_s = max(due_s, self._load.now_s - stabilizer.tick_s / 2) + stabilizer.tick_s
+            state = stabilizer.progress if look_ns is None else "waiting for the slowest requests"
+            recent.append(tick := await self._tick(due_s, state))
+            if stabilizer.ends_span(ledger.open_span.activity, stabilizer.tick_s):
+                ledger.cut()
+            if len(recent) == _BOUND_TICKS and self._model.can_grow(spec.slots) and _all_bound(recent):
+                return LevelOutcome("unstable", start_ns, reason="a worker was at its limit", bound=True)
+            if watched and (blocks := watch.add(tick)) and (not timed or look_ns is not None):
+                return _overload(blocks)
+
+            if look_ns is None:
+                look_ns = stabilizer.next_look([end_ns for end_ns in ledger.ends_ns if end_ns > start_ns])
+                if look_ns is None:
+                    if stabilizer.joins_spans:
+                        ledger.compact()
+                    continue
+                if timed and (outcome := self._if_overloaded(start_ns, look_ns)):
+                    return outcome
+                age_check_s, give_up_s = due_s + _AGE_CHECK_S, due_s + self._plan.connection.timeout_s + 1
+                if ledger.settled_ns < look_ns and stabilizer.tick_s > _SHORT_TICK_S:
+                    extra = await self._tick(due_s + _SHORT_TICK_S, state)  # Most often that is all that it takes.
+                    watch.add(extra)
+
+            if ledger.settled_ns >= look_ns:
+                if outcome := self._judge(stabilizer, ledger.spans(look_ns), start_ns):
+                    return outcome
+                look_ns = None
+            elif due_s >= age_check_s:
+                age_check_s = due_s + _AGE_CHECK_S
+                outcome = self._fails_by_age(stabilizer, ledger.spans(look_ns))
+                if (outcome or due_s >= give_up_s) and ledger.unsent_before(look_ns):
+                    return _overload([span.activity for span in ledger.spans() if span.start_ns >= start_ns])
+                if outcome:
+                    return outcome
+
+    def _judge(self, stabilizer: Stabilizer, spans: Sequence[Span], start_ns: int) -> LevelOutcome | None:
+        if not stabilizer.joins_spans:
+            number = sum(span.end_ns > start_ns for span in spans)
+            self._progress.window(number, cohort_window(self._plan, spans[-1], pooled=False))
+        if (verdict := stabilizer.judge(spans)) is None:
+            return None
+        return self._if_overloaded(max(start_ns, verdict.start_ns), verdict.end_ns) or _outcome(verdict)
+
+    def _if_overloaded(self, start_ns: int, end_ns: int) -> LevelOutcome | None:
+        stretches = [span.activity for span in self._ledger.spans(end_ns) if span.start_ns >= start_ns]
+        return _overload(stretches) if self._level.rate and overloaded(stretches, self._level.rate) else None
+
+    def _fails_by_age(self, stabilizer: Stabilizer, spans: Sequence[Span]) -> LevelOutcome | None:
+        """Ends the level if the requests that it waits for already break a limit, however soon they may end."""
+        measured = join(stabilizer.split(spans)[1])
+        for limit in (*self._plan.load.slo, *self._plan.gates.requirements):
+            if not limit.caps_a_time or limit.figure not in ("latency", "first_response"):
+                continue
+            ages_ns = self._ledger.pending_ages_ns(limit.figure, measured.start_ns, measured.end_ns)
+            if len(ages_ns) and gates.fails_by_age(limit, measured.cohort, ages_ns, self._ledger.in_flight):
+                reason = f"a request was still unanswered after {ages_ns.max() / 1e9:.3g} s, which breaks {limit.text}"
+                return LevelOutcome("unstable", measured.start_ns, measured.end_ns, reason, early=True)
+        return None
+
+    def _stabilizer(self) -> Stabilizer:
+        plan = self._plan
+        common = plan.measurement, plan.statistic, self._shape, self._gated
+        if plan.measurement.rule in ("time_windows", "count_windows"):
+            return stabilizers.WindowStabilizer(*common)
+        if plan.measurement.rule == "duration":
+            return stabilizers.DurationStabilizer(*common)
+        compared = plan.load.repeats > 1
+        return stabilizers.PrecisionStabilizer(
+            *common, self._decided, "ignored" if plan.load.slo else "needed" if compared else "wanted"
+        )
+
+    def _decided(self, verdict: Verdict) -> bool:
+        level = self._summary(_outcome(verdict), self._ledger.spans(verdict.end_ns)).figures()
+        return gates.decides(self._plan, level)
+
+    async def _drain(self, outcome: LevelOutcome) -> None:
+        """Leaving requests behind can crash Triton, and delays the next level. But a deep queue would take minutes."""
+        timeout_s = self._plan.connection.timeout_s
+        if not outcome.overload:
+            usual_s = _LONGEST_EARLY_DRAIN_S if outcome.early else 2 * timeout_s + 1
+            await self._load.drain(_FAILED_DRAIN_S if outcome.status == "failed" else usual_s)
             return
-        # Leaving requests behind can crash Triton, and delays the next level. But a deep queue would take minutes.
-        rate = join(ending.pooled).rate
-        work_s = ticker.in_flight / rate
-        bearable = work_s <= min(_OVERLOADED_DRAIN_S, 0.8 * timeout_s)
-        await ticker.drain(limit_s := 2 * work_s + _SPARE_DRAIN_S if bearable else _FAILED_DRAIN_S)
-        if not ticker.in_flight:
+        rate = Activity.merged(outcome.overload).rate or 1 / timeout_s
+        work_s = self._ledger.in_flight / rate
+        bearable = work_s <= min(_LONGEST_EARLY_DRAIN_S, 0.8 * timeout_s)
+        given_up = await self._load.drain(limit_s := 2 * work_s + _SPARE_DRAIN_S if bearable else _FAILED_DRAIN_S)
+        if not given_up:
             return
-        self._target.backlog_s = ticker.in_flight / rate
+        self._model.backlog_s = given_up / rate
         if bearable:
             cause = "The server has slowed down, or lost them"
-            if self._plan.connection.protocol == "http" and self._plan.service.kind == "triton":
+            if self._plan.connection.protocol == "http" and traits_of(self._plan).regions:
                 cause = "Triton can drop HTTP replies when hundreds are ready at once"
             self._progress.warn(
                 "unanswered",
-                f"{ticker.in_flight:,} requests were still unanswered {limit_s:.0f} s after the level, and were given "
-                f"up before --timeout, so they do not count as errors. {cause}: lower --max-in-flight.",
+                f"{given_up:,} requests were still unanswered {limit_s:.0f} s after the level, and were given up "
+                f"before --timeout. {cause}: lower --max-in-flight.",
             )
         else:
             self._progress.warn(
                 "abandoned",
-                f"{ticker.in_flight:,} requests were abandoned in the server's queue, about "
-                f"{self._target.backlog_s:.0f} s of work. A lower --max-in-flight leaves fewer.",
+                f"{given_up:,} requests were abandoned in the server's queue, about {self._model.backlog_s:.0f} s of "
+                "work. A lower --max-in-flight leaves fewer.",
             )
 
-    async def _start(self, hold: Hold) -> None:
-        self._history, self._failures = History(), FailureWatch(self._plan.connection.timeout_s)
-        if failure := await self._ticker.start(hold):
-            raise self._failed(failure_reason({failure.cause: 1}, self._ticker.messages))
 
-    def _failed(self, reason: str) -> _CutShortError:
-        return _CutShortError(Ending("failed", self._history.spans, reason=reason))
-
-    async def _tick(self, wait_s: float, state: str, marked: bool = True) -> Span:
-        span = await self._ticker.tick(wait_s, marked)
-        self._history.add(span)
-        self._progress.tick(self._level, window_of(self._plan, span, False), self._ticker.errors.total(), state)
-        for report in self._ticker.reports:
-            if report.broken is not None:
-                await self._ticker.drain(_FAILED_DRAIN_S)
-                raise broken_reply(self._plan.model, report.broken)
-        if reason := self._failures.add(span, self._ticker.oldest_s):
-            raise self._failed(reason)
-        if self._company.left and self._level.variant in self._company.measuring:
-            reason = f"the load on {self._company.left[0]} ended first"
-            raise _CutShortError(Ending("interrupted", self._history.spans, reason=reason))
-        return span
-
-    async def _until_finished(self, hold: Hold) -> Span:
-        first = self._ticker.attempts
-        while not self._ticker.finished:
-            await self._tick(_TICK_S, f"{self._ticker.attempts - first:,} of {hold.count:,} requests", marked=False)
-        whole = join(self._history.spans)
-        self._target.checked |= bool(whole.requests)
-        return whole
-
-    async def _until_counted(self, hold: Hold) -> Ending:
-        whole = await self._until_finished(hold)
-        if not whole.requests:
-            raise self._failed(failure_reason(dict(whole.total.errors), whole.total.messages))
-        await asyncio.sleep(_COUNTERS_LAG_S)
-        after = await self._marks.at_rest(whole.before, whole.requests)
-        *earlier, last = self._history.spans
-        return Ending("counted", [*earlier, replace(last, after=after)])
-
-    async def _lead_in(self, hold: Hold) -> None:
-        """Until each worker has had its first round. That says nothing of the steady state: requests that start
-        together wait for one another, and an open loop completes nothing for as long as one takes."""
-        workers = self._target.crew.pool.size
-        owed = [share(hold.slots, worker, workers) for worker in range(workers)]
-        if hold.schedule is not None:
-            owed = [min(1, slots) for slots in owed]
-        while self._company.starting:
-            span = await self._tick(_LEAD_IN_TICK_S, "waiting for the first replies")
-            owed = [count - samples.completions for count, samples in zip(owed, span.workers, strict=True)]
-            if max(owed) <= 0:
-                self._company.starting.discard(self._level.variant)
-
-    async def _until_stable(self, hold: Hold) -> Ending:
-        rule, rate = self._plan.measurement, self._level.rate
-        least = hold.slots if rate is None else 1
-        await self._lead_in(hold)
-        stabilizer, watch = self._stabilizer(least), OverloadWatch(rate or 0)
-        tick_s = min(_TICK_S, rule.window_ms * 1.2 / 4000) if rule.rule == "time_windows" else _TICK_S
-        ending, shown = None, 0
-        recent: deque[Span] = deque(maxlen=_SATURATED_TICKS)
-        while ending is None:
-            recent.append(span := await self._tick(tick_s, stabilizer.progress))
-            if verdict := stabilizer.add(span):
-                ending = Ending(verdict.status, verdict.pooled, verdict.cut, verdict.reason)
-                if rate is not None and overloaded(verdict.pooled, rate):
-                    ending = overload(rate, verdict.pooled, verdict.cut)
-            elif self._target.can_grow(hold.slots) and len(recent) == recent.maxlen and _all_saturated(recent):
-                return Ending("unstable", tuple(recent), reason="a worker was at its limit")
-            elif rate is not None and rule.rule != "duration" and (blocks := watch.add(span)):
-                ending = overload(rate, blocks)
-            if isinstance(stabilizer, WindowStabilizer) and len(stabilizer.windows) > shown:
-                shown += 1
-                self._progress.window(shown, window_of(self._plan, stabilizer.windows[-1], False))
-        self._company.measuring.discard(self._level.variant)
-        while self._failures.failing or self._company.waiting:  # A dead server is not merely unstable.
-            await self._tick(tick_s, stabilizer.progress)
-        return ending
-
-    def _stabilizer(self, least: int) -> Stabilizer:
-        plan = self._plan
-        rule = plan.measurement, plan.statistic, least
-        if plan.measurement.rule in ("time_windows", "count_windows"):
-            return WindowStabilizer(*rule)
-        steady = self._level.rate is None  # An open loop's throughput is its schedule's, unless it is overloaded.
-        if plan.measurement.rule == "duration":
-            return DurationStabilizer(*rule, judge_throughput=steady)
-        return PrecisionStabilizer(*rule, self._enough, judge_throughput=steady, also_precise=not plan.load.slo)
-
-    def _enough(self, pooled: Sequence[Span]) -> bool:
-        return self._judge(self._summarizer.figures(Ending("stable", pooled)))
+def _outcome(verdict: Verdict) -> LevelOutcome:
+    return LevelOutcome(verdict.status, verdict.start_ns, verdict.end_ns, verdict.reason)
 
 
-def _all_saturated(spans: Sequence[Span]) -> bool:
-    return all(map(saturated, [*spans, join(spans)]))
+def _overload(stretches: Sequence[Activity]) -> LevelOutcome:
+    return LevelOutcome("overloaded", overload=stretches)
+
+
+def _all_bound(ticks: Sequence[Activity]) -> bool:
+    return all(map(worker_bound, [*ticks, Activity.merged(ticks)]))

@@ -1,8 +1,7 @@
-"""Gets a model ready to be measured: describes it, builds its requests, tries one, and briefs the workers."""
+"""Gets a model ready to be measured: describes it, builds its requests, tries one, and opens the workers."""
 
 import asyncio
 import random
-import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import replace
@@ -12,27 +11,31 @@ from loadgen.errors import CONNECTION, TIMEOUT, LoadgenError
 from loadgen.inputs.intervals import read_intervals
 from loadgen.inputs.vary import first_number
 from loadgen.inputs.workload import Tensor
-from loadgen.load.worker import Brief
+from loadgen.load.clock import Clock
+from loadgen.load.pool import Launcher, LocalLauncher, WorkerPool
+from loadgen.load.processes import ProcessLauncher
+from loadgen.load.worker import WorkerConfig
 from loadgen.plan import Plan
 from loadgen.result import Model
-from loadgen.run.crew import Crew
 from loadgen.run.probe import probe
-from loadgen.run.snapshots import Marks
-from loadgen.targets import target_class
+from loadgen.run.snapshots import CounterSnapshots
+from loadgen.targets import target_class, traits_of, worker_module
 from loadgen.targets.base import Job, RefusedError
 
 _END_ID = 2**31  # Some models keep a correlation id in 32 bits.
 _OWN_IDS = 2**28
+_MOST_IN_FLIGHT, _MOST_SEQUENCES = 16_000, 1024  # How far a search raises a default cap.
 
 
 class PreparedModel:
     """`describe` sends no request, `start` sends one, and the stack undoes both."""
 
-    def __init__(self, plan: Plan, stack: AsyncExitStack, warn: Callable[[str], None]) -> None:
+    def __init__(self, plan: Plan, stack: AsyncExitStack, warn: Callable[[str], None], clock: Clock) -> None:
         self.target = target_class(plan)(plan, stack, warn)
-        self._stack, self._warn = stack, warn
+        self._stack, self._warn, self._clock = stack, warn, clock
         self.checked = False  # Whether a reply has been held against the signature.
         self.backlog_s = 0.0  # The work that an overloaded level left in the server's queue.
+        self._raised_cap: int | None = None
 
     @property
     def plan(self) -> Plan:
@@ -42,8 +45,9 @@ class PreparedModel:
     async def describe(self) -> None:
         plan = self.plan
         self.gaps_ns = read_intervals(plan.load.intervals_file) if plan.load.intervals_file else ()
-        self.crew = Crew(plan, self._stack)
-        await self.crew.start()
+        self.pool = WorkerPool(plan, self._launcher(), self._clock)
+        self._stack.push_async_callback(self.pool.close)
+        await self.pool.launch()
 
         described = await self.target.describe()
         self.server, self.workload, self.counters = described.server, described.workload, described.counters
@@ -69,12 +73,31 @@ class PreparedModel:
         )
         self._sequence_ids = self._pick_ids()
 
+    def _launcher(self) -> Launcher:
+        if traits_of(self.plan).in_process:
+            return LocalLauncher(self._clock)
+        if self.plan.load.ray_address is not None:
+            from loadgen.load.ray_actors import RayLauncher
+
+            return RayLauncher(self.plan.load.ray_address, self.plan.connection.timeout_s)
+        return ProcessLauncher(worker_module(self.plan))
+
     @property
     def most_slots(self) -> int:
         load = self.plan.load
         if load.mode in ("concurrency", "periodic"):
             return int(max(load.start, load.max_in_flight if load.end is None else load.end))
-        return self.plan.sequences.count if self.signature.sequences else load.max_in_flight
+        return self._raised_cap or (self.plan.sequences.count if self.signature.sequences else load.max_in_flight)
+
+    def raise_cap(self) -> bool:
+        """Lets an open loop have more in flight, unless the user set the cap or regions have been sized for it."""
+        plan, sequences = self.plan, self.signature.sequences
+        given = plan.sequences.count_given if sequences else plan.load.max_in_flight_given
+        most = min(_MOST_SEQUENCES, len(self._sequence_ids)) if sequences else _MOST_IN_FLIGHT
+        if given or plan.transport.shared_memory != "none" or self.most_slots >= most:
+            return False
+        self._raised_cap = min(4 * self.most_slots, most)
+        return True
 
     def _pick_ids(self) -> range:
         settings = self.plan.sequences
@@ -108,15 +131,18 @@ class PreparedModel:
                 raise LoadgenError(f"{error.last.message}.\nStart the server, or give its address with -u.") from None
             raise
         self._job = job
-        await self.crew.brief(Brief(job, signature, self.workload.streams, self._sequence_ids), spool_folder)
+        self._stack.push_async_callback(self.pool.close)  # Workers let go of the regions before the target frees them.
+        await self.pool.open(WorkerConfig(job, signature, self.workload.streams, self._sequence_ids), spool_folder)
 
     async def outwait_backlog(self) -> None:
         """Queues serve in order, so they are empty once a new request is answered."""
-        deadline_s, self.backlog_s = time.monotonic() + 2 * self.backlog_s, 0.0
+        deadline_s, self.backlog_s = self._clock.now_ns() / 1e9 + 2 * self.backlog_s, 0.0
         for endpoint in self.plan.connection.endpoints:
-            while time.monotonic() < deadline_s:
+            while self._clock.now_ns() / 1e9 < deadline_s:
                 try:
-                    await probe(replace(self._job, endpoint=endpoint), self.signature, self._sequence_ids[-1])
+                    await probe(
+                        replace(self._job, endpoint=endpoint), self.signature, self._sequence_ids[-1], self._clock
+                    )
                     break
                 except RefusedError as error:
                     if error.last.cause != TIMEOUT:
@@ -124,7 +150,7 @@ class PreparedModel:
 
     def can_grow(self, slots: int) -> bool:
         """Whether a level may be measured again with more workers. One that is counted never is."""
-        return not self._counted and self.crew.can_grow(slots)
+        return not self._counted and self.pool.can_grow(slots)
 
     @property
     def _counted(self) -> bool:
@@ -133,12 +159,16 @@ class PreparedModel:
 
     async def _probe(self, job: Job) -> list[Tensor]:
         variation = None if job.first_variation is None else first_number()
-        marks = Marks(self.counters, lambda *_: None)  # Any trouble with the counters shows again at the first level.
-        before = await marks.at_rest()
-        answer = await probe(replace(job, first_variation=variation), self.signature, self._sequence_ids[-1])
+        snapshots = CounterSnapshots(
+            self.counters, lambda *_: None
+        )  # Any trouble with the counters shows again at the first level.
+        before = await snapshots.at_rest()
+        answer = await probe(
+            replace(job, first_variation=variation), self.signature, self._sequence_ids[-1], self._clock
+        )
         # Triton counts late, and a request of another client that ours waited for could pass for it.
         await asyncio.sleep(min(0.1, answer.latency_us / 1e7))
-        server = await marks.figures(before, await marks.at_rest(before, 1), range(1, 1), 0)
+        server = await snapshots.figures(before, await snapshots.at_rest(before, 1), range(1, 1), 0)
         queue_us = server.queue_us if server and not server.doubt else None
         self.model = replace(self.model, first_request_us=answer.latency_us, first_request_queue_us=queue_us)
         self.checked = True

@@ -2,12 +2,12 @@
 
 import asyncio
 from dataclasses import dataclass, field
-from time import monotonic_ns
 
 from loadgen.errors import BAD_REPLY, CONNECTION, TIMEOUT, BrokenReplyError, Failure, LoadgenError
 from loadgen.inputs.signature import Signature
 from loadgen.inputs.workload import Tensor
-from loadgen.load.inspector import Inspector
+from loadgen.load.clock import Clock
+from loadgen.load.replies import Inspector
 from loadgen.targets import make_sender
 from loadgen.targets.base import Job, RefusedError, Reply, SequenceStep, TokenUsage
 
@@ -48,7 +48,7 @@ def broken_reply(model: str, failure: Failure) -> LoadgenError:
     )
 
 
-async def probe(job: Job, signature: Signature, sequence_id: int) -> Answer:
+async def probe(job: Job, signature: Signature, sequence_id: int, clock: Clock) -> Answer:
     """Sends one request, with a few tries. Raises RefusedError, or LoadgenError for a broken reply."""
     sender, inspector, failures = make_sender(job), Inspector(job, signature), []
     sender.reading = True
@@ -58,7 +58,7 @@ async def probe(job: Job, signature: Signature, sequence_id: int) -> Answer:
             listener, request = _Listener(inspector), attempt % len(job.requests)
             failure = await sender.open(1, 1, listener)
             if failure is None:
-                sent_ns = monotonic_ns()
+                sent_ns = clock.now_ns()
                 sender.send(0, request, SequenceStep(sequence_id, True, True) if signature.sequences else None)
                 sender.flush()
                 try:
@@ -76,6 +76,7 @@ async def probe(job: Job, signature: Signature, sequence_id: int) -> Answer:
                 break
     finally:
         await sender.close()
+        inspector.close()
     raise RefusedError(failures)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from loadgen.analysis.compare import compare, compare_variants
 from loadgen.analysis.conclusions import conclusions
 from loadgen.analysis.findings import findings
-from loadgen.analysis.thresholds import check_run
+from loadgen.analysis.gates import check_run
 from loadgen.load.spool import Rows
 from loadgen.plan import Plan
 from loadgen.result import Level, Run, Window
@@ -66,6 +66,10 @@ class Record:
             self._observer.level_began(run, level, True)
         self._observer.level_ended(self.update(levels=(*run.levels, level)), rows.hiding(self.hide))
 
+    def amend(self, level: Level) -> None:
+        """Puts this level in place of the last."""
+        self.update(levels=(*self.update().levels[:-1], level))
+
     def conclude(self, baseline: tuple[str, Run] | None, versus: bool) -> None:
         if (run := self.run) is None or not run.levels:
             return
@@ -75,10 +79,10 @@ class Record:
             comparison = compare(base, run, gates.tolerance, gates.metrics, (name, "this run"))
         self.update(conclusions=conclusions(run), findings=findings(run), checks=check_run(run), comparison=comparison)
 
-    # What a manager tells of its progress.
+    # A manager's `Progress`.
 
     def tick(self, level: Level, latest: Window, errors: int, state: str) -> None:
-        if level is self._latest:
+        if self._latest and level.label == self._latest.label:
             self._observer.ticked(latest, errors, state)
 
     def window(self, number: int, window: Window) -> None:

@@ -1,6 +1,7 @@
-"""Readies the targets, chooses the levels, and has each held until it counts."""
+"""Readies the models, chooses the levels, and has each held until it counts."""
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack, suppress
@@ -9,26 +10,26 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from loadgen.analysis.limits import decides, within_limit
+from loadgen.analysis.doubts import cap_flag, doubts
+from loadgen.analysis.gates import passes, within_limit
 from loadgen.analysis.workloads import check_comparable
-from loadgen.errors import CONNECTION, LoadgenError
-from loadgen.load.pool import all_answers
+from loadgen.errors import TIMEOUT, LoadgenError
+from loadgen.load.clock import Clock
 from loadgen.load.spool import Row, Rows, read_rows
-from loadgen.plan import Measurement, Plan
-from loadgen.result import Estimate, Level, Run
+from loadgen.plan import Gates, Measurement, Plan, Threshold
+from loadgen.result import Estimate, Ledger, Level, Run
 from loadgen.run.capacity import find_capacity
-from loadgen.run.company import Company
 from loadgen.run.environment import environment
-from loadgen.run.holds import own_rate
-from loadgen.run.manager import ConcurrencyManager
+from loadgen.run.level_load import own_rate
+from loadgen.run.manager import ConcurrencyManager, LevelBarrier, failure_reason, with_warm_up
 from loadgen.run.prepare import PreparedModel
 from loadgen.run.record import Observer, Record
 from loadgen.run.search import bisect, sweep
-from loadgen.run.watch import failure_reason
 from loadgen.targets.base import RefusedError
-from loadgen.targets.kserve.shared_memory import too_small
 
 _GLANCE = Measurement("time_windows", window_ms=250, max_windows=3)  # For a search's first guess.
+_PASSING_DOUBTS = ("client-paused", "late-sends")  # They may be gone at a second try.
+_SEED_STRIDE = 1_000_003  # Keeps a search's arrivals apart from those of nearby seeds.
 
 _Measured = list[tuple[Level, Rows]]
 
@@ -42,6 +43,12 @@ def _cancelled() -> bool:
     return task is not None and task.cancelling() > 0
 
 
+def _after(blank: Level, earlier: Level) -> Level:
+    """A level to be measured again, whose earlier try counts as its warm-up and keeps its errors."""
+    fresh = replace(blank, attempts=0, errors={}, warm_up_s=earlier.warm_up_s + earlier.duration_s)
+    return with_warm_up(fresh, earlier.attempts, earlier.errors, earlier.error_samples)
+
+
 class Runner:
     """`run` always holds what has been measured so far, whatever ends `measure`."""
 
@@ -53,12 +60,19 @@ class Runner:
         spool_folder: Path | None = None,
         together: bool = False,
         command: Sequence[str] = (),
+        clock: Clock | None = None,
     ) -> None:
         """`plans` are by variant. They take turns at each level to be compared, or hold their loads `together`."""
         self._plans, self._baseline, self._spool_folder = plans, baseline, spool_folder
         self._together, self._versus, self._command = together, len(plans) > 1 and not together, tuple(command)
         self._record = Record(plans.values(), observer)
-        self._targets: dict[str | None, PreparedModel] = {}
+        self._models: dict[str | None, PreparedModel] = {}
+        self._clock = clock or Clock()
+        self._searched = 0  # Levels of a search so far. Each draws arrivals of its own.
+        self._sustained = (
+            0,
+            0.0,
+        )  # The highest concurrency tried, and the rate that it proved.
         self.warn = self._record.warn
 
     @property
@@ -92,17 +106,15 @@ class Runner:
 
     async def _prepare(self, stack: AsyncExitStack) -> None:
         for variant, plan in self._plans.items():
-            target = self._targets[variant] = PreparedModel(plan, stack, lambda message: self.warn(message, message))
-            await target.describe()
+            model = self._models[variant] = PreparedModel(
+                plan, stack, lambda message: self.warn(message, message), self._clock
+            )
+            await model.describe()
         self._describe()  # To refuse a comparison before any request is sent.
-        for variant, target in self._targets.items():
+        for variant, model in self._models.items():
             try:
-                await target.start(self._spool_folder)
+                await model.start(self._spool_folder)
             except RefusedError as error:
-                if error.last.cause == CONNECTION and target.plan.service.kind == "openai":  # Its first contact.
-                    raise LoadgenError(
-                        f"{error.last.message}.\nStart the server, or give its address with -u."
-                    ) from None
                 self._record.begin(self._describe())
                 self._keep_refusal(variant, error)
         self._record.begin(self._describe())
@@ -110,8 +122,8 @@ class Runner:
     def _describe(self) -> Run:
         """The run with no levels, as far as it is known. Raises LoadgenError for a comparison that cannot be made."""
         first, *others = (
-            Run(plan=target.plan.without_secrets(), environment=environment(target.server), model=target.model)
-            for target in self._targets.values()
+            Run(plan=model.plan.without_secrets(), environment=environment(model.server), model=model.model)
+            for model in self._models.values()
         )
         for other in others if self._versus else ():
             check_comparable(first, other)
@@ -126,38 +138,85 @@ class Runner:
         self._record.announce(level, streamed=True)
         reason, attempts = failure_reason(error.counts, messages), sum(error.counts.values())
         level = replace(level, reason=reason, errors=error.counts, error_samples=messages, attempts=attempts)
+        unanswered = error.counts.get(TIMEOUT, 0)
+        level = replace(level, ledger=Ledger(attempts, failed=attempts - unanswered, unanswered=unanswered))
         self._keep([(level, Rows(iter(()), (), 0))])
 
     async def _choose_levels(self) -> None:
-        target = next(iter(self._targets.values()))
-        load = target.plan.load
+        model = next(iter(self._models.values()))
+        load = model.plan.load
         if load.slo or load.binary_search:
-            hold = partial(self._hold_each, 0)
-            answer = await (find_capacity(load, hold, self._glance) if load.slo else bisect(load, hold))
+            batch_size = model.plan.data.batch_size
+            answer = await (
+                find_capacity(load, self._try, self._glance, batch_size) if load.slo else bisect(load, self._try)
+            )
             self._record.update(capacity=None if answer is None else {load.mode: answer})
             return
         if load.mode == "concurrency" and load.end is None:
-            load = replace(load, end=target.most_slots)
+            load = replace(load, end=model.most_slots)
         for repeat in range(load.repeats):
             if self._together:
-                await self._hold([self._blank(name, repeat, self._first_load(name)) for name in self._targets])
+                await self._hold([self._blank(name, repeat, self._first_load(name)) for name in self._models])
             elif load.mode in ("concurrency", "rate"):
                 await sweep(load, partial(self._hold_each, repeat))
             else:
-                await self._hold_each(repeat, own_rate(target) or target.most_slots)
+                await self._hold_each(repeat, own_rate(model) or model.most_slots)
 
     async def _hold_each(self, repeat: int, load: float) -> Level:
-        """The order swaps with each repeat, so that a slow drift of the machine favours neither target."""
-        variants = list(self._targets)[:: -1 if repeat % 2 else 1]
+        """The order swaps with each repeat, so that a slow drift of the machine favours neither model."""
+        variants = list(self._models)[:: -1 if repeat % 2 else 1]
         levels = [await self._hold([self._blank(variant, repeat, load)]) for variant in variants]
         return min(levels, key=lambda level: level.within_limit is not False)
 
-    async def _glance(self, concurrency: int) -> Level:
-        (variant, target), *_ = self._targets.items()
-        return await self._hold([self._blank(variant, 0, min(concurrency, target.most_slots), closed=True)], _GLANCE)
+    async def _try(self, load: float) -> Level:
+        """A level of a search. It is held again where loadgen, and not the server, may have kept it from passing."""
+        model, retries = next(iter(self._models.values())), 1
+        while True:
+            level = await self._hold_each(0, load)
+            self._searched += 1
+            if passes(level):
+                return await self._unless_unsustained(model, level)
+            if level.pacing and level.pacing.cap and model.raise_cap():
+                self.warn("cap", f"the search raises {cap_flag(level)} above its default, which held requests back")
+            elif retries and any(doubt.code in _PASSING_DOUBTS for doubt in doubts(model.plan, level)):
+                retries -= 1
+            else:
+                return level
+
+    async def _unless_unsustained(self, model: PreparedModel, level: Level) -> Level:
+        """A rate just over what the server can do passes for as long as its queue takes to grow.
+
+        So a closed loop with more in flight must show that the server can do more. With under one request in flight
+        on average, the server is often idle, which shows the same.
+        """
+        plan, batch_size = model.plan, model.plan.data.batch_size
+        in_flight = level.load * level.latency_us["mean"].value / 1e6
+        if level.rate is None or in_flight < 1 or not plan.load.slo:
+            return level
+        concurrency = min(int(3 * in_flight) + 1, model.most_slots)
+        if level.rate >= self._sustained[1] and concurrency > self._sustained[0]:
+            faster = Threshold("throughput", None, ">", level.rate * batch_size, "throughput")
+            measurement = Measurement(max_duration_s=plan.measurement.max_duration_s)
+            closed = await self._glance(concurrency, measurement, (faster,))
+            found = closed.throughput
+            least = math.inf if closed.client.bound else (found.low or 0.8 * found.value) / batch_size
+            self._sustained = concurrency, max(self._sustained[1], least)
+        if level.rate < self._sustained[1]:
+            return level
+        reason = f"a closed loop showed the server to sustain only {self._sustained[1]:.4g} requests a second"
+        self._record.amend(level := replace(level, status="unstable", reason=reason, within_limit=False))
+        return level
+
+    async def _glance(
+        self, concurrency: int, measurement: Measurement = _GLANCE, slo: tuple[Threshold, ...] = ()
+    ) -> Level:
+        """A closed loop that guides a search, and is no level of the run."""
+        (variant, model), *_ = self._models.items()
+        plan = replace(model.plan, measurement=measurement, load=replace(model.plan.load, slo=slo), gates=Gates())
+        return await self._hold([self._blank(variant, 0, min(concurrency, model.most_slots), closed=True)], plan)
 
     def _first_load(self, variant: str | None) -> float:
-        return own_rate(self._targets[variant]) or self._plans[variant].load.start
+        return own_rate(self._models[variant]) or self._plans[variant].load.start
 
     def _blank(self, variant: str | None, repeat: int, load: float, closed: bool = False) -> Level:
         closed = closed or self._plans[variant].load.mode in ("concurrency", "periodic")
@@ -173,51 +232,56 @@ class Runner:
             latency_us={},
         )
 
-    async def _hold(self, blanks: Sequence[Level], glance: Measurement | None = None) -> Level:
-        """Holds these at once, and all again whenever one needs more workers. Returns the first."""
+    async def _hold(self, blanks: Sequence[Level], glance: Plan | None = None) -> Level:
+        """Holds these levels at once, and all again whenever one needs more workers. Returns the first."""
         for blank in blanks:
             self._record.announce(blank, streamed=glance is None and not self._together)
         while True:
             measured = await self._measure(blanks, glance)
             levels = [level for level, _ in measured]
             ended = _cancelled() or any(level.status == "failed" for level in levels)
-            short = [self._targets[level.variant] for level in levels if self._lacks_workers(level)]
+            short = [self._models[level.variant] for level in levels if self._lacks_workers(level)]
             if ended or not (short or glance):
                 self._keep(measured)
             for _, rows in measured:
                 deque(rows.rows, maxlen=0)  # The next level's rows must not follow these.
             if not short:
                 return levels[0]
-            for target in short:
-                await target.crew.grow()
+            for model in short:
+                await model.pool.grow()
+            blanks = [_after(blank, level) for blank, level in zip(blanks, levels, strict=True)]
 
-    async def _measure(self, blanks: Sequence[Level], glance: Measurement | None) -> _Measured:
-        for target in self._targets.values():  # They may share a server.
-            await target.outwait_backlog()
-        company, found = Company(blank.variant for blank in blanks), {}
+    async def _measure(self, blanks: Sequence[Level], glance: Plan | None) -> _Measured:
+        for model in self._models.values():  # They may share a server.
+            await model.outwait_backlog()
+        barrier, found = LevelBarrier(blank.variant for blank in blanks), {}
 
         async def measure(place: int, blank: Level) -> None:
-            target = self._targets[blank.variant]
+            model = self._models[blank.variant]
             # With one seed, Poisson loads would send at the very same moments.
-            plan = replace(target.plan, measurement=glance or target.plan.measurement, seed=target.plan.seed + place)
-            manager = ConcurrencyManager(target, plan, blank, self._record, partial(decides, plan), company)
+            plan = replace(glance or model.plan, seed=model.plan.seed + place + self._searched * _SEED_STRIDE)
+            manager = ConcurrencyManager(model, plan, blank, self._record, barrier)
             level = await manager.measure()
-            spooled: Iterator[Row] = chain.from_iterable(map(read_rows, target.crew.spools))
-            rows = Rows(spooled, target.workload.requests, round(manager.started_s * 1e9))
+            spooled: Iterator[Row] = chain.from_iterable(map(read_rows, model.pool.spools))
+            rows = Rows(spooled, model.workload.requests, manager.zero_ns)
             found[place] = replace(level, within_limit=within_limit(plan, level)), rows
 
         with suppress(asyncio.CancelledError):  # The managers have ended their levels, and the task remembers it.
-            await all_answers(measure(*each) for each in enumerate(blanks))
+            tasks = (measure(*each) for each in enumerate(blanks))
+            if error := next(filter(None, await asyncio.gather(*tasks, return_exceptions=True)), None):
+                raise error
         return [found[place] for place in sorted(found)]
 
     def _lacks_workers(self, level: Level) -> bool:
-        target = self._targets[level.variant]
-        return level.client.bound and target.can_grow(level.concurrency or target.most_slots)
+        model = self._models[level.variant]
+        return level.client.bound and model.can_grow(level.concurrency or model.most_slots)
 
     def _keep(self, measured: _Measured) -> None:
         """Raises _EndedError if no level may follow these."""
         for level, rows in measured:
-            if not level.requests and (mistake := too_small(level.error_samples.values())):
+            if not level.requests and (
+                mistake := self._models[level.variant].target.setup_error(level.error_samples.values())
+            ):
                 raise LoadgenError(mistake)
             self._record.add(level, rows)
         if failed := next((level for level, _ in measured if level.status == "failed"), None):

@@ -3,14 +3,14 @@
 from collections.abc import Awaitable, Callable
 from decimal import Decimal
 
-from loadgen.analysis.thresholds import passes
+from loadgen.analysis.gates import passes
 from loadgen.plan import Load
 from loadgen.result import Level
 
-Hold = Callable[[float], Awaitable[Level]]  # Measures one level, and sets its `within_limit`.
+MeasureLevel = Callable[[float], Awaitable[Level]]  # Measures one level, and sets its `within_limit`.
 
 
-async def sweep(load: Load, hold: Hold) -> None:
+async def sweep(load: Load, hold: MeasureLevel) -> None:
     """Holds the start, then each step up to the end or to the first level past the limit."""
     at = _decimal(load.start)
     while (await hold(_number(load, at))).within_limit is not False:
@@ -19,7 +19,7 @@ async def sweep(load: Load, hold: Hold) -> None:
             return
 
 
-async def bisect(load: Load, hold: Hold) -> float | None:
+async def bisect(load: Load, hold: MeasureLevel) -> float | None:
     """Tries the start, the end, then midpoints until one step is left. Returns the highest load that passed."""
     assert load.end is not None, "a binary search needs an end"
     low, high = _decimal(load.start), _decimal(load.end)

@@ -11,7 +11,7 @@ from loadgen.targets.base import CounterReader
 
 _LAG_TRIES, _LAG_PAUSE_S = 5, 0.02  # Triton counts a request just after it has answered.
 _READ_S = 5.0  # A later answer says little of the moment that was asked about, and a level would wait for it.
-_SKEW_S = 0.01  # Between the workers' collecting and the parent's mark.
+_SKEW_S = 0.01  # Between the workers' collecting and the parent's snapshot.
 
 
 @dataclass(frozen=True)
@@ -22,25 +22,25 @@ class _Reading:
 
 
 @dataclass(frozen=True)
-class Mark:
+class Snapshot:
     at_s: float  # The earliest that the workers can have counted.
     in_flight: int | None  # None at rest. An open loop may have 0, and send again before the counters are read.
     reading: "asyncio.Task[_Reading | LoadgenError]"
 
 
-class Marks:
-    """For one level."""
+class CounterSnapshots:
+    """The snapshots of one level."""
 
     def __init__(self, reader: CounterReader | None, warn: Callable[[str, str], None]) -> None:
         self._reader, self._warn = reader, warn
         self._reading: asyncio.Task[_Reading | LoadgenError] | None = None
 
-    def mark(self, at_s: float, in_flight: int | None) -> Mark | None:
+    def take(self, at_s: float, in_flight: int | None) -> Snapshot | None:
         if self._reader is None:
             return None
         if self._reading is None or self._reading.done():
             self._reading = asyncio.create_task(self._read(self._reader))
-        return Mark(at_s, in_flight, self._reading)
+        return Snapshot(at_s, in_flight, self._reading)
 
     async def _read(self, reader: CounterReader) -> _Reading | LoadgenError:
         asked_s = time.monotonic()
@@ -52,24 +52,26 @@ class Marks:
         except LoadgenError as error:
             return error
 
-    async def at_rest(self, before: Mark | None = None, completions: int = 0) -> Mark | None:
-        """A mark while nothing is in flight, which waits for the counters to catch up with our own count."""
-        mark = None
+    async def at_rest(self, before: Snapshot | None = None, completions: int = 0) -> Snapshot | None:
+        """A snapshot while nothing is in flight, which waits for the counters to catch up with our own count."""
+        snapshot = None
         for _ in range(_LAG_TRIES):
             self.close()
-            mark = self.mark(time.monotonic(), None)
-            if mark is None or self._reader is None:
+            snapshot = self.take(time.monotonic(), None)
+            if snapshot is None or self._reader is None:
                 break
-            await mark.reading
+            await snapshot.reading
             try:
-                if before is None or self._reader.answered(*await _counters(before, mark)) >= completions:
+                if before is None or self._reader.answered(*await _counters(before, snapshot)) >= completions:
                     break
             except LoadgenError:
                 break
             await asyncio.sleep(_LAG_PAUSE_S)
-        return mark
+        return snapshot
 
-    async def figures(self, before: Mark | None, after: Mark | None, ended: range, rate: float) -> ServerFigures | None:
+    async def figures(
+        self, before: Snapshot | None, after: Snapshot | None, ended: range, rate: float
+    ) -> ServerFigures | None:
         """`ended` runs from our successes to our completions, since a failure may or may not have reached the model."""
         if before is None or after is None or self._reader is None:
             return None
@@ -79,7 +81,11 @@ class Marks:
         except LoadgenError as error:
             self._warn("statistics", f"{str(error).rstrip('.')}. The client's figures stand alone.")
             return None
-        slack = sum(mark.in_flight + 1 + rate * _skew_s(mark) for mark in (before, after) if mark.in_flight is not None)
+        slack = sum(
+            snapshot.in_flight + 1 + rate * _skew_s(snapshot)
+            for snapshot in (before, after)
+            if snapshot.in_flight is not None
+        )
         if ended.start - slack <= theirs <= ended.stop + slack:
             return figures
         cause = "another client uses it too" if theirs > ended.stop else "other servers share the load"
@@ -93,17 +99,17 @@ class Marks:
             self._reading = None
 
 
-async def _counters(*marks: Mark) -> list[object]:
+async def _counters(*snapshots: Snapshot) -> list[object]:
     counters = []
-    for mark in marks:
-        reading = await mark.reading
+    for snapshot in snapshots:
+        reading = await snapshot.reading
         if isinstance(reading, LoadgenError):
             raise reading
         counters.append(reading.counters)
     return counters
 
 
-def _skew_s(mark: Mark) -> float:
-    reading = mark.reading.result()
+def _skew_s(snapshot: Snapshot) -> float:
+    reading = snapshot.reading.result()
     assert isinstance(reading, _Reading)
-    return _SKEW_S + max(reading.answered_s - mark.at_s, mark.at_s - reading.asked_s)
+    return _SKEW_S + max(reading.answered_s - snapshot.at_s, snapshot.at_s - reading.asked_s)

@@ -1,181 +1,322 @@
-"""Turns the spans that count into a level's figures."""
+"""Turns a level's spans, and how the level ended, into its figures."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
 
+from loadgen.metrics import METRICS
 from loadgen.plan import Plan
-from loadgen.result import ClientFigures, EndpointFigures, Estimate, Level, Model, Pacing, ServerFigures, Tokens, Window
-from loadgen.run.scaling import saturated
+from loadgen.result import (
+    Breaches,
+    ClientFigures,
+    EndpointFigures,
+    Estimate,
+    Ledger,
+    Level,
+    Model,
+    Pacing,
+    ServerFigures,
+    Status,
+    Times,
+    Tokens,
+    Window,
+)
+from loadgen.run.snapshots import CounterSnapshots, Snapshot
 from loadgen.stats import intervals
 from loadgen.stats.histogram import Histogram
-from loadgen.stats.samples import Samples
-from loadgen.stats.spans import Span, join
+from loadgen.stats.saturation import overloaded, worker_bound
+from loadgen.stats.spans import NEVER, Activity, Span, backlog_growth_s, join, regroup
+from loadgen.stats.stabilizers import LoadShape
+from loadgen.targets import traits_of
 from loadgen.targets.kserve.counters import busy_us
 
 _LATE_NS = 1_000_000
+_MOST_WINDOWS = 128
+# A server that queues the requests in flight takes at least this much longer at our cap than below it.
+_QUEUEING = 1.4
+_CUT_SHORT = ("failed", "interrupted")
 
 
-def window_of(plan: Plan, span: Span, pooled: bool) -> Window:
-    latency, times = span.latency, {}
-    if latency.count:
-        figures = {"mean": latency.mean, "std": latency.deviation, plan.statistic: latency.statistic(plan.statistic)}
-        times = {key: value / 1000 for key, value in figures.items()}
-    throughput = span.rate * plan.data.batch_size
-    return Window(span.start_s, span.duration_s, span.requests, span.total.errors.total(), throughput, times, pooled)
+@dataclass(frozen=True)
+class LevelOutcome:
+    status: Status
+    start_ns: int = 0  # The requests that started from here up to `end_ns` are the measured ones.
+    end_ns: int = NEVER
+    reason: str | None = None
+    overload: Sequence[Activity] = ()  # The stretches that showed one.
+    bound: bool = False  # It was cut short, to be measured again with more workers.
+    early: bool = False  # It ended before all of its requests had, because their age failed a gate.
+    last_snapshot: Snapshot | None = field(default=None, repr=False)  # Of a counted level, at rest.
 
 
-def with_figures(level: Level, plan: Plan, model: Model, pooled: Sequence[Span], duration_s: float | None) -> Level:
-    """`duration_s` is for a level that has no steady state to cut at completions: one that was counted or cut short."""
-    whole = join(pooled)
-    total, batch, requests = whole.total, plan.data.batch_size, whole.requests
-    steady = duration_s is None
-    duration_s = whole.duration_s if duration_s is None else duration_s
+def cohort_window(plan: Plan, span: Span, pooled: bool) -> Window:
+    counts = span.cohort.counts
+    errors = counts["failed"] + counts["unanswered"] - counts["given_up"]
+    throughput, latency_us = span.rate * plan.data.batch_size, _window_latency(plan, span.latency)
+    return Window(span.start_ns / 1e9, span.duration_s, counts["succeeded"], errors, throughput, latency_us, pooled)
 
-    def rate(scale: int, count: Callable[[Samples], int]) -> Estimate:
-        found = intervals.throughput(pooled, scale, count)
-        if steady:
-            return found
-        value = count(total) * scale / duration_s if duration_s else 0.0
-        if level.status != "counted" or found.low is None or found.high is None:
-            return Estimate(value)
-        return Estimate(value, min(value, found.low), max(value, found.high))
 
-    throughput = rate(batch, lambda samples: samples.latency.count)
-    level = replace(
-        level,
-        duration_s=duration_s,
-        requests=requests,
-        throughput=throughput,
-        latency_us=intervals.times(pooled, lambda span: span.latency, plan.percentiles),
-        sequences=total.sequences if model.sequences else None,
-        tokens=_tokens(plan, pooled, total, rate(1, lambda samples: samples.tallies["output_tokens"])),
-        client=_client(plan, whole),
-    )
-    if model.decoupled:
+def activity_window(plan: Plan, start_s: float, activity: Activity, pooled: bool) -> Window:
+    """A window of the requests that ended in it, for the live view and for a level with no steady state."""
+    throughput, latency_us = activity.rate * plan.data.batch_size, _window_latency(plan, activity.latency)
+    errors = activity.errors.total()
+    return Window(start_s, activity.duration_s, activity.succeeded, errors, throughput, latency_us, pooled)
+
+
+def _window_latency(plan: Plan, latency: Histogram) -> dict[str, float]:
+    if not latency.count:
+        return {}
+    figures = {"mean": latency.mean, "std": latency.deviation, plan.statistic: latency.statistic(plan.statistic)}
+    return {key: value_ns / 1000 for key, value_ns in figures.items()}
+
+
+class LevelSummary:
+    def __init__(
+        self,
+        blank: Level,
+        plan: Plan,
+        model: Model,
+        shape: LoadShape,
+        slots: int,
+        outcome: LevelOutcome,
+        spans: Sequence[Span],
+    ) -> None:
+        """`blank` has the level's load, all of its errors, and as its attempts the requests before these spans."""
+        self._blank, self._plan, self._model, self._shape, self._slots = blank, plan, model, shape, slots
+        self._outcome = outcome
+        self._warm_up = [span for span in spans if span.end_ns <= outcome.start_ns]
+        self._cool_down = [span for span in spans if span.start_ns >= outcome.end_ns]
+        self._measured = regroup(spans[len(self._warm_up) : len(spans) - len(self._cool_down)], _MOST_WINDOWS)
+        self._whole = join(self._measured)
+        self._cohort = self._whole.cohort
+        self._activity = Activity.merged(outcome.overload) if outcome.overload else self._whole.activity
+        # Requests pace themselves by their starts only in a steady state, and a closed loop's first round is none.
+        self._steady = outcome.status in ("stable", "unstable") and not outcome.bound
+        self._steady &= bool(outcome.start_ns or blank.rate)
+        self._throughput, self._duration_s = self._requests_per_s()
+
+    def figures(self) -> Level:
+        """All that a gate needs."""
+        plan, outcome, counts = self._plan, self._outcome, self._cohort.counts
+        before, after = (sum(span.cohort.size for span in spans) for spans in (self._warm_up, self._cool_down))
+        before += self._blank.attempts
+        fates = counts["succeeded"], counts["failed"], counts["unanswered"]
+        ledger = Ledger(before + sum(fates) + after, before, *fates, after)
+        status, reason = outcome.status, outcome.reason
+        stretches = outcome.overload or [span.activity for span in self._measured]
+        if (rate := self._blank.rate) and (outcome.overload or (status == "counted" and overloaded(stretches, rate))):
+            answered = Activity.merged(stretches).rate
+            status, reason = (
+                "overloaded",
+                f"{rate:.6g} requests a second were asked for, and {answered:.4g} were answered",
+            )
+        throughput = _scaled(self._throughput, plan.data.batch_size)
+        good = counts["good"] / max(1, counts["succeeded"])
+        streamed = self._model.decoupled
+        return replace(
+            self._blank,
+            status=status,
+            reason=reason and plan.hide(reason),
+            error_samples={cause: plan.hide(message) for cause, message in self._blank.error_samples.items()},
+            attempts=ledger.sent,
+            ledger=ledger,
+            given_up=counts["given_up"],
+            warm_up_s=self._blank.warm_up_s + outcome.start_ns / 1e9,
+            trace_played=ledger.measured / self._shape.trace_requests if self._shape.trace_requests else None,
+            duration_s=self._duration_s,
+            requests=ledger.succeeded,
+            throughput=throughput,
+            goodput=throughput.value * good if any(limit.caps_a_time for limit in plan.load.slo) else None,
+            latency_us=self._times("latency"),
+            first_response_us=self._times("first_response") if streamed else None,
+            response_gap_us=self._times("response_gap") if streamed else None,
+            responses_per_s=self._per_s("responses").value if streamed and self._duration_s else None,
+            tokens=self._tokens(),
+            sequences=self._whole.activity.counts["sequences"] if self._model.sequences else None,
+            pacing=self._pacing(),
+            client=self._client(),
+            breaches=self._breaches(),
+        )
+
+    async def in_full(self, snapshots: CounterSnapshots | None) -> Level:
+        """Adds what only the result needs. With no `snapshots` it does not wait for the server's figures."""
+        latency, names = self._cohort.time("latency"), [*METRICS, "send_lag"]
         level = replace(
-            level,
-            first_response_us=intervals.times(pooled, lambda span: span.total.first_response, plan.percentiles),
-            response_gap_us=intervals.times(pooled, lambda span: span.total.response_gap, plan.percentiles),
-            responses_per_s=total.responses / duration_s if duration_s else None,
+            self.figures(),
+            windows=self._windows(),
+            histograms={name: found.encode() for name in names if (found := self._cohort.time(name)).count},
+            each_latency_us=tuple(value / 1000 for value in latency.values()) if self._plan.load.burst else (),
+            endpoints=self._endpoints(),
         )
-    if total.lag.count:
-        late = 1 - total.lag.count_up_to(_LATE_NS) / total.lag.count
-        lag_us = intervals.times([whole], lambda span: span.total.lag, plan.percentiles)
-        sent_s = duration_s if level.status == "counted" else whole.wall_s
-        level = replace(level, pacing=Pacing(total.lag.count / (sent_s or whole.wall_s), late, lag_us))
-    if (good := _good_share(plan, whole)) is not None:
-        level = replace(level, goodput=throughput.value * good)
-    return level
+        if snapshots is None or self._outcome.status in _CUT_SHORT:  # The server may never answer.
+            return level
+        activity = self._activity
+        after, ended = self._outcome.last_snapshot or activity.after, range(activity.succeeded, activity.ended)
+        return _with_server(level, self._model, await snapshots.figures(activity.before, after, ended, activity.rate))
+
+    def _requests_per_s(self) -> tuple[Estimate, float]:
+        """Successes a second, and the time that the figure covers."""
+        whole, successes = self._whole, self._cohort.counts["succeeded"]
+        if self._steady:
+            counts = [span.cohort.counts["succeeded"] for span in self._measured]
+            found = intervals.rate(counts, [span.duration_s for span in self._measured])
+            # A server that falls behind an open loop needs longer for the requests than their schedule does.
+            behind_s = backlog_growth_s(self._measured) if self._blank.rate and not self._shape.long_trace else 0
+            duration_s = whole.duration_s + behind_s
+            return _scaled(found, whole.duration_s / duration_s if duration_s else 0), duration_s
+        stretches = self._outcome.overload or [span.activity for span in self._measured]
+        found = intervals.rate([each.succeeded for each in stretches], [each.duration_s for each in stretches])
+        if self._outcome.status not in ("counted", *_CUT_SHORT):
+            rate = self._activity.rate
+            return _moved(found, rate), self._activity.duration_s
+        if self._outcome.status in _CUT_SHORT:
+            return Estimate(successes / self._activity.wall_s if successes else 0.0), self._activity.wall_s
+        duration_s = (self._cohort.last_end_ns - (whole.start_ns if self._blank.rate else whole.first_start_ns)) / 1e9
+        return _moved(found, successes / duration_s), duration_s
+
+    def _per_s(self, counted: str) -> Estimate:
+        """The rate of something that successful requests have a number of, such as tokens."""
+        value = self._throughput.value * self._cohort.counts[counted] / max(1, self._cohort.counts["succeeded"])
+        if not self._steady and self._outcome.status != "counted":
+            return Estimate(value)
+        counts = [span.cohort.counts[counted] for span in self._measured]
+        return _moved(intervals.rate(counts, [span.duration_s for span in self._measured]), value)
+
+    def _times(self, key: Hashable, spans: Sequence[Span] | None = None) -> Times:
+        histograms = (span.cohort.time(key) for span in spans or self._measured)
+        return intervals.times(histograms, self._plan.percentiles, self._cohort.time(("unanswered", key)))
+
+    def _tokens(self) -> Tokens | None:
+        counts, per_token = self._cohort.counts, self._cohort.time("time_per_token")
+        if "output_tokens" not in counts or not (
+            counts["output_tokens"] + counts["prompt_tokens"] + counts["asked_tokens"] or self._model.decoupled
+        ):
+            return None
+        return Tokens(
+            source="chunks" if counts["uncounted"] else "usage",
+            output=counts["output_tokens"],
+            prompt=None if counts["uncounted"] else counts["prompt_tokens"],
+            output_per_s=self._per_s("output_tokens"),
+            output_per_s_per_user=1e9 / per_token.mean if per_token.total else None,
+            time_per_token_us=self._times("time_per_token"),
+            asked=None if counts["unasked"] else counts["asked_tokens"],
+        )
+
+    def _capped(self) -> bool:
+        """Whether requests waited for a free slot, while the server showed no sign of queueing those in flight."""
+        counts = self._cohort.counts
+        if not counts["requests", "capped"]:
+            return False
+        free = [span.cohort.counts for span in (*self._warm_up, self._whole)]
+        free_ns = sum(each["served_ns", "free"] for each in free) / max(
+            1, sum(each["requests", "free"] for each in free)
+        )
+        return counts["served_ns", "capped"] / counts["requests", "capped"] < _QUEUEING * free_ns
+
+    def _pacing(self) -> Pacing | None:
+        lag = self._cohort.time("send_lag")
+        if not lag.count:
+            return None
+        sent_per_s = self._activity.counts["sent"] / (self._activity.wall_s or 1)
+        if self._steady or self._outcome.status == "counted":
+            sent_per_s = self._cohort.size / (self._whole.duration_s if self._steady else self._duration_s)
+        lag_us, own_lag_us = (self._times(key, [self._whole]) for key in ("send_lag", "own_lag"))
+        late_share = 1 - lag.count_up_to(_LATE_NS) / lag.count
+        return Pacing(sent_per_s, late_share, lag_us, own_lag_us, self._slots if self._capped() else None)
+
+    def _breaches(self) -> dict[str, Breaches]:
+        counts, found = self._cohort.counts, {}
+        for limit in (*self._plan.load.slo, *self._plan.gates.requirements):
+            if limit.caps_a_time:
+                samples = counts["samples", limit.text]
+                # An unanswered request stands for as many gaps as a usual one has.
+                unanswered = counts["unanswered"] * max(1, round(samples / max(1, counts["succeeded"])))
+                by_lag = counts["send_lag" if self._capped() else "own_lag", limit.text]
+                found[limit.text] = Breaches(samples + unanswered, counts["over", limit.text] + unanswered, by_lag)
+        return found
+
+    def _client(self) -> ClientFigures:
+        activity, in_process = self._activity, traits_of(self._plan).in_process
+        workers, counts = activity.workers, activity.counts
+        # A pause also delays the measured requests that are in flight when the cool-down begins.
+        exposed = Activity.merged(
+            span.activity for span in (self._whole, *self._cool_down) if span.start_ns < self._cohort.last_end_ns
+        ).workers
+        figures = ClientFigures(
+            busiest_worker=max((worker.cpu_ns / worker.wall_ns for worker in workers if worker.wall_ns), default=None),
+            workers=max(1, len(workers)),
+            loop_lag_us=max(
+                (each.timer_lag.percentile(50) / 1000 for each in workers if each.timer_lag.count), default=None
+            ),
+            bound=not in_process and (self._outcome.bound or worker_bound(activity)),
+            longest_pause_s=max((worker.timer_lag.highest / 1e9 for worker in exposed), default=0.0),
+            paused_s=max((worker.paused_ns / 1e9 for worker in exposed), default=0.0),
+        )
+        if not activity.ended:
+            return figures
+
+        def each(tally: str, unit: int = 1000) -> float | None:
+            return counts[tally] / activity.ended / unit if tally in counts else None
+
+        cpu_ns = sum(worker.cpu_ns for worker in workers) + counts["parent_cpu_ns"]
+        return replace(
+            figures,
+            # Where the server runs inside this process, our own share of the CPU cannot be told.
+            cpu_us_per_request=None if in_process else cpu_ns / 1000 / activity.ended,
+            send_us=each("send_ns"),
+            recv_us=each("recv_ns"),
+            sent_bytes=each("sent_bytes", 1),
+            received_bytes=each("received_bytes", 1),
+            copy_in_us=each("copy_in_ns"),
+            copy_out_us=each("copy_out_ns"),
+            register_us=each("register_ns"),
+        )
+
+    def _windows(self) -> tuple[Window, ...]:
+        plan, whole = self._plan, self._whole
+        if self._outcome.status == "counted":
+            throughput = self._throughput.value * plan.data.batch_size
+            return (replace(cohort_window(plan, whole, True), duration_s=self._duration_s, throughput=throughput),)
+        if self._steady:
+            shown = self._warm_up[1:] if self._plan.measurement.discard_s != 0 else self._warm_up  # Not the lead-in.
+            return tuple(
+                cohort_window(plan, span, span.start_ns >= whole.start_ns) for span in (*shown, *self._measured)
+            )
+        busy = (span for span in self._measured if span.activity.ended)
+        return tuple(activity_window(plan, span.start_ns / 1e9, span.activity, True) for span in busy)
+
+    def _endpoints(self) -> tuple[EndpointFigures, ...]:
+        endpoints, counts = self._plan.connection.endpoints, self._cohort.counts
+        per_success = self._throughput.value * self._plan.data.batch_size / max(1, counts["succeeded"])
+        return tuple(
+            EndpointFigures(
+                str(endpoint),
+                counts["succeeded", place],
+                counts["errors", place],
+                counts["succeeded", place] * per_success,
+                self._times(("latency", place), [self._whole]),
+            )
+            for place, endpoint in enumerate(endpoints if len(endpoints) > 1 else ())
+        )
 
 
-def with_details(level: Level, plan: Plan, cut: Sequence[Span], pooled: Sequence[Span]) -> Level:
-    """What is kept in the result, but decides nothing."""
-    whole = join(pooled)
-    total = whole.total
-    histograms: dict[str, Histogram] = {
-        "latency": total.latency,
-        "first_response": total.first_response,
-        "response_gap": total.response_gap,
-        "time_per_token": total.per_token,
-        "send_lag": total.lag,
-    }
-    return replace(
-        level,
-        windows=(*(window_of(plan, span, False) for span in cut), *(window_of(plan, span, True) for span in pooled)),
-        histograms={name: histogram.encode() for name, histogram in histograms.items() if histogram.count},
-        each_latency_us=tuple(value / 1000 for value in total.latency.values()) if plan.load.burst else (),
-        endpoints=_endpoints(plan, level, whole),
-    )
+def _scaled(found: Estimate, factor: float) -> Estimate:
+    return Estimate(found.value * factor, found.low and found.low * factor, found.high and found.high * factor)
 
 
-def with_server(level: Level, model: Model, server: ServerFigures | None) -> Level:
-    network_us = None
-    # A decoupled model's counters cover only part of a request.
-    if server is not None and server.request_us is not None and level.latency_us and not model.decoupled:
+def _moved(found: Estimate, value: float) -> Estimate:
+    """An estimate of this value, whose interval covers both it and the one that was found another way."""
+    if found.low is None or found.high is None:
+        return Estimate(value)
+    return Estimate(value, min(value, found.low), max(value, found.high))
+
+
+def _with_server(level: Level, model: Model, server: ServerFigures | None) -> Level:
+    network_us, mean, client = None, level.latency_us.get("mean"), level.client
+    # A decoupled model's counters cover only part of a request, and none covers an unanswered one.
+    if server is not None and server.request_us is not None and mean and not mean.at_least and not model.decoupled:
         lag_us = level.pacing.lag_us["mean"].value if level.pacing else 0
-        client = level.client
-        ours_us = sum(
-            filter(None, (client.send_us, client.recv_us, client.copy_in_us, client.copy_out_us, client.register_us)),
-            lag_us,
+        timed_us = (client.send_us, client.recv_us, client.copy_in_us, client.copy_out_us, client.register_us)
+        network_us = max(
+            0.0, mean.value - sum(filter(None, timed_us), lag_us) - min(busy_us(server), server.request_us)
         )
-        network_us = max(0.0, level.latency_us["mean"].value - ours_us - min(busy_us(server), server.request_us))
-    return replace(level, server=server, client=replace(level.client, network_us=network_us))
-
-
-def _client(plan: Plan, whole: Span) -> ClientFigures:
-    total = whole.total
-    busiest = max((worker.cpu_ns / worker.wall_ns for worker in whole.workers if worker.wall_ns), default=None)
-    figures = ClientFigures(
-        busiest_worker=busiest,
-        workers=len(whole.workers),
-        loop_lag_us=max(
-            (each.loop_lag.percentile(50) / 1000 for each in whole.workers if each.loop_lag.count), default=None
-        ),
-        bound=plan.service.kind != "triton_c_api" and saturated(whole),
-    )
-    if not total.completions:
-        return figures
-
-    def each(tally: str, unit: int = 1000) -> float | None:
-        return total.tallies[tally] / total.completions / unit if tally in total.tallies else None
-
-    # The C API runs the server inside this process, so our own share cannot be told.
-    cpu_us = None if plan.service.kind == "triton_c_api" else (total.cpu_ns + whole.parent_cpu_ns) / 1000
-    return replace(
-        figures,
-        cpu_us_per_request=cpu_us and cpu_us / total.completions,
-        send_us=each("send_ns"),
-        recv_us=each("recv_ns") or (0.0 if "send_ns" in total.tallies else None),
-        sent_bytes=each("sent_bytes", 1),
-        received_bytes=each("received_bytes", 1),
-        copy_in_us=each("copy_in_ns"),
-        copy_out_us=each("copy_out_ns"),
-        register_us=each("register_ns"),
-    )
-
-
-def _tokens(plan: Plan, pooled: Sequence[Span], total: Samples, rate: Estimate) -> Tokens | None:
-    output, counted = total.tallies["output_tokens"], not total.tallies["uncounted"]
-    if not (output or total.tallies["prompt_tokens"]):
-        return None
-    return Tokens(
-        source="usage" if counted else "chunks",
-        output=output,
-        prompt=total.tallies["prompt_tokens"] if counted else None,
-        output_per_s=rate,
-        output_per_s_per_user=1e9 / total.per_token.mean if total.per_token.total else None,
-        time_per_token_us=intervals.times(pooled, lambda span: span.total.per_token, plan.percentiles),
-    )
-
-
-def _good_share(plan: Plan, whole: Span) -> float | None:
-    """Of the requests, within the tightest of the SLO's limits on a time."""
-    times = {
-        "latency": whole.latency,
-        "first_response": whole.total.first_response,
-        "time_per_token": whole.total.per_token,
-    }
-    shares = [
-        times[limit.figure].count_up_to(limit.limit * 1000) / times[limit.figure].count
-        for limit in plan.load.slo
-        if limit.figure in times and times[limit.figure].count
-    ]
-    return min(shares, default=None)
-
-
-def _endpoints(plan: Plan, level: Level, whole: Span) -> tuple[EndpointFigures, ...]:
-    endpoints = plan.connection.endpoints
-    if len(endpoints) == 1:
-        return ()
-    parts = [Span(whole.start_s, whole.workers[index :: len(endpoints)]) for index in range(len(endpoints))]
-    steady = level.status in ("stable", "unstable", "overloaded")
-    return tuple(
-        EndpointFigures(
-            str(endpoint),
-            part.requests,
-            part.total.errors.total(),
-            plan.data.batch_size * (part.rate if steady or not part.requests else part.requests / level.duration_s),
-            intervals.times([part], lambda span: span.latency, plan.percentiles),
-        )
-        for endpoint, part in zip(endpoints, parts, strict=True)
-    )
+    return replace(level, server=server, client=replace(client, network_us=network_us))

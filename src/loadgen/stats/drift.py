@@ -11,9 +11,10 @@ import numpy as np
 from loadgen.stats.intervals import STUDENT_T, Floats
 from loadgen.stats.spans import Span
 
-_EARLY_S = 1.0  # Whatever happens this soon may be warm-up, even after an ordinary start.
-_LONGEST_WARMUP_S = 60.0  # A soak that changes after this has changed.
-_TOLERATED = 3  # Times the precision.
+_SURGE = 3.0  # So many times slower than what came before is an event of its own, and no part of a warm-up.
+_OUTLASTS_NS = 250_000_000
+_DEVIATIONS_PER_MAD = 1.48  # Makes a standard deviation of a median absolute deviation.
+_TOLERATED = 3  # A change of up to this many times the precision leaves a level stable.
 _BATCHES = 12
 _PHASE_BLOCKS = 3  # Anything briefer is a stall, which belongs in the figures.
 _PHASE_SHARE = 0.1
@@ -21,31 +22,43 @@ _PHASE_GAP = 5  # In standard deviations within a phase. Halving a normal gives 
 
 
 def series(blocks: Sequence[Span], statistic: str, with_throughput: bool) -> dict[str, Floats]:
-    """By the figure's name. A block of failures counts half a success, and takes its neighbours' latency."""
+    """Each figure's series, by its name. A block with no success counts half of one, at its neighbours' latency."""
     found = {}
     if with_throughput:
-        found["throughput"] = np.log([block.rate or 0.5 / block.wall_s for block in blocks])
-    if places := [place for place, block in enumerate(blocks) if block.requests]:
+        found["throughput"] = np.log([block.rate or 0.5 / block.length_s for block in blocks])
+    if places := [place for place, block in enumerate(blocks) if block.latency.count]:
         for key in dict.fromkeys(("mean", statistic)):
             values = np.log1p([blocks[place].latency.statistic(key) for place in places])
             found[f"{key} latency"] = np.interp(range(len(blocks)), places, values)
     return found
 
 
-def warmup(values: Floats, starts_s: Floats, precision: float) -> int:
-    """How many blocks to cut: by MSER, the number that leaves the smallest standard error, up to half.
+def warm_up(lead_in: Sequence[Span], blocks: Sequence[Span], precision: float) -> int:
+    """How many leading blocks are a warm-up: clearly slower than the later half, from the very first replies on."""
+    latency = series(blocks, "mean", with_throughput=False).get("mean latency")
+    if latency is None:
+        return 0
+    half = len(latency) // 2
+    usual = np.median(latency[half:])
+    noise = _DEVIATIONS_PER_MAD * np.median(abs(latency[half:] - usual))
+    slow = usual + max(math.log1p(precision), 2 * noise)
+    slowest = max((math.log1p(span.latency.highest) for span in lead_in if span.latency.count), default=latency[0])
+    for place, value in enumerate(latency[:half]):
+        if not slow < value <= slowest + math.log(_SURGE):
+            return place
+        slowest = max(slowest, value)
+    return half
 
-    Plain MSER would also cut a stall in mid-run and all before it, so the cut ends where the series first crosses its
-    later median. The floor under the variance keeps it from cutting what is too small to matter.
-    """
-    half = len(values) // 2
-    sides = np.sign(values - np.median(values[half:]))
-    early = min(half, int(np.searchsorted(starts_s, _EARLY_S - 0.05)))
-    crossing = early + int(np.argmax(np.append(sides[early:] != sides[max(early - 1, 0)], True)))
-    most = min(half, crossing, int(np.searchsorted(starts_s, _LONGEST_WARMUP_S)))
-    errors = [(values[cut:].var() + (precision / 3) ** 2) / (len(values) - cut) for cut in range(most + 1)]
-    best = int(np.argmin(errors))
-    return best if errors[best] < 0.75 * errors[0] else 0  # Cutting for a slight gain would only trim the slow tail.
+
+def first_straggler(left_out: Sequence[Span], measured: Sequence[Span]) -> Span | None:
+    """The first span of a warm-up with a request that outlasts it, far slower than those around it or after it."""
+    slowest_ns = max(span.latency.highest for span in measured)
+    for span in left_out:
+        if span.cohort.last_end_ns < left_out[-1].end_ns + _OUTLASTS_NS or not span.latency.count:
+            continue
+        if span.latency.highest > max(_SURGE * span.latency.percentile(49), 1.5 * slowest_ns):
+            return span
+    return None
 
 
 def change(values: Floats, starts_s: Floats, precision: float, limit_s: float, final: bool) -> str | None:
@@ -95,8 +108,8 @@ def _phase_gap(values: Floats) -> float:
     if fewer < max(_PHASE_SHARE * len(values), _PHASE_BLOCKS * visits, _PHASE_BLOCKS):
         return 0.0
     upper, lower = np.median(values[high]), np.median(values[~high])
-    # Medians, because a block that holds a switch lies between the two. 1.48 makes a standard deviation of one.
-    noise = 1.48 * max(np.median(abs(values[high] - upper)), np.median(abs(values[~high] - lower)))
+    # Medians, because a block that holds a switch lies between the two.
+    noise = _DEVIATIONS_PER_MAD * max(np.median(abs(values[high] - upper)), np.median(abs(values[~high] - lower)))
     return float(upper - lower) if upper - lower > _PHASE_GAP * noise else 0.0
 
 

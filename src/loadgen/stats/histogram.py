@@ -1,6 +1,7 @@
 """Durations in nanoseconds, in HdrHistogram's buckets of three significant digits, with exact sums beside them."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,15 +11,15 @@ from numpy.typing import ArrayLike, NDArray
 _HALF_BITS = 10  # Three digits take 2,048 buckets at first, then 1,024 for each doubling.
 _HIGHEST_NS = 2**50  # Thirteen days.
 
-Wholes = NDArray[np.integer[Any]]
+Integers = NDArray[np.integer[Any]]
 
 
-def _nothing() -> Wholes:
+def _no_integers() -> Integers:
     return np.empty(0, np.uint8)
 
 
-def _narrow(values: Wholes) -> Wholes:
-    """In the smallest type that holds them, since a level keeps a few hundred histograms."""
+def _narrow(values: Integers) -> Integers:
+    """The values in the smallest type that holds them, since a level keeps a few hundred histograms."""
     return values.astype(np.min_scalar_type(values.max()))
 
 
@@ -26,8 +27,8 @@ def _narrow(values: Wholes) -> Wholes:
 class Histogram:
     """Only the buckets that hold something are kept, so the size does not grow with the count."""
 
-    buckets: Wholes = field(default_factory=_nothing)  # Ascending.
-    counts: Wholes = field(default_factory=_nothing)
+    buckets: Integers = field(default_factory=_no_integers)  # Ascending.
+    counts: Integers = field(default_factory=_no_integers)
     count: int = 0
     total: int = 0
     squares: float = 0.0  # Of the distances from the mean.
@@ -44,15 +45,20 @@ class Histogram:
         total = (int((values >> 25).sum()) << 25) + int((values & (2**25 - 1)).sum())  # In halves, lest it overflow.
         return cls(_narrow(buckets), _narrow(counts), values.size, total, squares, int(values.min()), int(values.max()))
 
+    @classmethod
+    def merged(cls, histograms: Iterable["Histogram"]) -> "Histogram":
+        parts = [part for part in histograms if part.count]
+        if len(parts) < 2:
+            return parts[0] if parts else EMPTY
+        buckets, places = np.unique(np.concatenate([part.buckets for part in parts]), return_inverse=True)
+        counts = np.bincount(places, np.concatenate([part.counts for part in parts])).astype(np.int64)
+        count, total = sum(part.count for part in parts), sum(part.total for part in parts)
+        squares = sum(part.squares + part.count * (part.mean - total / count) ** 2 for part in parts)
+        lowest, highest = min(part.lowest for part in parts), max(part.highest for part in parts)
+        return cls(buckets, _narrow(counts), count, total, squares, lowest, highest)
+
     def __add__(self, other: "Histogram") -> "Histogram":
-        if not self.count or not other.count:
-            return self if self.count else other
-        buckets, places = np.unique(np.concatenate((self.buckets, other.buckets)), return_inverse=True)
-        counts = np.bincount(places, np.concatenate((self.counts, other.counts))).astype(np.int64)
-        count = self.count + other.count
-        squares = self.squares + other.squares + (self.mean - other.mean) ** 2 * self.count * other.count / count
-        lowest, highest = min(self.lowest, other.lowest), max(self.highest, other.highest)
-        return Histogram(buckets, _narrow(counts), count, self.total + other.total, squares, lowest, highest)
+        return Histogram.merged((self, other))
 
     @property
     def mean(self) -> float:
@@ -75,15 +81,15 @@ class Histogram:
         return float(min(max(middle, self.lowest), self.highest))
 
     def values(self) -> list[float]:
-        """Every sample, ascending, each to within 0.05%. For a handful of them."""
+        """Every sample, ascending, each to within 0.05%. Slow, so only for small histograms."""
         return [self.percentile(100 * rank / max(1, self.count - 1)) for rank in range(self.count)]
 
     def statistic(self, key: str) -> float:
-        """By its key in a result: "mean", or such as "p99"."""
+        """The figure that a key such as "mean" or "p99" names."""
         return self.mean if key == "mean" else self.percentile(float(key[1:]))
 
     def count_up_to(self, value_ns: float) -> int:
-        """Counts the value's own bucket in."""
+        """How many samples are at most this value, or share its bucket."""
         if value_ns < 0:
             return 0
         bucket = _bucket(np.array([min(value_ns, _HIGHEST_NS)], np.int64))[0]

@@ -1,9 +1,7 @@
 """Figures from pooled samples, with 95% intervals from batch means over consecutive spans. See docs/intervals.md."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from functools import reduce
-from operator import add
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,57 +9,77 @@ from numpy.typing import NDArray
 from loadgen.plan import percentile_key
 from loadgen.result import Estimate, Times
 from loadgen.stats.histogram import EMPTY, Histogram
-from loadgen.stats.samples import Samples
-from loadgen.stats.spans import Span
 
 Floats = NDArray[np.float64]
 
 _LEAST_SPANS = 3
-_BATCHES = (5, 12)  # Few long ones absorb correlation, and many short ones are seldom alike by luck. The wider counts.
+_BATCHES = (5, 12)  # Few batches absorb correlation, and many seldom agree by luck. The wider interval counts.
 _MOST_CORRELATION = 0.8
 _BEYOND = 10
 _CLUMPED = 0.7  # The margin in log odds that about ten independent samples beyond a percentile give.
-RESOLUTION = 0.0005  # The histogram's, as a share of the value. No interval is narrower on either side.
+RESOLUTION = 0.0005  # Of the histogram, as a share of the value. No interval is narrower on either side.
 _Z = 1.96
 # Student's t at 97.5%, by degrees of freedom. Importing scipy would cost 0.4 s of CPU in the middle of a level.
 STUDENT_T = (math.inf, 12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228, 2.201)
 
 
 def samples_needed(percent: float) -> int:
-    """For a percentile to have an interval: ten must lie beyond it, on the side that has fewer."""
+    """The fewest samples that give a percentile an interval: ten must lie beyond it, on the side that has fewer."""
     tail = min(percent, 100 - percent) / 100
     return math.ceil(round(_BEYOND / max(tail, 1e-15), 3))
 
 
-def throughput(
-    spans: Sequence[Span], batch_size: int, count: Callable[[Samples], int] = lambda worker: worker.latency.count
-) -> Estimate:
-    """Successful inferences, or another count, a second: the sum of the workers' rates, each over its own time."""
-    spans = [span for span in spans if span.total.duration_ns or span.requests]
-    if not spans:
+def rate(counts: Sequence[float], durations_s: Sequence[float]) -> Estimate:
+    """Events a second, from their count in each of consecutive spans, and each span's duration."""
+    events, seconds = np.array(counts, float), np.array(durations_s, float)
+    used = (events > 0) | (seconds > 0)
+    events, seconds = events[used], seconds[used]
+    if not seconds.sum():
         return Estimate(0.0)
-    counts = np.array([[count(worker) for worker in span.workers] for span in spans], float)
-    seconds = np.array([[worker.duration_ns / 1e9 for worker in span.workers] for span in spans])
-    timed = seconds.sum(axis=0) > 0
-    counts, seconds = counts[:, timed], seconds[:, timed]
-    rates = counts.sum(axis=0) / seconds.sum(axis=0)
-    rate = float(rates.sum())
-    if len(spans) < _LEAST_SPANS or not rate:
-        return Estimate(rate * batch_size)
-    errors = ((counts - rates * seconds) / seconds.sum(axis=0)).sum(axis=1)
-    return _around(rate * batch_size, _margin(errors, seconds.sum(axis=1)) / rate)
+    value = float(events.sum() / seconds.sum())
+    if len(events) < _LEAST_SPANS or not value:
+        return Estimate(value)
+    return _around(value, _margin((events - value * seconds) / seconds.sum(), seconds) / value)
 
 
-def times(spans: Sequence[Span], pick: Callable[[Span], Histogram], percentiles: Iterable[float]) -> Times:
-    """In microseconds."""
-    parts = [part for part in map(pick, spans) if part.count]
-    pooled = reduce(add, parts, EMPTY)
+def times(histograms: Iterable[Histogram], percentiles: Iterable[float], unanswered: Histogram = EMPTY) -> Times:
+    """A time's figures in microseconds, from its histogram in each of consecutive spans.
+
+    `unanswered` holds those of the samples that are only the age of an unanswered request. Every figure that they
+    could raise is marked as a lower bound.
+    """
+    parts = [part for part in histograms if part.count]
     if not parts:
         return {}
+    pooled = Histogram.merged(parts)
     found = {"mean": _mean(parts)}
     found |= {percentile_key(percent): _percentile(parts, pooled, percent) for percent in percentiles}
     exact = {"std": pooled.deviation, "min": pooled.lowest, "max": pooled.highest}
-    return found | {key: Estimate(value_ns / 1000) for key, value_ns in exact.items()}
+    found |= {key: Estimate(value_ns / 1000) for key, value_ns in exact.items()}
+    if unanswered.count:
+        youngest_us = unanswered.lowest / 1000 * (1 - 2 * RESOLUTION)
+        for key, each in found.items():
+            if key in ("mean", "std") or each.value >= youngest_us:
+                found[key] = Estimate(each.value, each.low, at_least=True)
+            elif each.high is not None and each.high >= youngest_us:
+                found[key] = Estimate(each.value, each.low)
+    return found
+
+
+def share(count: float, total: int, tail: float = 0.025) -> Estimate:
+    """The share of independent trials that had an outcome, with Clopper and Pearson's exact interval."""
+    from scipy.special import betaincinv
+
+    others = total - count
+    low = float(betaincinv(count, others + 1, tail)) if count else 0.0
+    return Estimate(count / total, low, float(betaincinv(count + 1, others, 1 - tail)) if others else 1.0)
+
+
+def width(estimate: Estimate | None) -> float:
+    """The longer side of an estimate's interval, as a share of its value. Infinite where it has none."""
+    if estimate is None or estimate.low is None or estimate.high is None or not estimate.value:
+        return math.inf
+    return max(estimate.high / estimate.value - 1, 1 - estimate.low / estimate.value)
 
 
 def _mean(parts: list[Histogram]) -> Estimate:
@@ -81,12 +99,12 @@ def _percentile(parts: list[Histogram], pooled: Histogram, percent: float) -> Es
     counts = np.array([part.count for part in parts], float)
     below = np.array([part.count_up_to(value) for part in parts], float)
     margin = _margin((below - below.sum() / pooled.count * counts) / pooled.count, counts)
-    share = percent / 100
-    log_odds_margin = margin / (share * (1 - share))
-    odds, factor = share / (1 - share), _factor(log_odds_margin)
-    binomial = _Z * math.sqrt(share * (1 - share) / pooled.count) + 2 / pooled.count  # 2 covers its skew and rounding.
-    low = pooled.percentile(100 * min(odds / (odds + factor), share - binomial))
-    high = pooled.percentile(100 * max(odds / (odds + 1 / factor), share + binomial))
+    part = percent / 100
+    log_odds_margin = margin / (part * (1 - part))
+    odds, factor = part / (1 - part), _factor(log_odds_margin)
+    binomial = _Z * math.sqrt(part * (1 - part) / pooled.count) + 2 / pooled.count  # 2 covers its skew and rounding.
+    low = pooled.percentile(100 * min(odds / (odds + factor), part - binomial))
+    high = pooled.percentile(100 * max(odds / (odds + 1 / factor), part + binomial))
     if log_odds_margin > _CLUMPED and percent > 50:
         # The tail came in a few clumps, so the truth may lie past the largest sample. Extend the slope from the median.
         slope = (value - pooled.percentile(50)) / math.log(odds)
@@ -110,9 +128,9 @@ def _margin(errors: Floats, sizes: Floats) -> float:
     return max(margins)
 
 
-def _around(value: float, share: float) -> Estimate:
-    """On a scale of logarithms, which leans the way that times are skewed and keeps a bound above zero."""
-    factor = _factor(max(share, RESOLUTION))
+def _around(value: float, margin: float) -> Estimate:
+    """An interval that is even in logarithms, so that it leans as times are skewed and stays above zero."""
+    factor = _factor(max(margin, RESOLUTION))
     return Estimate(value, value / factor, value * factor)
 
 

@@ -1,4 +1,4 @@
-"""A timer for sends that are due. uvloop's own fire up to 1.4 ms early or 0.8 ms late; Linux's timerfd does not."""
+"""The clock that a worker times requests by, and an alarm for the sends that are due."""
 
 import asyncio
 import ctypes
@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
 
 _ABSOLUTE = 1
@@ -18,8 +19,17 @@ class Alarm(Protocol):
     def close(self) -> None: ...
 
 
-def make_alarm(callback: Callable[[], None]) -> Alarm:
-    return _TimerFd(callback) if sys.platform == "linux" else _LoopTimer(callback)
+@dataclass(frozen=True)
+class Clock:
+    """The machine's clock. A simulation gives its own."""
+
+    now_ns: Callable[[], int] = time.monotonic_ns
+    cpu_ns: Callable[[], int] = time.process_time_ns
+
+    def alarm(self, callback: Callable[[], None]) -> Alarm:
+        """uvloop's own timers fire up to 1.4 ms early or 0.8 ms late, and Linux's timerfd does not."""
+        exact = sys.platform == "linux" and self.now_ns is time.monotonic_ns
+        return _TimerFd(callback) if exact else _LoopTimer(callback, self.now_ns)
 
 
 class _TimerFd:
@@ -43,13 +53,13 @@ class _TimerFd:
 
 
 class _LoopTimer:
-    def __init__(self, callback: Callable[[], None]) -> None:
-        self._callback = callback
+    def __init__(self, callback: Callable[[], None], now_ns: Callable[[], int]) -> None:
+        self._callback, self._now_ns = callback, now_ns
         self._handle: asyncio.TimerHandle | None = None
 
     def set(self, at_ns: int) -> None:
         self.close()
-        self._handle = asyncio.get_running_loop().call_later((at_ns - time.monotonic_ns()) / 1e9, self._callback)
+        self._handle = asyncio.get_running_loop().call_later((at_ns - self._now_ns()) / 1e9, self._callback)
 
     def close(self) -> None:
         if self._handle is not None:

@@ -5,14 +5,17 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
+from typing import BinaryIO
 
 from loadgen.errors import BAD_REPLY, MISMATCH, Failure
 from loadgen.inputs.signature import Signature
 from loadgen.inputs.tensors import item_bytes, split_elements
 from loadgen.inputs.validation import check_reply, validate
 from loadgen.inputs.workload import Tensor
+from loadgen.load.feeds import Send
+from loadgen.load.spool import Row, write_row
 from loadgen.memory.regions import Region, attach
-from loadgen.targets.base import Job, Reply
+from loadgen.targets.base import Job, Reply, Sender
 
 
 class Inspector:
@@ -21,8 +24,15 @@ class Inspector:
 
     @cached_property
     def _region(self) -> Region | None:
-        """Not before it is needed, since a CUDA context takes a second and GPU memory."""
         return attach(self._job.output_slices.region) if self._job.output_slices else None
+
+    def open(self) -> None:
+        """Attaches the output region. Call it only where replies are read: a CUDA context takes a second and memory."""
+        _ = self._region
+
+    def close(self) -> None:
+        if (region := vars(self).pop("_region", None)) is not None:
+            region.close()
 
     def keep(self, slot: int, reply: Reply) -> Reply:
         """A reply that stays valid after the slot's slice of shared memory is written again."""
@@ -41,6 +51,46 @@ class Inspector:
             return Failure(BAD_REPLY, f"the reply does not match the model's signature: {problem}")
         if sent.expected and (problem := validate(sent, outputs, data.rtol, data.atol)):
             return Failure(MISMATCH, problem)
+        return None
+
+
+class ReplyChecker:
+    """Gathers the replies that a loop keeps, and passes them to the inspector and the spool."""
+
+    def __init__(
+        self, sender: Sender, inspector: Inspector, *, validates: bool, checks_first: bool, spool: BinaryIO | None
+    ) -> None:
+        self.pending: dict[int, list[tuple[int, Reply]]] = {}  # The responses of requests that have not ended.
+        self.broken: Failure | None = None  # The first reply did not pass, so measuring would be pointless.
+        self._sender, self._inspector, self._spool = sender, inspector, spool
+        self._validates, self._checks_first = validates, checks_first
+        self._update_reading()
+
+    def _update_reading(self) -> None:
+        self._sender.reading = self._validates or self._checks_first or self._spool is not None
+
+    def add(self, slot: int, at_ns: int, reply: Reply) -> None:
+        self.pending.setdefault(slot, []).append((at_ns, self._inspector.keep(slot, reply)))
+
+    def finish(
+        self, slot: int, send: Send, sent_ns: int, at_ns: int, outcome: Reply | Failure | None
+    ) -> Failure | None:
+        if callable(outcome):
+            self.add(slot, at_ns, outcome)
+        responses = self.pending.pop(slot, [])
+        if isinstance(outcome, Failure):
+            return outcome
+        request, step = send
+        if self._validates or (responses and self._checks_first):
+            failure = self._inspector.look(request, responses[0][1] if responses else list)
+            if self._checks_first:
+                self._checks_first = False
+                self._update_reading()
+                self.broken = failure if failure and failure.cause == BAD_REPLY else None
+            if failure is not None:
+                return failure
+        if self._spool is not None:
+            write_row(self._spool, Row(request, step.id if step else None, sent_ns, responses))
         return None
 
 

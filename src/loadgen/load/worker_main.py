@@ -9,28 +9,31 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from typing import Any
 
 import uvloop
 
-from loadgen.load import shelf
-from loadgen.load.host import Host
-from loadgen.load.process_pool import LENGTH_BYTES, framed
+from loadgen.load import shared_pickle
+from loadgen.load.processes import LENGTH_BYTES, framed
+from loadgen.load.worker import Call, WorkerHost
 
 _ORPHAN_DRAIN_S = 0.5  # Triton can crash when a client leaves with requests in flight.
 
 
-async def _answer(host: Host, parent: socket.socket, method: str, arguments: list[object]) -> None:
-    answer = await host.call(method, arguments)
+async def _answer(host: WorkerHost, parent: socket.socket, call: Call[Any]) -> None:
+    answer = await host.call(call)
     with suppress(OSError):
         parent.sendall(framed(pickle.dumps(answer)))
 
 
-def _listen(host: Host, parent: socket.socket, loop: asyncio.AbstractEventLoop) -> None:
-    """On a thread of its own, so that the parent's death is noticed however busy the loop is."""
+def _listen(host: WorkerHost, parent: socket.socket, loop: asyncio.AbstractEventLoop) -> None:
+    """Runs on a thread of its own, so that the parent's death is noticed however busy the loop is."""
     try:
         with suppress(OSError, EOFError, pickle.UnpicklingError), parent.makefile("rb") as file:
             while size := int.from_bytes(file.read(LENGTH_BYTES)):
-                asyncio.run_coroutine_threadsafe(_answer(host, parent, *shelf.loads(file.read(size))), loop)
+                asyncio.run_coroutine_threadsafe(_answer(host, parent, shared_pickle.loads(file.read(size))), loop)
+        if not host.worker.is_open:
+            os._exit(0)
         asyncio.run_coroutine_threadsafe(host.worker.stop(), loop)
         time.sleep(_ORPHAN_DRAIN_S)
     finally:
@@ -39,7 +42,7 @@ def _listen(host: Host, parent: socket.socket, loop: asyncio.AbstractEventLoop) 
 
 async def _serve() -> None:
     parent = socket.socket(fileno=sys.stdin.fileno())
-    threading.Thread(target=_listen, args=(Host(), parent, asyncio.get_running_loop()), daemon=True).start()
+    threading.Thread(target=_listen, args=(WorkerHost(), parent, asyncio.get_running_loop()), daemon=True).start()
     await asyncio.Event().wait()
 
 

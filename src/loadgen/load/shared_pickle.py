@@ -10,7 +10,7 @@ from typing import Any
 _LARGE_BYTES = 64 << 10
 
 
-class Shelf:
+class SharedPickler:
     def __init__(self) -> None:
         self._file = os.fdopen(os.memfd_create("loadgen-inputs"), "wb") if hasattr(os, "memfd_create") else None
         self._offsets: dict[bytes, int] = {}
@@ -18,7 +18,7 @@ class Shelf:
     def dumps(self, message: object) -> bytes:
         target = io.BytesIO()
         pickler = _Pickler(target, pickle.HIGHEST_PROTOCOL)
-        pickler.shelf = self
+        pickler.owner = self
         pickler.dump(message)
         return target.getvalue()
 
@@ -37,10 +37,10 @@ class Shelf:
 
 
 class _Pickler(pickle.Pickler):
-    shelf: Shelf
+    owner: SharedPickler
 
     def persistent_id(self, value: object) -> object:
-        return self.shelf.place(value) if type(value) is bytes and len(value) >= _LARGE_BYTES else None
+        return self.owner.place(value) if type(value) is bytes and len(value) >= _LARGE_BYTES else None
 
 
 class _Unpickler(pickle.Unpickler):

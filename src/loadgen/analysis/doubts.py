@@ -1,0 +1,72 @@
+"""Reasons why a level's figures may say more about loadgen, or about the wrong work, than about the server.
+
+Gates and comparisons are undecided on such a level, and each reason is also a finding.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from loadgen.analysis.figures import number, show
+from loadgen.plan import Plan
+from loadgen.result import Level
+
+_PAUSE_S, _PAUSED_SHARE = 0.5, 0.005
+_LATE_SEND_US, _LATE_TIMER_US = 1000, 20_000
+_FORCED_LENGTH, _CAPPED_LENGTH = 0.9, 0.25  # The least share of the tokens asked for. A mere cap may go unreached.
+
+
+@dataclass(frozen=True)
+class Doubt:
+    code: str
+    cause: str
+    lever: str
+    ours: bool = True  # loadgen was the limit, so a figure that misses its limit is not the server's fault.
+
+
+def doubts(plan: Plan, level: Level) -> list[Doubt]:
+    return list(_doubts(plan, level)) if level.requests else []
+
+
+def _doubts(plan: Plan, level: Level) -> Iterator[Doubt]:
+    client, pacing = level.client, level.pacing
+    median_us = level.latency_us["p50"].value if "p50" in level.latency_us else 0.0
+    pause_us = client.longest_pause_s * 1e6
+    if pause_us >= max(_PAUSE_S * 1e6, median_us / 10) and client.paused_s >= _PAUSED_SHARE * level.duration_s:
+        cause = f"loadgen itself did not run for {client.longest_pause_s:.2g} s"
+        yield Doubt("client-paused", cause, "It was stopped, or its host stalled. Measure again.")
+    # A worker that other programs keep from its core uses little CPU, but its clock readings are just as late.
+    late_timers = (client.loop_lag_us or 0) >= max(_LATE_TIMER_US, median_us / 10)
+    own_lag_us = pacing.own_lag_us["p50"].value if pacing and pacing.own_lag_us else 0.0
+    if client.bound or late_timers:
+        cause = f"loadgen's busiest worker, of {client.workers}, used {client.busiest_worker or 0:.0%} of a core"
+        cause += f", and timers ran {show('latency', round(client.loop_lag_us or 0, -2))} late" if late_timers else ""
+        yield Doubt("client-bound", cause, _more_cores(plan, level))
+    elif own_lag_us >= max(_LATE_SEND_US, median_us / 20):
+        cause = f"loadgen sent most requests late, by {show('latency', round(own_lag_us, -1))} at the median"
+        yield Doubt("late-sends", cause, "Its host is too busy: give loadgen a core of its own.")
+    if pacing and pacing.cap and level.status not in ("stable", "counted"):
+        cause = f"requests waited for loadgen's cap of {pacing.cap:,} in flight, while the server had room"
+        yield Doubt("capped", cause, f"Raise {cap_flag(level)}.")
+    if (tokens := level.tokens) and (tokens.asked or (level.first_response_us is not None and not tokens.output)):
+        least = _CAPPED_LENGTH if plan.service.output_tokens is None else _FORCED_LENGTH
+        if not tokens.output or tokens.output < least * (tokens.asked or 0):
+            cause = f"replies held {number(round(tokens.output / level.requests, 1))} tokens on average"
+            cause += f", where {number(round(tokens.asked / level.requests, 1))} were asked for" if tokens.asked else ""
+            lever = "Short replies are quick ones. Check that the server honours max_tokens and ignore_eos."
+            yield Doubt("short-replies", cause, lever, ours=False)
+    if level.trace_played is not None and level.trace_played < 1 and level.status == "counted":
+        cause = f"only {level.trace_played:.0%} of the trace was played"
+        yield Doubt("partial-trace", cause, "Raise --request-count, or leave it out.", ours=False)
+
+
+def cap_flag(level: Level) -> str:
+    """The flag that caps the requests in flight of this level's open loop."""
+    return "--max-in-flight" if level.sequences is None else "--num-of-sequences"
+
+
+def _more_cores(plan: Plan, level: Level) -> str:
+    if plan.transport.client == "tritonclient":
+        return "Leave out --client tritonclient to measure the server, or add --workers."
+    if plan.load.workers is not None or plan.measurement.rule == "count":
+        return f"Raise --workers above {level.client.workers}, if there are cores to spare."
+    return "Give loadgen more cores, or spread it over machines with --ray-address."

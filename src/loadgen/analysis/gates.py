@@ -1,0 +1,196 @@
+"""What a run's gates make of its levels: when one has been measured enough, whether it passes, and the exit code.
+
+Every threshold is judged by `thresholds.check`, for --require and --slo alike.
+"""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from loadgen.analysis import figures
+from loadgen.analysis.doubts import doubts
+from loadgen.analysis.figures import SETTLED
+from loadgen.analysis.parts import target_of
+from loadgen.analysis.thresholds import breaks, check
+from loadgen.errors import MISMATCH
+from loadgen.metrics import split_key
+from loadgen.plan import Gates, Load, Plan, Threshold
+from loadgen.result import Breaches, Check, Level, Run
+from loadgen.stats.spans import Cohort
+from loadgen.stats.stabilizers import GATE_S, TICK_S
+
+# "noted" is no pass, and does not hold a build back: one unstable level of a sweep, or a search's step too far.
+Outcome = Literal["passed", "failed", "undecided", "noted"]
+CHANGE_OUTCOMES: dict[str, Outcome] = {
+    "regressed": "failed",
+    "inconclusive": "undecided",
+    "improved": "passed",
+    "same": "passed",
+}
+
+_AGE_ODDS = 1.5  # How far the requests' ages must be past a limit before a level stops waiting for them.
+
+
+class ExitCode(IntEnum):
+    OK = 0
+    GATE_FAILED = 1
+    UNSTABLE = 2
+    NOTHING_COMPLETED = 3
+    UNDECIDED = 4
+    ERROR = 99
+
+
+def decides(plan: Plan, level: Level) -> bool:
+    """Whether a level may end: the SLO, the requirements and a comparison are decided, if each repeat is like it."""
+    gates, repeats = plan.gates, [level] * plan.load.repeats
+    if _outcomes(plan, plan.load.slo, repeats) >= {"failed"}:
+        return True
+    thresholds = (*plan.load.slo, *gates.requirements)
+    if thresholds and any(doubt.code == "client-paused" for doubt in doubts(plan, level)):
+        return True
+    if thresholds and level.duration_s < GATE_S - 2 * TICK_S:
+        return False
+    for each in (plan.load.slo, gates.requirements):
+        if (outcomes := _outcomes(plan, each, repeats)) - {"passed"}:
+            return "failed" in outcomes or bool(doubts(plan, level))
+    compared = len(repeats) > 1 or gates.metrics != Gates.metrics
+    return not compared or level.requests >= max(figures.samples_for(split_key(key)[1]) for key in gates.metrics)
+
+
+def fails_by_age(limit: Threshold, ended: Cohort, ages_ns: NDArray[np.int64], in_flight: int) -> bool:
+    """Whether requests that are still in flight, at these ages, break a limit together with those that have ended."""
+    times, limit_ns = ended.time(limit.figure), limit.limit * 1000
+    if limit.tail is None:
+        return bool((times.total + ages_ns.sum()) / (ended.size + in_flight) > _AGE_ODDS * limit_ns)
+    over = ended.counts["over", limit.text] - ended.counts["send_lag", limit.text] + int((ages_ns > limit_ns).sum())
+    return breaks(limit, Breaches(ended.size + in_flight, over), _AGE_ODDS)
+
+
+def within_limit(plan: Plan, level: Level) -> bool | None:
+    """Whether the level was shown to meet the SLO, or else the latency limit. None where there is neither."""
+    slo, limit_ms = plan.load.slo, plan.load.latency_limit_ms
+    if level.status in ("failed", "interrupted"):
+        return None
+    if slo:
+        sound = any(each.figure == "errors" for each in slo) or not too_many_errors(plan, level)
+        return sound and _outcomes(plan, slo, [level]) == {"passed"}
+    if limit_ms is None:
+        return None
+    latency = level.latency_us.get(plan.statistic)
+    known = latency is not None and not latency.at_least
+    return level.status != "overloaded" and known and latency is not None and latency.value < limit_ms * 1e3
+
+
+def passes(level: Level) -> bool:
+    """Whether a search may take this level for its answer."""
+    return bool(level.within_limit) and level.status in SETTLED
+
+
+def too_many_errors(plan: Plan, level: Level) -> bool:
+    """Among the measured requests, or among all of the level's."""
+    in_all = sum(level.errors.values()) / max(level.attempts, 1)
+    return max(level.error_rate, min(1.0, in_all)) > plan.gates.max_error_rate
+
+
+def _outcomes(plan: Plan, thresholds: Sequence[Threshold], repeats: Sequence[Level]) -> set[str]:
+    return {check(plan, each, *repeats).outcome for each in thresholds}
+
+
+def room(load: Load, level: Level) -> float | None:
+    """The SLO's tightest limit on a time, as a multiple of what was measured."""
+    found = ((limit, level.estimate(limit.figure, limit.statistic)) for limit in load.slo if limit.caps_a_time)
+    return min((limit.limit / each.value for limit, each in found if each and each.value), default=None)
+
+
+def short_of_samples(load: Load, level: Level) -> bool:
+    """Whether the level is inside its limits but lacks the samples to show it, which less load would not cure."""
+    found = [level.times(limit.figure).get(limit.statistic or "") for limit in load.slo]
+    lacking = any(each is not None and each.low is None for each in found)
+    return lacking and level.status == "stable" and not level.errors and (room(load, level) or 0) > 1
+
+
+def undecided_because(plan: Plan, level: Level) -> str | None:
+    """Why the level neither met nor missed the SLO, where that is an interval across the limit, or a doubt."""
+    checks = [check(plan, limit, level) for limit in plan.load.slo]
+    if any(each.outcome == "failed" for each in checks):
+        return None
+    found = [level.estimate(limit.figure, limit.statistic) for limit in plan.load.slo if limit.figure != "errors"]
+    bounded = level.status in SETTLED and all(each is not None and each.high is not None for each in found)
+    undecided = (each.message for each in checks if each.outcome == "undecided")
+    return next(undecided, None) if bounded or doubts(plan, level) else None
+
+
+def check_run(run: Run) -> tuple[Check, ...]:
+    """One check for each requirement and load: every load of a sweep, or the answer of a search."""
+    every = figures.repeats_of(run.levels)
+    if figures.is_search(run):
+        loads, absent = figures.repeats_of(figures.at_capacity(run)), "the search found no answer to judge"
+    else:
+        # A load is judged with all of its repeats, since leaving out the slow ones would flatter it.
+        loads = [each for each in every if any(level.within_limit is not False for level in each)]
+        absent = "every level was over the latency limit" if run.levels else "no level was measured"
+    checks = [_failed_search(run)] if run.plan.load.slo and not run.capacity else []
+    variants = dict.fromkeys(level.variant for level in run.levels) or {None: None}
+    for threshold in run.plan.gates.requirements:
+        # A level that is over -l is excused from the other limits, but not from failing. An SLO's search overloads.
+        judged = every if threshold.figure == "errors" and not run.plan.load.slo else loads
+        checks += [check(target_of(run, repeats[0].variant).plan, threshold, *repeats) for repeats in judged]
+        unjudged = [variant for variant in variants if all(repeats[0].variant != variant for repeats in judged)]
+        checks += [Check(threshold.text, variant or "no level", "undecided", absent) for variant in unjudged]
+    return tuple(checks)
+
+
+def _failed_search(run: Run) -> Check:
+    load = run.plan.load
+    slo = " and ".join(threshold.text for threshold in load.slo)
+    if short := [level for level in run.levels if short_of_samples(load, level)]:
+        best = max(short, key=lambda level: level.load)
+        message = f"{best.label} looks within it, but {best.requests:,} samples are too few: raise --max-duration"
+        return Check(slo, "search", "undecided", message)
+    if not run.levels or figures.cut_short(run):
+        return Check(slo, "search", "undecided", "the search ended before it had an answer")
+    lowest = figures.lowest(run)
+    message = f"no load was shown to meet it, down to {lowest.label}"
+    if because := undecided_because(run.plan, lowest):
+        return Check(slo, "search", "undecided", f"{message}, where {because}")
+    return Check(slo, "search", "failed", message)
+
+
+def level_outcome(run: Run, level: Level) -> Outcome:
+    if level.status == "failed":
+        return "failed"
+    if run.plan.load.slo and level.within_limit is False and level.status != "interrupted":
+        return "noted"
+    if too_many_errors(run.plan, level):
+        return "failed"
+    if level.status == "interrupted" or not level.requests or all(each.status == "unstable" for each in run.levels):
+        return "undecided"
+    return "passed" if level.status in SETTLED and level.within_limit is not False else "noted"
+
+
+def gate_code(run: Run) -> ExitCode:
+    """The exit code of the thresholds and the comparison alone."""
+    outcomes: set[str] = {each.outcome for each in run.checks}
+    if run.comparison:
+        outcomes |= {CHANGE_OUTCOMES[change.verdict] for change in run.comparison.changes} or {"undecided"}
+    return (
+        ExitCode.GATE_FAILED if "failed" in outcomes else ExitCode.UNDECIDED if "undecided" in outcomes else ExitCode.OK
+    )
+
+
+def exit_code(run: Run) -> ExitCode:
+    """Of a run that no signal ended."""
+    # A reply with wrong values has completed. A broken reply has not.
+    if run.levels and not any(_answered(level) or MISMATCH in level.errors for level in run.levels):
+        return ExitCode.NOTHING_COMPLETED
+    if run.error or any(level_outcome(run, level) == "failed" for level in run.levels):
+        return ExitCode.ERROR
+    unstable = run.levels and all(level.status == "unstable" for level in run.levels)
+    return gate_code(run) or (ExitCode.UNSTABLE if unstable else ExitCode.OK)
+
+
+def _answered(level: Level) -> bool:
+    return bool(level.requests) or level.attempts > sum(level.errors.values()) + level.given_up

@@ -1,0 +1,64 @@
+"""What a worker reports at each tick: a row of numbers for every request that ended, and those still in flight.
+
+Rows lie one after another in flat arrays, which cost a worker next to nothing to fill and to send. Times are on the
+worker's own clock.
+"""
+
+from array import array
+from collections import Counter
+from dataclasses import dataclass, field
+
+from loadgen.errors import Failure
+
+UNKNOWN = -1
+
+
+def _rows() -> "array[int]":
+    return array("q")
+
+
+@dataclass
+class Samples:
+    zero_ns: int = 0  # When the level's load began.
+    since_ns: int = 0
+    until_ns: int = 0
+
+    # Of successes. Each array has a row for every one of them, or is empty where it does not apply to the load.
+    times: "array[int]" = field(default_factory=_rows)  # Start, end.
+    lags: "array[int]" = field(default_factory=_rows)  # Send lag, and the part of it spent waiting for a free slot.
+    streams: "array[int]" = field(default_factory=_rows)  # Time of the first response or 0, number of responses.
+    gaps: "array[int]" = field(default_factory=_rows)  # Between responses: one fewer than a request's responses.
+    usage: "array[int]" = field(default_factory=_rows)  # Prompt, output and asked tokens, time per token; or UNKNOWN.
+    endpoints: "array[int]" = field(default_factory=_rows)  # Where a worker takes turns among them.
+
+    # Rows of start, end, send lag, time of the first response or 0, and endpoint.
+    failed: "array[int]" = field(default_factory=_rows)
+    timed_out: "array[int]" = field(default_factory=_rows)
+    errors: Counter[str] = field(default_factory=Counter)  # Of both, by cause.
+    messages: dict[str, str] = field(default_factory=dict)  # The first for each cause.
+
+    # Columns, for the requests in flight at `until_ns`.
+    pending_starts: "array[int]" = field(default_factory=_rows)
+    pending_sent: "array[int]" = field(default_factory=_rows)
+    pending_first_responses: "array[int]" = field(default_factory=_rows)
+    next_due_ns: int | None = None  # Of an open loop's first request that has not been sent.
+
+    endpoint: int = 0  # The worker's own.
+    tallies: Counter[str] = field(default_factory=Counter)  # The sender's, and the loop's sequences and idle_ns.
+    cpu_ns: int = 0
+    timer_lags: "array[int]" = field(default_factory=_rows)
+    finished: bool = False  # Nothing is in flight, and nothing more will be sent.
+    broken: Failure | None = None  # What was wrong with the first reply.
+
+    def unchanged(self) -> "Samples":
+        """The samples that stand in for a lost worker's next ones."""
+        return Samples(
+            self.zero_ns,
+            self.until_ns,
+            self.until_ns,
+            pending_starts=self.pending_starts,
+            pending_sent=self.pending_sent,
+            pending_first_responses=self.pending_first_responses,
+            endpoint=self.endpoint,
+            finished=True,
+        )

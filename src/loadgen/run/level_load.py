@@ -1,0 +1,118 @@
+"""One level's load, seen from the parent: what the workers are told, and the ticks that fill its ledger."""
+
+import asyncio
+from dataclasses import replace
+
+from loadgen.errors import Failure, LoadgenError
+from loadgen.load.ledger import RequestLedger
+from loadgen.load.pool import WorkerPool
+from loadgen.load.samples import Samples
+from loadgen.load.schedules import Constant, Fixed, Intervals, Poisson, Schedule
+from loadgen.load.worker import LoadSpec
+from loadgen.plan import Plan
+from loadgen.result import Level
+from loadgen.run.prepare import PreparedModel
+from loadgen.run.snapshots import CounterSnapshots, Snapshot
+from loadgen.stats.spans import Activity
+from loadgen.stats.stabilizers import TICK_S
+
+
+def own_rate(model: PreparedModel) -> float | None:
+    """The mean rate of a load that comes from a file."""
+    if model.gaps_ns:
+        return 1e9 * len(model.gaps_ns) / sum(model.gaps_ns)
+    if model.plan.load.mode == "schedule":
+        times_ns = _scheduled_ns(model)[1]
+        return 1e9 * len(times_ns) / times_ns[-1] if times_ns[-1] else float(len(times_ns))
+    return None
+
+
+def load_specs(model: PreparedModel, plan: Plan, level: Level) -> tuple[LoadSpec | None, LoadSpec]:
+    """The load of --warmup-request-count, if there is one, and the load that is measured."""
+    load, warm_ups = plan.load, plan.measurement.warmup_requests
+    spec = LoadSpec(
+        level.concurrency or model.most_slots,
+        _schedule(model, plan, level),
+        plan.measurement.request_count,
+        checks_first=plan.data.check_reply and not model.checked,
+    )
+    warm_up = replace(spec, count=warm_ups, exported=False)
+    if load.mode == "periodic":
+        spec = replace(spec, count=spec.slots, periodic=True)
+    elif load.mode == "schedule":
+        early_ns, times_ns = _scheduled_ns(model)
+        warm_up = replace(warm_up, schedule=Fixed(early_ns))
+        spec = replace(spec, schedule=Fixed(times_ns), count=len(times_ns), first_request=warm_ups)
+    return warm_up if warm_ups else None, spec
+
+
+def _schedule(model: PreparedModel, plan: Plan, level: Level) -> Schedule | None:
+    if level.rate is None:
+        return None
+    if model.gaps_ns:
+        return Intervals(model.gaps_ns)
+    if plan.load.distribution == "poisson":
+        return Poisson(level.rate, f"{plan.seed} {level.repeat}")
+    return Constant(level.rate)
+
+
+def _scheduled_ns(model: PreparedModel) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The times of a fixed schedule's warm-up, and of its other steps from the last of those."""
+    times_ns = [round((request.at_ms or 0) * 1e6) for request in model.workload.requests]
+    warm_ups = model.plan.measurement.warmup_requests
+    if warm_ups >= len(times_ns):
+        raise LoadgenError(f"--warmup-request-count {warm_ups} leaves none of the schedule's {len(times_ns)} steps.")
+    zero_ns = times_ns[warm_ups - 1] if warm_ups else 0
+    return tuple(times_ns[:warm_ups]), tuple(time_ns - zero_ns for time_ns in times_ns[warm_ups:])
+
+
+class RunningLoad:
+    def __init__(self, pool: WorkerPool, snapshots: CounterSnapshots, plan: Plan) -> None:
+        limits = [limit for limit in (*plan.load.slo, *plan.gates.requirements) if limit.caps_a_time]
+        self.ledger = RequestLedger(limits, plan.load.slo, len(plan.connection.endpoints))
+        self.reports: list[Samples] = []  # Of the latest tick.
+        self.zero_ns = pool.clock.now_ns()
+        self._pool, self._snapshots, self._clock = pool, snapshots, pool.clock
+        self._snapshot: Snapshot | None = None
+        self._collecting: asyncio.Task[list[Samples]] | None = None
+        self._started = self._ended = False
+
+    @property
+    def now_s(self) -> float:
+        return (self._clock.now_ns() - self.zero_ns) / 1e9
+
+    async def start(self, spec: LoadSpec) -> Failure | None:
+        """Says why it cannot connect, if so."""
+        if (failure := await self._pool.prepare(spec)) or self._pool.fault:
+            return failure
+        self._snapshot = await self._snapshots.at_rest()
+        self._cpu_ns, self._started = self._clock.cpu_ns(), True
+        self.zero_ns = await self._pool.start()
+        return None
+
+    async def tick(self, due_s: float, snapshot: bool = True) -> Activity:
+        """Enters the workers' samples at that time from the load's zero, or sooner if the load finishes."""
+        # A signal must not lose what the workers are about to hand over, so the drain's first tick takes it.
+        self._collecting = self._collecting or asyncio.create_task(self._pool.collect(max(0.0, due_s - self.now_s)))
+        self.reports, self._collecting = await asyncio.shield(self._collecting), None
+        before, cpu_ns, self._cpu_ns = self._snapshot, self._cpu_ns, self._clock.cpu_ns()
+        if snapshot:
+            in_flight = sum(len(samples.pending_starts) for samples in self.reports)
+            self._snapshot = self._snapshots.take(self.zero_ns / 1e9 + min(due_s, self.now_s), in_flight)
+        return self.ledger.record(self.reports, self._cpu_ns - cpu_ns, (before, self._snapshot))
+
+    async def drain(self, limit_s: float) -> int:
+        """Waits for what is in flight, and for the closing steps of sequences. Returns how many it then gave up."""
+        if self._ended:
+            return 0
+        if self._started:
+            await self._pool.stop()
+            deadline_s = self.now_s + limit_s
+            while self._collecting or (not self.ledger.finished and self.now_s < deadline_s):
+                await self.tick(min(self.now_s + TICK_S, deadline_s), snapshot=False)
+        last = await self._pool.end()
+        if self._started:
+            self.ledger.record(last, 0, (self._snapshot, self._snapshot))
+        given_up, self._ended = self.ledger.in_flight, True
+        self.ledger.close()
+        return given_up
