@@ -1,6 +1,6 @@
 import pytest
-
 from loadgen.analysis.limits import decides
+
 from loadgen.analysis.parsing import parse_threshold
 from loadgen.plan import Gates, Load, Plan
 from loadgen.result import Estimate

@@ -11,8 +11,7 @@ import pytest
 
 from loadgen.inputs.signature import Signature
 from loadgen.inputs.workload import Request, Tensor
-from loadgen.load.inspector import Inspector
-from loadgen.load.reader import Reader
+from loadgen.load.replies import Inspector, ReplyChecker
 from tests.load.running import run_here
 from tests.support import DATATYPES
 from tests.targets.driving import NUMPY, job_for, strings
@@ -170,5 +169,5 @@ def test_half_floats_as_json_are_refused_before_any_load(loadgen, triton):
 def test_a_decoupled_request_with_no_response_fails_its_validation():
     request = Request((), (Tensor("OUT", "INT8", (1,), (b"\1",)),), "d.json, step 1")
     inspector = Inspector(job_for(None, "stream", "loadgen", [request], []), Signature("m", (), (), decoupled=True))
-    reader = Reader(SimpleNamespace(), inspector, validates=True, checks_first=False, spool=None)
+    reader = ReplyChecker(SimpleNamespace(), inspector, validates=True, checks_first=False, spool=None)
     assert reader.finish(0, (0, None), 1, 2, None).message == "d.json, step 1: output 'OUT' is missing from the reply"

@@ -1,7 +1,6 @@
 import os
 
 import pytest
-
 from loadgen.load.cores import usable_cores
 
 

@@ -23,7 +23,7 @@ class Reader:
         return ServerFigures("m", "1", self.count, self.count, self.count, *[None] * 6)
 
 
-@pytest.snapshot.parametrize(
+@pytest.mark.parametrize(
     ("theirs", "in_flight", "late_s", "doubted"),
     [(1001, None, 0, True), (1001, 0, 0, False), (1020, 0, 0.2, False), (2000, 0, 0.2, True)],
 )

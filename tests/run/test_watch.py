@@ -4,10 +4,10 @@ from collections import Counter
 
 import numpy as np
 import pytest
-
 from loadgen.run.watch import FailureWatch, OverloadWatch, overloaded
-from loadgen.stats.histogram import Histogram
 from loadgen.stats.samples import Samples
+
+from loadgen.stats.histogram import Histogram
 from loadgen.stats.spans import Span
 
 TICK_S = 0.25

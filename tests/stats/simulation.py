@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from statistics import NormalDist
 
 import numpy as np
+from loadgen.stats.samples import Samples
 
 from loadgen.plan import Measurement
 from loadgen.stats import intervals
 from loadgen.stats.histogram import Histogram
-from loadgen.stats.samples import Samples
 from loadgen.stats.spans import Span
 from loadgen.stats.stabilizers import PrecisionStabilizer
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-
 from loadgen.run.scaling import saturated
-from loadgen.stats.histogram import Histogram
 from loadgen.stats.samples import Samples
+
+from loadgen.stats.histogram import Histogram
 from loadgen.stats.spans import MOST_SPANS, History, Span, join
 
 SECOND = 10**9

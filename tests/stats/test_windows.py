@@ -2,10 +2,10 @@ from itertools import cycle, repeat
 
 import numpy as np
 import pytest
+from loadgen.stats.windows import WindowStabilizer
 
 from loadgen.plan import Measurement
 from loadgen.stats.spans import join
-from loadgen.stats.windows import WindowStabilizer
 from tests.stats.simulation import elapsed_s, one_at_a_time, settle, span_of
 
 

@@ -16,7 +16,7 @@ import uvloop
 
 from loadgen.inputs.signature import Signature, TensorSpec
 from loadgen.inputs.workload import Request, Tensor
-from loadgen.load.inspector import Inspector
+from loadgen.load.replies import Inspector
 from loadgen.memory import regions
 from loadgen.plan import Data, Plan, Transport
 from loadgen.targets.kserve.control import Control
