@@ -97,6 +97,16 @@ class ServerFigures:
     steps: "tuple[ServerFigures, ...]" = ()  # Composing models, by name.
     doubt: str | None = None  # Why these may not describe our requests alone.
 
+    @property
+    def busy_us(self) -> float:
+        """A mean request's time in queues, compute and the cache. Parallel steps add up to more than they take."""
+        queue_us, cache = self.queue_us or 0.0, self.cache
+        compute_us = sum(filter(None, (self.compute_input_us, self.compute_infer_us, self.compute_output_us)))
+        if cache is None:
+            return queue_us + compute_us
+        missed = cache.misses / (cache.hits + cache.misses)
+        return queue_us + missed * (compute_us + (cache.miss_us or 0)) + (1 - missed) * (cache.hit_us or 0)
+
 
 @dataclass(frozen=True)
 class ClientFigures:

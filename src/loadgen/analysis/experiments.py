@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from loadgen.analysis.findings import brief
 from loadgen.result import Estimate, Level, Route, Run, ServerFigures
-from loadgen.targets.kserve.counters import busy_us
 
 _LEAST_DIFFERENCE = 0.05  # Between two routes. Less may be noise between levels, which no interval covers.
 _WIDE = 0.2  # The width of a mean's interval, as a share of the mean, that is too wide to compare routes.
@@ -88,7 +87,7 @@ def _fastest(run: Run, means: dict[str, Estimate]) -> str | None:
     # A decoupled model's counters cover only part of a request.
     if server is None or server.request_us is None or server.doubt or run.model.decoupled:
         return f"{words}."
-    share = min(1.0, min(busy_us(server), server.request_us) / mean_us)
+    share = min(1.0, min(server.busy_us, server.request_us) / mean_us)
     advice = ", so send larger batches" if (run.model.max_batch_size or 0) > run.plan.data.batch_size else ""
     limit = "the model is the limit" if share >= 0.75 else f"the rest is the way there and back{advice}"
     return f"{words}. The server's queue and compute are {share:.0%} of that: {limit}."

@@ -8,6 +8,7 @@ from loadgen.analysis.parts import each_target
 from loadgen.errors import LoadgenError
 from loadgen.plan import Load
 from loadgen.result import Run
+from loadgen.secrecy import url_without_secrets
 from loadgen.targets import traits_of
 
 
@@ -80,7 +81,7 @@ def _workload(run: Run) -> dict[str, object]:
         "strings": (data.string_data or f"{data.string_length} random characters") if strings else None,
         "--vary-inputs": data.vary,
         "request parameters": data.parameters,
-        "endpoint": service.path if traits.path else None,
+        "endpoint": url_without_secrets(service.path) if traits.path else None,
         "prompt tokens": service.prompt_tokens if traits.tokens and not data.files else None,
         "output tokens": (service.output_tokens or "no limit") if traits.tokens else None,
         "chat sessions": service.sessions,

@@ -8,6 +8,7 @@ from loadgen.analysis.parts import named_targets, steps, target_of
 from loadgen.metrics import METRICS, Metric, split_key
 from loadgen.plan import percentile_key
 from loadgen.result import Change, Comparison, Estimate, Level, Model, Run, ServerFigures, Times
+from loadgen.secrecy import url_without_secrets
 from loadgen.stats.intervals import samples_needed
 from loadgen.targets import traits_of
 from loadgen.units import UNKNOWN, count, duration, number, quantity, share
@@ -71,7 +72,7 @@ def transport(run: Run) -> str:
     parts = ["HTTP" if connection.protocol == "http" else "gRPC streams" if how.streaming else "gRPC"]
     if any(endpoint.secure for endpoint in connection.endpoints):
         parts.append("TLS")
-    parts += [run.plan.service.path] if traits.path else []
+    parts += [url_without_secrets(run.plan.service.path)] if traits.path else []
     if not traits.tensors:
         parts += ["streamed"] if run.model.decoupled else []
     elif how.shared_memory != "none":

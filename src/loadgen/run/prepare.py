@@ -28,7 +28,7 @@ _MOST_IN_FLIGHT, _MOST_SEQUENCES = 16_000, 1024  # How far a search raises a def
 
 
 class PreparedModel:
-    """`describe` sends no request, `start` sends one, and the stack undoes both."""
+    """A model's target, requests and workers. Call `describe`, then `start`. The stack undoes both."""
 
     def __init__(self, plan: Plan, stack: AsyncExitStack, warn: Callable[[str], None], clock: Clock) -> None:
         self.target = target_class(plan)(plan, stack, warn)
@@ -39,7 +39,7 @@ class PreparedModel:
 
     @property
     def plan(self) -> Plan:
-        """With the settings that the target has filled in so far."""
+        """The plan, with the settings that the target has filled in so far."""
         return self.target.plan
 
     async def describe(self) -> None:
@@ -111,7 +111,7 @@ class PreparedModel:
         return ids
 
     async def start(self, spool_folder: Path | None) -> None:
-        """Raises RefusedError when no request gets through."""
+        """Tries a request, and gives the workers their job. Raises RefusedError when no request gets through."""
         plan, signature = self.plan, self.signature
         job = Job(
             plan,
@@ -135,7 +135,7 @@ class PreparedModel:
         await self.pool.open(WorkerConfig(job, signature, self.workload.streams, self._sequence_ids), spool_folder)
 
     async def outwait_backlog(self) -> None:
-        """Queues serve in order, so they are empty once a new request is answered."""
+        """Waits for the server's queues to empty. They serve in order, so an answer to a new request shows it."""
         deadline_s, self.backlog_s = self._clock.now_ns() / 1e9 + 2 * self.backlog_s, 0.0
         for endpoint in self.plan.connection.endpoints:
             while self._clock.now_ns() / 1e9 < deadline_s:
@@ -154,14 +154,13 @@ class PreparedModel:
 
     @property
     def _counted(self) -> bool:
-        """The user counts the requests, so none may be added without need."""
+        """Whether the user set the number of requests, so that none may be added without need."""
         return self.plan.measurement.rule == "count"
 
     async def _probe(self, job: Job) -> list[Tensor]:
         variation = None if job.first_variation is None else first_number()
-        snapshots = CounterSnapshots(
-            self.counters, lambda *_: None
-        )  # Any trouble with the counters shows again at the first level.
+        # No warnings here: any trouble with the counters shows again at the first level.
+        snapshots = CounterSnapshots(self.counters, lambda *_: None)
         before = await snapshots.at_rest()
         answer = await probe(
             replace(job, first_variation=variation), self.signature, self._sequence_ids[-1], self._clock

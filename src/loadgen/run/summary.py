@@ -27,7 +27,6 @@ from loadgen.stats.saturation import overloaded, worker_bound
 from loadgen.stats.spans import NEVER, Activity, Span, backlog_growth_s, join, regroup
 from loadgen.stats.stabilizers import LoadShape
 from loadgen.targets import traits_of
-from loadgen.targets.kserve.counters import busy_us
 
 _LATE_NS = 1_000_000
 _MOST_WINDOWS = 128
@@ -316,7 +315,5 @@ def _with_server(level: Level, model: Model, server: ServerFigures | None) -> Le
     if server is not None and server.request_us is not None and mean and not mean.at_least and not model.decoupled:
         lag_us = level.pacing.lag_us["mean"].value if level.pacing else 0
         timed_us = (client.send_us, client.recv_us, client.copy_in_us, client.copy_out_us, client.register_us)
-        network_us = max(
-            0.0, mean.value - sum(filter(None, timed_us), lag_us) - min(busy_us(server), server.request_us)
-        )
+        network_us = max(0.0, mean.value - sum(filter(None, timed_us), lag_us) - min(server.busy_us, server.request_us))
     return replace(level, server=server, client=replace(client, network_us=network_us))

@@ -10,7 +10,7 @@ import pytest
 from loadgen.errors import LoadgenError
 from loadgen.plan import Connection, Endpoint
 from loadgen.targets.kserve.control import Control, describe_model
-from loadgen.targets.kserve.counters import StatisticsReader, busy_us
+from loadgen.targets.kserve.counters import StatisticsReader
 from tests.proxy import answered, until
 from tests.support import echo, ensemble, start_triton
 
@@ -78,8 +78,8 @@ def test_queue_compute_and_cache_add_up_to_the_servers_own_request_time(server, 
     seen = four_new_then_six_repeats(server, model)
     assert seen.requests == 10
     assert seen.queue_us > 0.15 * seen.request_us  # So that a queue counted wrongly would show.
-    assert busy_us(seen) == pytest.approx(seen.request_us, rel=0.1)
-    assert seen.overhead_us == pytest.approx(max(0, seen.request_us - busy_us(seen)))
+    assert seen.busy_us == pytest.approx(seen.request_us, rel=0.1)
+    assert seen.overhead_us == pytest.approx(max(0, seen.request_us - seen.busy_us))
 
 
 @pytest.mark.parametrize("protocol", ["grpc", "http"])

@@ -15,7 +15,6 @@ Key = tuple[str, str]  # A model's name, and its version as it was asked for.
 Counters = dict[Key, tuple[str, Counter[str]]]
 
 _COMPUTE = ("compute_input", "compute_infer", "compute_output")
-_TIMES = ("queue_us", "compute_input_us", "compute_infer_us", "compute_output_us")
 
 
 class StatisticsReader:
@@ -113,17 +112,7 @@ def _figures(model: ModelTree, before: Counters, after: Counters) -> ServerFigur
         # A request that the ensemble's cache answers reaches no step.
         steps_us = (1 - hits / figures.requests) * sum(step.queue_us or 0 for step in steps)
         figures = replace(figures, queue_us=(figures.queue_us or 0) + steps_us)
-    return replace(figures, overhead_us=max(0.0, (figures.request_us or 0) - busy_us(figures)))
-
-
-def busy_us(figures: ServerFigures) -> float:
-    """What a mean request spends in queues, compute and the cache. Parallel steps add up to more than they take."""
-    queue_us, *compute_us = (getattr(figures, name) or 0.0 for name in _TIMES)
-    cache = figures.cache
-    if cache is None:
-        return float(queue_us + sum(compute_us))
-    missed = cache.misses / (cache.hits + cache.misses)
-    return float(queue_us + missed * (sum(compute_us) + (cache.miss_us or 0)) + (1 - missed) * (cache.hit_us or 0))
+    return replace(figures, overhead_us=max(0.0, (figures.request_us or 0) - figures.busy_us))
 
 
 def _distinct(steps: Sequence[ServerFigures]) -> tuple[ServerFigures, ...]:
