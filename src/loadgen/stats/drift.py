@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from loadgen.stats.histogram import EMPTY, Histogram
 from loadgen.stats.intervals import STUDENT_T, Floats
 from loadgen.stats.spans import Span
 
@@ -51,13 +52,19 @@ def warm_up(lead_in: Sequence[Span], blocks: Sequence[Span], precision: float) -
 
 
 def first_straggler(left_out: Sequence[Span], measured: Sequence[Span]) -> Span | None:
-    """The first span of a warm-up with a request that outlasts it, far slower than those around it or after it."""
-    slowest_ns = max(span.latency.highest for span in measured)
-    for span in left_out:
-        if span.cohort.last_end_ns < left_out[-1].end_ns + _OUTLASTS_NS or not span.latency.count:
-            continue
-        if span.latency.highest > max(_SURGE * span.latency.percentile(49), 1.5 * slowest_ns):
-            return span
+    """The first span of a warm-up with a request that outlasts it, and is far slower than the requests around it.
+
+    Far slower means by more than the slowest measured request is slower than the usual one.
+    """
+    late = [
+        place for place, span in enumerate(left_out) if span.cohort.last_end_ns > left_out[-1].end_ns + _OUTLASTS_NS
+    ]
+    later = Histogram.merged(span.latency for span in measured) if late else EMPTY
+    factor = max(_SURGE, 1.5 * later.highest / max(1, later.percentile(50))) if later.count else _SURGE
+    for place in late:
+        around = [span.latency.percentile(49) for span in left_out[max(0, place - 1) : place + 1] if span.latency.count]
+        if around and left_out[place].latency.highest > factor * max(around):
+            return left_out[place]
     return None
 
 

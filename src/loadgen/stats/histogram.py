@@ -37,13 +37,19 @@ class Histogram:
 
     @classmethod
     def of(cls, durations_ns: ArrayLike) -> "Histogram":
-        values = np.clip(np.asarray(durations_ns, np.int64), 0, _HIGHEST_NS)
+        values = np.sort(np.asarray(durations_ns, np.int64), axis=None)
         if not values.size:
             return EMPTY
-        buckets, counts = np.unique(_bucket(values), return_counts=True)
-        squares = float(values.var()) * values.size
+        if values[0] < 0 or values[-1] > _HIGHEST_NS:
+            values = values.clip(0, _HIGHEST_NS)
+        buckets = _bucket(values)
+        ends = np.append(np.flatnonzero(buckets[1:] != buckets[:-1]) + 1, values.size)
+        counts = np.diff(ends, prepend=0)
         total = (int((values >> 25).sum()) << 25) + int((values & (2**25 - 1)).sum())  # In halves, lest it overflow.
-        return cls(_narrow(buckets), _narrow(counts), values.size, total, squares, int(values.min()), int(values.max()))
+        squares = float(np.square(values - total / values.size).sum())
+        return cls(
+            _narrow(buckets[ends - 1]), _narrow(counts), values.size, total, squares, int(values[0]), int(values[-1])
+        )
 
     @classmethod
     def merged(cls, histograms: Iterable["Histogram"]) -> "Histogram":
