@@ -6,7 +6,7 @@ CUDA := $(shell nvidia-smi 2>/dev/null | sed -En 's/.*CUDA (UMD )?Version: *([0-
 GPU_EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda,cuda13))
 COMMA := ,
 
-.PHONY: demo test test-stand-in test-gpu test-peers lint bench docs
+.PHONY: demo test test-stand-in test-gpu gpu-pack test-peers lint bench docs
 
 demo: .venv/installed
 	$(BIN)/loadgen demo
@@ -25,6 +25,10 @@ test-stand-in: .venv/installed-dev
 test-gpu: .venv/installed-dev
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m benchmarks.gpu
+
+# What test-gpu needs, for a machine with no network.
+gpu-pack: .venv/installed
+	$(BIN)/python -m benchmarks.gpu_pack dist/gpu-pack.tar.xz
 
 # Against perf_analyzer, Model Analyzer and other servers, which it installs into the cache. It needs micromamba.
 test-peers: .venv/installed-dev

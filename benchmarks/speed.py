@@ -9,7 +9,6 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 
@@ -202,25 +201,8 @@ def start(rounds: int) -> None:
     table(["start", "to the first request, s", "to the load, s", "MB in all"], rows)
 
 
-def gpu(rounds: int) -> None:
-    if not find_spec("cupy"):
-        print("\nCuPy is not installed, so nothing is measured with CUDA.")
-        return
-    cores, base = min(8, len(CORES) // 2), "-i grpc --concurrency-range 64"
-    kinds = (("none", 0.4), ("system", 0.25), ("cuda", 0.1))
-    table(_COST_HEADER, (_cost_row(k, "image", f"--shared-memory {k} {base}", t, rounds, cores) for k, t in kinds))
-
-    def rows() -> Iterator[list[str]]:
-        ways = [f"--shared-memory {kind} --shared-memory-use copy --workers 1" for kind in ("system", "cuda")]
-        for way in ways + [f"--shared-memory cuda --workers {count}" for count in (1, 2, 4, 8) if count <= cores]:
-            costs = [cost(tool(LOADGEN, "image", f"{base} {way}"), "image", cores) for _ in range(rounds)]
-            yield [f"`{way}`", spread(_cpu(costs), 1), spread(_rate(costs))]
-
-    table([f"{cores} cores each", "CPU per request, µs", "requests/s"], rows())
-
-
 def main() -> None:
-    parts = {part.__name__: part for part in (cpu, latency, crowd, pacing, endurance, start, gpu)}
+    parts = {part.__name__: part for part in (cpu, latency, crowd, pacing, endurance, start)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     parser.add_argument("--rounds", type=int, default=3)

@@ -16,6 +16,7 @@ from loadgen.errors import LoadgenError
 
 HERE = Path(__file__).resolve().parent
 PERF_ANALYZER_VERSION = "2.60.0"
+PERF_ANALYZER_FOLDER = f"perf-analyzer-{PERF_ANALYZER_VERSION}-{platform.machine()}"  # In the cache.
 PROGRAM = "perf_analyzer/bin/perf_analyzer"
 
 
@@ -26,7 +27,7 @@ def report(line: str) -> None:
 def perf_analyzer() -> list[str]:
     """The command that runs perf_analyzer, downloaded the first time. It is one process, with or without a loader."""
     machine = platform.machine()
-    program = cached(f"perf-analyzer-{PERF_ANALYZER_VERSION}-{machine}", _download_perf_analyzer, report) / PROGRAM
+    program = cached(PERF_ANALYZER_FOLDER, download_perf_analyzer, report) / PROGRAM
     if tuple(map(int, platform.libc_ver()[1].split(".")[:2])) >= (2, 38):
         return [str(program)]
     runtime = cached(f"glibc-2.39-{machine}", _download_runtime, report)
@@ -34,7 +35,7 @@ def perf_analyzer() -> list[str]:
     return [str(loader), "--library-path", f"{loader.parent}:{runtime / 'lib'}", str(program)]
 
 
-def _download_perf_analyzer(folder: Path) -> None:
+def download_perf_analyzer(folder: Path) -> None:
     # Left to choose the platform, pip takes an empty placeholder wherever glibc is older than the wheel's.
     tag = f"--platform=manylinux_2_38_{platform.machine()}"
     unpack_wheel(f"perf-analyzer=={PERF_ANALYZER_VERSION}", folder, report, tag)

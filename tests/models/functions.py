@@ -32,6 +32,11 @@ def detect(request, inputs):
     return {"output0": np.ones((rows, 84, cells), np.float16)}
 
 
+def crop(request, inputs):
+    rows = len(inputs["images"])
+    return {"output0": inputs["images"].reshape(rows, -1)[:, : 84 * 5040].reshape(rows, 84, 5040).copy()}
+
+
 def call_paced(request, inputs):
     reply = pb.InferenceRequest(model_name="paced", inputs=request.inputs(), requested_output_names=["OUT"]).exec()
     return {"OUT": reply.output_tensors()[0].as_numpy().copy()}

@@ -16,7 +16,7 @@ from loadgen.demo.cache import Progress, cached, unpack_wheel
 from loadgen.errors import LoadgenError
 
 MODELS = Path(__file__).resolve().parent / "models"
-TRITON_VERSION = "0.7.0"  # Of the wheel. It holds Triton 2.51, as IMAGE does.
+TRITON_VERSION = "0.7.0"  # Of the nvidia-pytriton wheel, which holds Triton 2.51, as IMAGE does.
 NUMPY_VERSION = "1.26.4"
 IMAGE = "nvcr.io/nvidia/tritonserver:24.10-py3"
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -28,6 +28,7 @@ class Installation:
     """A folder with Triton's wheel unpacked in triton/, and numpy 1 for its Python backend in python/."""
 
     root: Path
+    python: str = PYTHON  # The version that runs its models.
 
     @property
     def home(self) -> Path:
@@ -44,7 +45,7 @@ class Installation:
 
     @property
     def packages(self) -> Path:
-        return self.root / f"python/lib/python{PYTHON}/site-packages"
+        return self.root / f"python/lib/python{self.python}/site-packages"
 
 
 def fetch(progress: Progress) -> Installation:
@@ -52,7 +53,7 @@ def fetch(progress: Progress) -> Installation:
 
     Each call of `progress` is one line that replaces the one before. There are none when nothing is downloaded.
     """
-    if reason := _obstacle():
+    if reason := _why_unsupported():
         raise LoadgenError(
             f"the demo's Triton cannot run here: {reason}.\nStart it in Docker instead:\n"
             "  docker run --rm --ipc=host -p 127.0.0.1:8000-8002:8000-8002 "
@@ -60,12 +61,13 @@ def fetch(progress: Progress) -> Installation:
             "Then, in another terminal:\n  loadgen -m yolo -i grpc --concurrency-range 40:100:10"
         )
     if folder := os.environ.get("LOADGEN_TRITON"):
-        return _adopt(Installation(Path(folder).expanduser().absolute()))
+        return _use_unpacked(Installation(Path(folder).expanduser().absolute()))
     name = f"triton-{TRITON_VERSION}-python{PYTHON}-{platform.machine()}"
-    return Installation(cached(name, lambda draft: _download(Installation(draft), progress), progress))
+    return Installation(cached(name, lambda draft: download(Installation(draft), progress), progress))
 
 
-def _obstacle() -> str | None:
+def _why_unsupported() -> str | None:
+    """Why the wheel's Triton cannot run on this machine, if it cannot."""
     system, machine = platform.system(), platform.machine()
     if system != "Linux":
         return f"it needs Linux, and this is {'macOS' if system == 'Darwin' else system}"
@@ -82,16 +84,16 @@ def _obstacle() -> str | None:
     return None
 
 
-def _download(installation: Installation, progress: Progress) -> None:
-    unpack_wheel(f"nvidia-pytriton=={TRITON_VERSION}", installation.root / "triton", progress)
-    unpack_wheel(f"numpy=={NUMPY_VERSION}", installation.packages, progress)
+def download(installation: Installation, progress: Progress, *pip_options: str) -> None:
+    unpack_wheel(f"nvidia-pytriton=={TRITON_VERSION}", installation.root / "triton", progress, *pip_options)
+    unpack_wheel(f"numpy=={NUMPY_VERSION}", installation.packages, progress, *pip_options)
     stubs = installation.home / "python_backend_stubs"
-    (stubs / PYTHON / installation.stub.name).replace(installation.stub)
+    (stubs / installation.python / installation.stub.name).replace(installation.stub)
     shutil.rmtree(stubs)
     _make_executable(installation)
 
 
-def _adopt(installation: Installation) -> Installation:
+def _use_unpacked(installation: Installation) -> Installation:
     try:
         (installation.packages / "numpy").stat()
         _make_executable(installation)

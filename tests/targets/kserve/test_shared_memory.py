@@ -4,6 +4,7 @@ import base64
 import csv
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -11,6 +12,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import uvloop
 
@@ -21,7 +23,8 @@ from loadgen.memory import regions
 from loadgen.plan import Data, Plan, Transport
 from loadgen.targets.kserve.control import Control
 from loadgen.targets.kserve.shared_memory import SharedMemory, output_sizes
-from tests.support import DATATYPES
+from tests.proxy import answered, finish, until
+from tests.support import DATATYPES, Model
 from tests.targets.driving import CLIENTS, described, job_for, received, sample, send_rounds
 
 
@@ -158,7 +161,7 @@ def test_too_small_an_output_size_names_the_flag_and_the_size_needed(loadgen, tr
     ids=["tuned", "short"],
 )
 def test_the_yolo_sweep_runs(loadgen, triton, kind, protocol, command):
-    windows = ["-p", 50, "-s", 10_000] if kind == "system" else []
+    windows = ["-p", 50, "-s", 10_000]
     before = int(triton.stats("yolo")["inference_count"])
     outcome = loadgen(*command.replace("cuda", kind).split(), "-u", triton.url(protocol), *windows, timeout=230)
     assert outcome.code == 0, outcome.err
@@ -169,6 +172,64 @@ def test_the_yolo_sweep_runs(loadgen, triton, kind, protocol, command):
     if "-f" in command.split():
         rows = csv.DictReader((loadgen.folder / "yolo.csv").read_text().splitlines())
         assert [int(row["Concurrency"]) for row in rows] == list(range(40, 101, 10))
+
+
+@pytest.mark.gpu
+def test_the_headline_sweep_returns_each_requests_own_values_and_leaves_no_region(own_triton, loadgen):
+    """This detector has the demo's tensors, and answers with the start of its image."""
+    tensors = ("images FP16 [3, 384, 640]",), ("output0 FP16 [84, 5040]",)
+    server = own_triton({"yolo": Model("functions.py", *tensors, 32, "dynamic_batching {}", {"function": "crop"})})
+    images = np.random.default_rng(0).random((3, 3 * 384 * 640)).astype(np.float16)
+
+    def sweep(expected, *flags):
+        encoded = lambda array: {"b64": base64.b64encode(array.tobytes()).decode()}  # noqa: E731
+        steps = [{"images": encoded(image)} for image in images]
+        outputs = [{"output0": encoded(image[: 84 * 5040])} for image in expected]
+        (loadgen.folder / "d.json").write_text(json.dumps({"data": steps, "validation_data": outputs}))
+        outcome = loadgen(
+            *["-m", "yolo", "--shared-memory", "cuda", "--concurrency-range", "40:100:10"],
+            *("--input-data", "d.json", "--request-count", 120, "--workers", 2, "-o", "run.json", *flags),
+        )
+        assert (outcome.code, server.regions("cuda")) == (0, []), outcome.err
+        levels = json.loads((loadgen.folder / "run.json").read_text())["levels"]
+        return [(level["concurrency"], level["requests"], level["errors"]) for level in levels]
+
+    assert sweep(images, "-u", server.http) == [(level, 120, {}) for level in range(40, 101, 10)]
+    levels = sweep(images[[0, 1, 1]], "-u", server.grpc, "-i", "grpc", "--max-error-rate", "50%")
+    assert levels == [(level, 80, {"mismatch": 40}) for level in range(40, 101, 10)]
+
+
+@pytest.mark.gpu
+def test_a_cached_model_gets_a_warning_since_cuda_regions_bypass_the_cache(loadgen, triton):
+    for kind, hits in (("cuda", False), ("system", True)):
+        before = int(triton.stats("cached")["inference_stats"]["cache_hit"]["count"])
+        outcome = loadgen("-m", "cached", "-u", triton.http, "--shared-memory", kind, "--request-count", 5)
+        assert (outcome.code, "caches nothing that lies in CUDA regions" in outcome.err) == (0, not hits), outcome.err
+        assert (int(triton.stats("cached")["inference_stats"]["cache_hit"]["count"]) > before) == hits
+
+
+@pytest.mark.gpu
+def test_explain_measures_the_cuda_route(loadgen, triton):
+    flags = "--duration", 0.1, "--workers", 1, "-o", "run.json"
+    outcome = loadgen("explain", "-m", "quick", "-u", triton.http, "--grpc-url", triton.grpc, *flags)
+    assert outcome.code in (0, 2), outcome.err
+    levels = {level["variant"]: level for level in json.loads((loadgen.folder / "run.json").read_text())["levels"]}
+    assert levels["cuda-shm"]["requests"] and not levels["cuda-shm"]["errors"]
+    assert triton.regions("cuda") == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("protocol", "use"), [("grpc", "reuse"), ("http", "copy")])
+def test_ctrl_c_leaves_no_cuda_region(loadgen, triton, protocol, use):
+    before = answered(triton, "paced")
+    process = loadgen.start(
+        *("-m", "paced", "-i", protocol, "-u", triton.url(protocol), "--concurrency-range", 4, "--workers", 2),
+        *("--shared-memory", "cuda", "--shared-memory-use", use, "--duration", 60),
+    )
+    until(lambda: answered(triton, "paced") > before + 10, process)
+    assert len(triton.regions("cuda")) == 2
+    os.killpg(process.pid, signal.SIGINT)
+    assert (finish(process).code, triton.regions("cuda")) == (130, [])
 
 
 def with_its_own_dev_shm(size, *flags):
