@@ -51,9 +51,9 @@ def test_register_mode_uses_no_name_twice_so_a_deferred_unregistering_does_no_ha
     with deferring(triton, longest=9) as (address, registered):
         outcome = loadgen(
             *("-m", "quick", "-u", address, "--shared-memory", kind, "--shared-memory-use", "register"),
-            *("--client", client, "--input-data", "d.json", "--concurrency-range", "1:2", "--request-count", 8),
+            *("--client", client, "--input-data", "d.json", "--concurrency-range", 2, "--request-count", 16),
         )
-    assert outcome.code == 0 and outcome.out.count("Request count: 8") == 2, outcome.err
+    assert outcome.code == 0 and "Request count: 16" in outcome.out, outcome.err
     assert len(set(registered)) == len(registered) >= 2 * 16
     assert not {region["name"] for region in triton.regions(kind)} & set(registered)
 

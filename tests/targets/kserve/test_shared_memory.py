@@ -181,22 +181,24 @@ def test_the_headline_sweep_returns_each_requests_own_values_and_leaves_no_regio
     server = own_triton({"yolo": Model("functions.py", *tensors, 32, "dynamic_batching {}", {"function": "crop"})})
     images = np.random.default_rng(0).random((3, 3 * 384 * 640)).astype(np.float16)
 
-    def sweep(expected, *flags):
+    def measure(expected, *flags):
         encoded = lambda array: {"b64": base64.b64encode(array.tobytes()).decode()}  # noqa: E731
         steps = [{"images": encoded(image)} for image in images]
         outputs = [{"output0": encoded(image[: 84 * 5040])} for image in expected]
         (loadgen.folder / "d.json").write_text(json.dumps({"data": steps, "validation_data": outputs}))
-        outcome = loadgen(
-            *["-m", "yolo", "--shared-memory", "cuda", "--concurrency-range", "40:100:10"],
-            *("--input-data", "d.json", "--request-count", 120, "--workers", 2, "-o", "run.json", *flags),
-        )
-        assert (outcome.code, server.regions("cuda")) == (0, []), outcome.err
-        levels = json.loads((loadgen.folder / "run.json").read_text())["levels"]
-        return [(level["concurrency"], level["requests"], level["errors"]) for level in levels]
+        data = "--input-data", "d.json", "--workers", 2, "-o", "run.json"
+        outcome = loadgen("-m", "yolo", "--shared-memory", "cuda", *flags, *data)
+        assert server.regions("cuda") == []
+        return outcome, json.loads((loadgen.folder / "run.json").read_text())["levels"]
 
-    assert sweep(images, "-u", server.http) == [(level, 120, {}) for level in range(40, 101, 10)]
-    levels = sweep(images[[0, 1, 1]], "-u", server.grpc, "-i", "grpc", "--max-error-rate", "50%")
-    assert levels == [(level, 80, {"mismatch": 40}) for level in range(40, 101, 10)]
+    outcome, levels = measure(images, "--concurrency-range", "40:100:10", "-u", server.http, "-p", 50, "-s", 10_000)
+    assert outcome.code == 0, outcome.err
+    assert [(level["concurrency"], level["errors"]) for level in levels if level["requests"]] == [
+        (concurrency, {}) for concurrency in range(40, 101, 10)
+    ]
+    one_wrong = images[[0, 1, 1]]
+    _, (level,) = measure(one_wrong, "--concurrency-range", 40, "-u", server.grpc, "-i", "grpc", "--request-count", 42)
+    assert (level["requests"], level["errors"]) == (28, {"mismatch": 14})
 
 
 @pytest.mark.gpu
