@@ -63,7 +63,7 @@ def compare(rounds: int) -> None:
         return [kind, *cpu, spread(our_rate), spread(fastest), f"**{rate_ratio:.2f}**", target]
 
     header = ["regions", "loadgen, CPU µs", "perf_analyzer", "ratio", "loadgen, requests/s", "perf_analyzer", "ratio"]
-    table([*header, "target"], map(row, ("cuda", "system")))
+    table([*header, "target"], map(row, ("system", "cuda")))
 
 
 def uses(rounds: int) -> None:
