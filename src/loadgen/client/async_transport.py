@@ -18,7 +18,7 @@ from loadgen.wire.grpc import Call, Channel
 from loadgen.wire.http1 import Head
 from loadgen.wire.link import Address, LinkPool
 
-_SLOW_TO_COPY_BYTES = 256 << 10  # Such a request leaves at once, so that the server works while the next is copied.
+_SLOW_TO_COPY_BYTES = 256 << 10  # A larger request leaves at once, so that the server works while the next is copied.
 
 
 class GrpcCall(Call):
@@ -100,6 +100,7 @@ class _Exchange:
         return math.inf
 
     def _abandon(self) -> None:
+        """Ends a request whose caller has left, or keeps it open while the server may write to its slice."""
         if self._slot.slice is None or self._connections.loop.is_closed():
             self.fail(GIVEN_UP)
         else:
@@ -200,12 +201,12 @@ class AsyncTransport:
             self.close(only_ended=True)
             connections = self._by_loop[asyncio.get_running_loop()] = _LoopConnections(self._settings, self._address)
             await anext(connections.until_loop_ends)
-        exchange = connections.exchanges.get(slot) or connections.exchanges.setdefault(
-            slot, _Exchange(connections, slot)
-        )
+        if (exchange := connections.exchanges.get(slot)) is None:
+            exchange = connections.exchanges[slot] = _Exchange(connections, slot)
         return await exchange.run(parts, deadline)
 
     def close(self, only_ended: bool = False) -> None:
+        """Closes the connections of every loop, or with `only_ended` of those loops that are closed."""
         for loop in list(self._by_loop):
             if (loop.is_closed() or not only_ended) and (connections := self._by_loop.pop(loop, None)):
                 connections.close_from_any_thread()

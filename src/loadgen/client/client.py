@@ -15,6 +15,7 @@ from loadgen.client.session import Codec, Session
 from loadgen.client.settings import Settings, check_timeout, connection
 from loadgen.client.slots import CLOSED, GIVEN_UP, Claim, Outcome, Slice, Slot
 from loadgen.errors import Failure, LoadgenError
+from loadgen.inputs.tensors import DTYPES
 from loadgen.plan import Parameter, Tls
 
 T = TypeVar("T")
@@ -215,7 +216,7 @@ class _Request(Claim):
             if memory is not None and memory is not lent:
                 for part, value in zip(layout.inputs, values, strict=True):
                     if part.offset is not None:
-                        memory.write(part.offset, part.datatype, value)
+                        memory.write(part.offset, value)
             parts = codec.requests.frame(layout, memory.name if memory else "", data, checked)
             outcome = await self._exchange(slot, parts)
             if not isinstance(outcome, Failure):
@@ -298,7 +299,9 @@ class Loan:
             slot = await call.take()
             if (lent := await call.fit(slot, layout)) is None:
                 raise LoadgenError("this request has no tensor that can lie in shared memory. Use infer().")
-            views = {part.name: lent.view(part.offset or 0, part.datatype, part.shape) for part in layout.inputs}
+            views = {
+                part.name: lent.view(part.offset or 0, DTYPES[part.datatype], part.shape) for part in layout.inputs
+            }
             self._claim, self._held, self.inputs = call, (codec, slot, layout, lent), MappingProxyType(views)
         except BaseException:
             self._session.pool.abandon(call)

@@ -280,7 +280,7 @@ class ReplyReader:
         size = math.prod(tensor.shape) * (item_bytes(part.datatype) or 0)
         if tensor.datatype != part.datatype or size > part.size:
             raise ValueError(f"output {tensor.name!r} is {tensor}, not {part.datatype} in up to {part.size:,} bytes")
-        view = memory.view(part.offset, part.datatype, tensor.shape)
+        view = memory.view(part.offset, DTYPES[part.datatype], tensor.shape)
         if not copy:
             return view
         return view.copy() if self._gpu is None else self._gpu.clone(view)

@@ -10,25 +10,6 @@ from loadgen.plan import Connection, Endpoint, Protocol, Tls
 from loadgen.targets.addresses import parse_headers, parse_url
 
 _MOST_TIMEOUT_S = 1e6
-# Messages that are shared with the command line name its flags.
-_KEYWORDS = {
-    "-u": "url=",
-    "-x": "model_version=",
-    "-H": "headers=",
-    "-H 'Authorization: Bearer TOKEN'": "headers={'Authorization': 'Bearer TOKEN'}",
-    "-i grpc": "protocol='grpc'",
-    "-i http": "protocol='http'",
-    "--timeout": "timeout=",
-    "--shared-memory": "shared_memory=",
-    "--shared-memory cuda": "shared_memory='cuda'",
-    "--shared-memory system": "shared_memory='system'",
-    "--cuda-device": "cuda_device=",
-    "--tls-server-name": "tls_server_name=",
-    "--ssl-grpc-use-ssl": "grpcs://",
-    "--ssl-grpc-root-certifications-file": "ca_file=",
-    "--ssl-https-ca-certificates-file": "ca_file=",
-}
-_FLAG = re.compile(rf"(?<![^\s(])({'|'.join(sorted(_KEYWORDS, key=len, reverse=True))})(?![-\w])")
 
 
 @dataclass(frozen=True)
@@ -65,11 +46,12 @@ class Settings:
         return self.connection.protocol == "grpc"
 
     def error(self, message: object) -> LoadgenError:
-        """For words that come from the server, or from code that the command line shares."""
-        return LoadgenError(_in_keywords(self.connection.hide(str(message))))
+        """An error whose message may quote the server, with the values of secret headers hidden."""
+        return LoadgenError(self.connection.hide(str(message)))
 
 
 def connection(url: str, protocol: Protocol | None, headers: Mapping[str, str], tls: Tls, timeout: float) -> Connection:
+    """How to reach the server, from the keywords that say so."""
     address = parse_url("url", url)
     protocol = protocol or address.protocol or "http"
     if protocol not in ("http", "grpc"):
@@ -84,10 +66,7 @@ def connection(url: str, protocol: Protocol | None, headers: Mapping[str, str], 
         raise LoadgenError("key_file is given with no certificate_file. Give both.")
     if not isinstance(headers, Mapping) or any(":" in str(name) for name in headers):
         raise LoadgenError("headers is not a dictionary from names to values.")
-    try:
-        checked = parse_headers([f"{name}:{value}" for name, value in headers.items()], protocol)
-    except LoadgenError as error:
-        raise LoadgenError(_in_keywords(str(error))) from None
+    checked = parse_headers([f"{name}:{value}" for name, value in headers.items()], protocol, "headers=")
     if address.authorization is not None:
         checked.setdefault("authorization", address.authorization)
     return Connection(protocol, (address.endpoint(protocol, False),), tls, checked, check_timeout(timeout))
@@ -102,7 +81,3 @@ def check_timeout(timeout: float) -> float:
 def _check_whole(keyword: str, value: object, least: int) -> None:
     if not isinstance(value, int) or value < least:
         raise LoadgenError(f"{keyword}={value!r} is not a whole number of {least} or more.")
-
-
-def _in_keywords(message: str) -> str:
-    return _FLAG.sub(lambda flag: _KEYWORDS[flag[0]], message)

@@ -8,14 +8,12 @@ anywhere, the slot is free at once and its slice is retired.
 import asyncio
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from time import monotonic
 from typing import Any, TypeVar
 
 from loadgen.errors import BAD_REPLY, CONNECTION, TIMEOUT, Failure
-from loadgen.inputs.tensors import DTYPES
 from loadgen.memory.cuda import GpuArrays
 from loadgen.memory.regions import Region
 from loadgen.plan import Endpoint
@@ -78,17 +76,15 @@ class Slice:
     def __init__(self, region: Region, gpu: GpuArrays | None) -> None:
         self.region, self.name, self.size = region, region.handle.name, region.handle.size
         self.retired = False  # The server may yet write to it, or no longer knows it. It is never used again.
-        self._memory, self._gpu = region.memory, gpu  # The memory outlasts the region while a caller uses it.
+        self.view = region.memory.view  # It keeps the memory mapped for a caller, even once the region is closed.
+        self._gpu = gpu
 
-    def view(self, offset: int, datatype: str, shape: Sequence[int]) -> Any:
-        return self._memory.view(offset, DTYPES[datatype], tuple(shape))
-
-    def write(self, offset: int, datatype: str, array: Any) -> None:
+    def write(self, offset: int, array: Any) -> None:
         """The data has arrived when this returns."""
         if self._gpu is None:
-            self.view(offset, datatype, array.shape)[...] = array
+            self.view(offset, array.dtype, array.shape)[...] = array
         else:
-            self._gpu.assign(self.view(offset, datatype, array.shape), array)
+            self._gpu.assign(self.view(offset, array.dtype, array.shape), array)
 
     def synchronize(self) -> None:
         """Waits for any GPU work that the caller has started on views of the slice."""

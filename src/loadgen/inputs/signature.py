@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from loadgen.errors import LoadgenError
+from loadgen.errors import LoadgenError, option
 
 Document = Mapping[str, Any]
 
@@ -44,7 +44,7 @@ def parse_signature(metadata: Document, config: Document | None) -> Signature:
     except ValueError as error:
         raise LoadgenError(
             f"the server's description of the model is malformed: {error}.\n"
-            "Check that -u names a KServe v2 server, and the model's metadata and config there."
+            f"Check that {option('-u', 'url=')} names a KServe v2 server, and the model's metadata and config there."
         ) from None
 
 

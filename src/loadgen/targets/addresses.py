@@ -18,18 +18,18 @@ _SCHEMES: dict[str, tuple[Protocol, bool]] = {
 _FRAMING_HEADERS = ("content-length", "transfer-encoding", "connection", "te", "inference-header-content-length")
 
 
-def parse_headers(texts: Iterable[str], protocol: Protocol) -> dict[str, str]:
+def parse_headers(texts: Iterable[str], protocol: Protocol, flag: str = "-H") -> dict[str, str]:
     """No message here quotes what was given, since any part of it may be a secret."""
     headers = {}
     for number, text in enumerate(texts, 1):
         name, colon, value = (part.strip() for part in text.partition(":"))
         name = name.lower()
         if not colon or not re.fullmatch(r"[-_.0-9a-z]+" if protocol == "grpc" else r"[-!#$%&'*+.^_`|~0-9a-z]+", name):
-            raise LoadgenError(f"header {number} (-H) is not in the form NAME:VALUE, with a plain name.")
+            raise LoadgenError(f"header {number} ({flag}) is not in the form NAME:VALUE, with a plain name.")
         if not re.fullmatch(r"[ -~]*", value):
             raise LoadgenError(f"the value of header '{name}' holds a line break or another character outside ASCII.")
         if name in _FRAMING_HEADERS or (protocol == "grpc" and (name == "content-type" or name.endswith("-bin"))):
-            raise LoadgenError(f"the header '{name}' is part of the protocol, and cannot be set with -H.")
+            raise LoadgenError(f"the header '{name}' is part of the protocol, and cannot be set with {flag}.")
         headers[name] = value
     return headers
 

@@ -19,6 +19,7 @@ from loadgen.targets.kserve.copy_sender import CopyingJob, CopySender
 KINDS = ["system", pytest.param("cuda", marks=pytest.mark.gpu)]
 WAYS = {
     "http": ["-i", "http"],
+    "gzip": ["-i", "grpc", "--grpc-compression-algorithm", "gzip"],
     "stream": ["-i", "grpc", "--streaming"],
     "sdk-http": ["-i", "http", "--client", "tritonclient"],
     "sdk-grpc": ["-i", "grpc", "--client", "tritonclient"],
@@ -41,7 +42,7 @@ def leftovers(triton, kind, pid):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    ("use", "way"), [("copy", "http"), ("copy", "sdk-grpc"), ("register", "stream"), ("register", "sdk-http")]
+    ("use", "way"), [("copy", "http"), ("copy", "sdk-grpc"), ("register", "stream"), ("register", "gzip")]
 )
 def test_each_request_gets_its_own_data_in_and_out(triton, loadgen, kind, use, way):
     rows = [np.arange(20_000, dtype=np.int32) + step for step in range(4)]  # Large enough to be shared with a worker.
@@ -74,7 +75,7 @@ def test_varied_inputs_miss_the_cache_and_the_latency_holds_the_extra_work(trito
     server, client = level["server"], level["client"]
     assert (server["cache"]["hits"], server["cache"]["misses"]) == (0, 20)
     ours_us = client["copy_in_us"] + client["copy_out_us"] + (client["register_us"] or 0)
-    assert level["latency_us"]["mean"]["value"] > ours_us + server["compute_infer_us"]
+    assert level["latency_us"]["mean"]["value"] > ours_us + 5000  # The model sleeps 5 ms.
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -29,16 +29,14 @@ from tests.targets.driving import CLIENTS, described, job_for, received, sample,
 
 
 @pytest.fixture(params=["system", pytest.param("cuda", marks=pytest.mark.gpu)])
-def kind(request, triton):
-    """Every test must leave the server's regions, and /dev/shm, as it found them."""
-    before = triton.regions(request.param), set(Path("/dev/shm").glob("loadgen-*-*puts"))
+def kind(request, triton, loadgen):
+    """Every test must leave the server's regions as it found them, and no file of its own in /dev/shm."""
+    before = triton.regions(request.param)
     triton.records("recorder")
     yield request.param
-    assert triton.regions(request.param) == before[0]
-    deadline = time.monotonic() + 5  # Any other run on this machine shows its files for a moment.
-    while (left := set(Path("/dev/shm").glob("loadgen-*-*puts")) - before[1]) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    assert not left
+    assert triton.regions(request.param) == before
+    owners = [os.getpid(), *(process.pid for process in loadgen.started)]
+    assert [path for pid in owners for path in Path("/dev/shm").glob(f"loadgen-*-{pid}-*")] == []
 
 
 @pytest.mark.parametrize("client", CLIENTS)

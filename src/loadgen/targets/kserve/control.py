@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from loadgen.errors import BAD_REPLY, CONNECTION, TIMEOUT, Failure, LoadgenError
+from loadgen.errors import BAD_REPLY, CONNECTION, TIMEOUT, Failure, LoadgenError, option
 from loadgen.inputs.signature import Document, Signature, parse_signature
 from loadgen.memory.regions import Handle
 from loadgen.plan import Connection, Endpoint
@@ -124,16 +124,24 @@ async def read_server_metadata(control: Control) -> Document:
 def _refuse_unauthorized(control: Control, failure: Failure) -> None:
     restricted = failure.cause == "grpc_unavailable" and "is restricted" in failure.message  # Triton's form of a 403.
     if status := "403" if restricted else _UNAUTHORIZED.get(failure.cause):
-        advice = "Check the credentials given with -H." if control.connection.headers else "Give credentials"
-        advice += "" if control.connection.headers else ", such as: -H 'Authorization: Bearer TOKEN'"
+        example = option("-H 'Authorization: Bearer TOKEN'", "headers={'Authorization': 'Bearer TOKEN'}")
+        advice = f"Give credentials, such as: {example}"
+        if control.connection.headers:
+            advice = f"Check the credentials given with {option('-H', 'headers=')}."
         raise LoadgenError(f"{control.endpoint} refused access ({status}): {failure.message}\n{advice}")
+
+
+def _use_grpc() -> str:
+    return option("-i grpc", "protocol='grpc'")
 
 
 async def _diagnose(connection: Connection, endpoint: Endpoint, failure: Failure) -> str | None:
     """Explains a failed first call from what the port answers to a plain GET. None if that shows nothing."""
     where, grpc = endpoint.authority, connection.protocol == "grpc"
+    url = option("-u", "url=")
     if failure.cause == TIMEOUT:
-        return f"{where} did not answer within {connection.timeout_s:g} s.\nIs it frozen? --timeout sets the wait."
+        timeout = option("--timeout", "timeout=")
+        return f"{where} did not answer within {connection.timeout_s:g} s.\nIs it frozen? {timeout} sets the wait."
     if failure.cause not in (CONNECTION, BAD_REPLY, "grpc_unavailable"):
         return None  # The server answered, and its own words say more.
     target = address(connection, endpoint)
@@ -141,10 +149,11 @@ async def _diagnose(connection: Connection, endpoint: Endpoint, failure: Failure
         async with asyncio.timeout(_DIAGNOSIS_S):
             reader, writer = await asyncio.open_connection(target.host, target.port, ssl=target.tls)
     except ssl.SSLCertVerificationError as error:
-        ca = "--ssl-grpc-root-certifications-file" if grpc else "--ssl-https-ca-certificates-file"
-        return f"cannot trust {where}: {describe(error)}\nGive its CA with {ca}, or its name with --tls-server-name."
+        ca = option("--ssl-grpc-root-certifications-file" if grpc else "--ssl-https-ca-certificates-file", "ca_file=")
+        name = option("--tls-server-name", "tls_server_name=")
+        return f"cannot trust {where}: {describe(error)}\nGive its CA with {ca}, or its name with {name}."
     except socket.gaierror:
-        return f"cannot find the host '{endpoint.host}'.\nCheck the address given with -u."
+        return f"cannot find the host '{endpoint.host}'.\nCheck the address given with {url}."
     except (ssl.SSLError, ConnectionResetError) as error:
         return f"cannot set up TLS with {where}: {describe(error)}\nDoes this port use TLS, and for this protocol?"
     except TimeoutError:
@@ -152,7 +161,7 @@ async def _diagnose(connection: Connection, endpoint: Endpoint, failure: Failure
     except OSError as error:
         return (
             f"nothing is listening at {where} ({describe(error)}).\n"
-            "Start the server, or give its address with -u. `loadgen demo --serve` starts one to try."
+            f"Start the server, or give its address with {url}. `loadgen demo --serve` starts one to try."
         )
     first = b""
     with suppress(OSError):
@@ -161,11 +170,15 @@ async def _diagnose(connection: Connection, endpoint: Endpoint, failure: Failure
             first = await reader.read(9)
     writer.transport.abort()
     if first.startswith(b"HTTP/") and grpc and failure.cause in (CONNECTION, "grpc_unavailable"):
-        return f"{where} speaks HTTP, not gRPC.\nUse -i http, or give the gRPC port (Triton's is 8001) with -u."
+        http = option("-i http", "protocol='http'")
+        return f"{where} speaks HTTP, not gRPC.\nUse {http}, or give the gRPC port (Triton's is 8001) with {url}."
     if first[3:4] == b"\x04" and not grpc:  # HTTP/2's SETTINGS frame.
-        return f"{where} speaks gRPC, not HTTP.\nUse -i grpc, or give the HTTP port (Triton's is 8000) with -u."
+        return (
+            f"{where} speaks gRPC, not HTTP.\nUse {_use_grpc()}, or give the HTTP port (Triton's is 8000) with {url}."
+        )
     if failure.cause != BAD_REPLY and not first.startswith(b"HTTP/") and first[3:4] != b"\x04":
-        guess = "a client certificate" if endpoint.secure else "TLS: https://, or --ssl-grpc-use-ssl"
+        tls = f"TLS: https://, or {option('--ssl-grpc-use-ssl', 'grpcs://')}"
+        guess = "a client certificate" if endpoint.secure else tls
         return f"{where} closed the connection without an answer.\nIt may want {guess}."
     return None
 
@@ -205,9 +218,11 @@ async def _explain_absence(control: Control, name: str, version: str) -> str | N
     entries = [entry for entry in index if entry.get("name") == name]
     ready = [str(entry.get("version")) for entry in entries if entry.get("state") == "READY"]
     if ready and not version:
-        return f"model '{name}' is ready, but not found by its URL.\nFor a name with special characters, use -i grpc."
+        advice = f"For a name with special characters, use {_use_grpc()}."
+        return f"model '{name}' is ready, but not found by its URL.\n{advice}"
     if ready:
-        return f"model '{name}' has no version {version} ready.\nChoose with -x from: {', '.join(ready)}"
+        flag = option("-x", "model_version=")
+        return f"model '{name}' has no version {version} ready.\nChoose with {flag} from: {', '.join(ready)}"
     if entries:
         reason = entries[-1].get("reason") or str(entries[-1].get("state") or "not loaded").lower()
         reason = str(reason).strip().partition("\n")[0]  # A Python model adds its traceback.

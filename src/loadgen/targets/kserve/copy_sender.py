@@ -6,16 +6,17 @@ application must. Both copies lie inside the latency.
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from time import monotonic_ns
+from typing import Protocol, cast
 
 from loadgen.errors import Failure
 from loadgen.inputs.tensors import item_bytes, split_elements
-from loadgen.inputs.workload import Request, Tensor
+from loadgen.inputs.workload import Place, Request, Tensor
 from loadgen.memory.layout import Slices
 from loadgen.memory.regions import Region, attach
 from loadgen.targets.base import Job, Reply, Sender, SequenceStep, Sink, TokenUsage, VariedRequests
@@ -27,6 +28,13 @@ class CopyingJob(Job):
     """A job whose sender copies the outputs into its replies. It has no `output_slices` for others to read."""
 
     copied_outputs: Slices
+
+
+class _Relocating(Sender, Protocol):
+    """Each of KServe's senders."""
+
+    def relocate(self, slot: int, index: int, request: Request, outputs: Mapping[str, Place]) -> None:
+        """Gives request `index` and the slot's outputs new places in shared memory, while the slot is idle."""
 
 
 class CopySender:
@@ -50,20 +58,11 @@ class CopySender:
         self._places = [slices.places(slot) for slot in slots]
         self._resident = [-1] * len(slots)  # The request that lies in each slot's slice.
         self._keeps = [False] * len(slots)  # Whether each slot's reply is wanted.
-        placed = [
-            Request(
-                tuple(
-                    replace(tensor, chunks=(), place=replace(places[tensor.name], size=tensor.size))
-                    for tensor in example.inputs
-                )
-            )
-            for places in self._places
-            for example in examples
-        ]
+        self._placed = [_placed(example, places) for places in self._places for example in examples]
         self._copying = isinstance(job, CopyingJob)
         outputs = job.copied_outputs if isinstance(job, CopyingJob) else job.output_slices
         self._inner = make(
-            replace(job, requests=tuple(placed), input_slices=None, output_slices=outputs, first_variation=None)
+            replace(job, requests=tuple(self._placed), input_slices=None, output_slices=outputs, first_variation=None)
         )
         self._output_places = [outputs.places(slot) for slot in slots] if outputs and self._copying else []
         self._tallies: Counter[str] = Counter()
@@ -90,7 +89,7 @@ class CopySender:
         if self._request_regions is None:
             self._send(slot, request, step)
         else:
-            self._request_regions.start(slot, partial(self._send_now, slot, request, step))
+            self._request_regions.start(slot, partial(self._send_in_new_regions, slot, request, step))
 
     def _send(self, slot: int, request: int, step: SequenceStep | None) -> None:
         inputs, places, region = self._varied.requests[request].inputs, self._places[slot], self._regions[slot].inputs
@@ -109,7 +108,10 @@ class CopySender:
         self._inner.reading = self._copying or self._keeps[slot]  # A reply says how much there is to copy out.
         self._inner.send(slot, slot * self._layout_count + self._layouts[request], step)
 
-    def _send_now(self, slot: int, request: int, step: SequenceStep | None) -> None:
+    def _send_in_new_regions(self, slot: int, request: int, step: SequenceStep | None) -> None:
+        index, (inputs, outputs) = slot * self._layout_count + self._layouts[request], self._regions[slot]
+        relocated = _placed(self._placed[index], _moved(self._places[slot], inputs))
+        cast(_Relocating, self._inner).relocate(slot, index, relocated, _moved(self._output_places[slot], outputs))
         self._send(slot, request, step)
         self._inner.flush()
 
@@ -168,6 +170,19 @@ class CopySender:
         if not self._keeps[slot]:
             return None
         return partial(_filled, outputs, {name: bytes(data) for name, data in copies.items()})
+
+
+def _placed(request: Request, places: Mapping[str, Place]) -> Request:
+    """The request with no data, and with each input at the start of its place."""
+    inputs = []
+    for tensor in request.inputs:
+        place, size = places[tensor.name], tensor.place.size if tensor.place else tensor.size
+        inputs.append(Tensor(tensor.name, tensor.datatype, tensor.shape, place=Place(place.region, place.offset, size)))
+    return Request(tuple(inputs))
+
+
+def _moved(places: Mapping[str, Place], region: Region) -> dict[str, Place]:
+    return {name: Place(region.handle.name, place.offset, place.size) for name, place in places.items()}
 
 
 def _filled(outputs: list[Tensor], copies: dict[str, bytes]) -> list[Tensor]:

@@ -89,6 +89,7 @@ class Messages:
         self.varies = self._varied.active
         self._bodies = [self._body(index, request) for index, request in enumerate(self._varied.requests)]
         self._sizes = [sum(map(len, body)) for body in self._bodies]
+        self._relocated: dict[int, bytes] = {}  # The encoded outputs of each slot that `relocate` has moved.
         compression = job.plan.transport.compression
         self._packed = [_Packed(body, compression == "gzip") for body in self._bodies if compression != "none"]
 
@@ -105,7 +106,15 @@ class Messages:
         return [b"".join(parts)] if sum(map(len, parts)) <= SMALL_BYTES else parts
 
     def outputs(self, slot: int) -> bytes:
-        return self._encoder.outputs(self._job.output_places(slot))
+        return self._relocated.get(slot) or self._encoder.outputs(self._job.output_places(slot))
+
+    def relocate(self, slot: int, index: int, request: Request, outputs: Mapping[str, Place]) -> None:
+        """Encodes request `index` and the slot's outputs again, for tensors that have moved to other regions."""
+        self._relocated[slot] = self._encoder.outputs(outputs)
+        self._bodies[index] = body = self._body(index, request)
+        self._sizes[index] = sum(map(len, body))
+        if self._packed:
+            self._packed[index] = _Packed(body, self._job.plan.transport.compression == "gzip")
 
     def frame(self, request: int, suffix: bytes, step: SequenceStep | None) -> tuple[Sequence[Buffer], int]:
         """The whole message with gRPC's prefix, and its size."""
@@ -254,6 +263,10 @@ class UnarySender(GrpcSender[_Unary]):
     def new_call(self, slot: int) -> _Unary:
         return _Unary(self, slot)
 
+    def relocate(self, slot: int, index: int, request: Request, outputs: Mapping[str, Place]) -> None:
+        self.messages.relocate(slot, index, request, outputs)
+        self.calls[slot].outputs, self.calls[slot].request = self.messages.outputs(slot), -1
+
     def send(self, slot: int, request: int, step: SequenceStep | None) -> None:
         call = self.calls[slot]
         link, call.last_link = call.last_link, None
@@ -341,6 +354,10 @@ class StreamSender(GrpcSender[_Stream]):
 
     def new_call(self, slot: int) -> _Stream:
         return _Stream(self, slot)
+
+    def relocate(self, slot: int, index: int, request: Request, outputs: Mapping[str, Place]) -> None:
+        self.messages.relocate(slot, index, request, outputs)
+        self.calls[slot].outputs, self.calls[slot].request = self.messages.outputs(slot), -1
 
     def send(self, slot: int, request: int, step: SequenceStep | None) -> None:
         call = self.calls[slot]

@@ -101,6 +101,7 @@ class Messages:
         self._as_json = plan.transport.input_format == "json"
         self._bodies = [self._body(index, request) for index, request in enumerate(self._varied.requests)]
         self._end = self._ending({})
+        self._relocated: dict[int, bytes] = {}  # The encoded outputs of each slot that `relocate` has moved.
 
     def _body(self, index: int, request: Request) -> _Body:
         inputs = self._encoder.inputs(request.inputs, self._as_json)
@@ -112,7 +113,12 @@ class Messages:
         return _Body(inputs, [b"".join(binary)] if chunks and size <= SMALL_BYTES else binary, size)
 
     def outputs(self, slot: int) -> bytes:
-        return self._encoder.outputs(self._job.output_places(slot))
+        return self._relocated.get(slot) or self._encoder.outputs(self._job.output_places(slot))
+
+    def relocate(self, slot: int, index: int, request: Request, outputs: Mapping[str, Place]) -> None:
+        """Encodes request `index` and the slot's outputs again, for tensors that have moved to other regions."""
+        self._relocated[slot] = self._encoder.outputs(outputs)
+        self._bodies[index] = self._body(index, request)
 
     def _ending(self, more: dict[str, int | bool]) -> bytes:
         return self._encoder.parameters(self._job.plan.data.parameters | more, bool(self._job.outputs))
@@ -218,6 +224,10 @@ class KServeHttpSender(HttpSender[_KServeSlot]):
     def __init__(self, job: Job) -> None:
         self.messages = Messages(job)
         super().__init__(job, self.messages.path, partial(_KServeSlot, self))
+
+    def relocate(self, slot: int, index: int, request: Request, outputs: Mapping[str, Place]) -> None:
+        self.messages.relocate(slot, index, request, outputs)
+        self._slots[slot].outputs, self._slots[slot].request = self.messages.outputs(slot), -1
 
     def send(self, slot: int, request: int, step: SequenceStep | None) -> None:
         state = self._slots[slot]

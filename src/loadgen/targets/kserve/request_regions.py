@@ -1,10 +1,11 @@
 """--shared-memory-use register: two regions are allocated, registered, unregistered and freed for each request."""
 
 import asyncio
+import secrets
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from time import monotonic_ns
 from typing import NamedTuple
 
@@ -18,21 +19,22 @@ from loadgen.targets.kserve.region_registry import RegionRegistry, RegistrationE
 from loadgen.wire.link import REDIAL_PAUSE_S
 
 _NO_MEMORY = "no_memory"
-_LETTERS = str.maketrans("0123456789", "abcdefghij")  # A region's name ends in letters.
+_LETTERS = str.maketrans("0123456789", "ghijklmnop")  # A region's name ends in letters.
 _CLOSING_S = 2.0
 
 
 @dataclass(frozen=True)
 class RequestSlices(Slices):
-    """Each slot's slice is a region of its own, whose name starts with that of `region`."""
+    """Each request's slice is a new region, whose name starts with that of `region`."""
 
     server_device: int
 
-    def name(self, slot: int) -> str:
-        return self.region.name + str(slot).translate(_LETTERS)
+    def new_name(self) -> str:
+        return self.region.name + secrets.token_hex(8).translate(_LETTERS)
 
     def places(self, slot: int) -> dict[str, Place]:
-        return {tensor: replace(place, region=self.name(slot)) for tensor, place in super().places(0).items()}
+        """Their offsets and sizes are those in each request's own region."""
+        return super().places(0)
 
 
 class RegionPair(NamedTuple):
@@ -57,7 +59,7 @@ class RequestRegions:
         """Takes one region through its life, so that no timed request makes the connection or the CUDA context."""
         self._sink = sink
         try:
-            region = await self._registry.create(self._sides[0].name(self._job.worker) + "trial", 1)
+            region = await self._registry.create(self._sides[0].new_name(), 1)
         except LoadgenError as error:
             return _failure_of(error)
         region.write(0, region.read(0, 1))
@@ -95,8 +97,7 @@ class RequestRegions:
         try:
             for side in self._sides:
                 if not answer.done():
-                    name = side.name(self._job.global_slot(slot))
-                    made.append(await self._registry.create(name, slice_bytes(side.sizes)))
+                    made.append(await self._registry.create(side.new_name(), slice_bytes(side.sizes)))
         except LoadgenError as error:
             outcome = _failure_of(error)
         spent_ns = monotonic_ns() - began_ns

@@ -3,6 +3,7 @@
 import asyncio
 import ssl
 from collections import Counter
+from collections.abc import Mapping
 from functools import partial
 from importlib import import_module
 from itertools import count
@@ -11,7 +12,7 @@ from typing import Any
 
 from loadgen.errors import BAD_REPLY, CONNECTION, REFUSED, TIMEOUT, Failure
 from loadgen.inputs.tensors import from_array, to_array
-from loadgen.inputs.workload import Tensor
+from loadgen.inputs.workload import Place, Request, Tensor
 from loadgen.plan import Connection, Endpoint
 from loadgen.targets.base import Job, Reply, SequenceStep, Sink, VariedRequests
 from loadgen.targets.connection import address, refusal
@@ -158,6 +159,11 @@ class _Sdk:
                     output.set_shared_memory(place.region, place.size, place.offset)
                 self._outputs[slot].append(output)
         return None
+
+    def relocate(self, slot: int, index: int, request: Request, outputs: Mapping[str, Place]) -> None:
+        self._inputs[index] = [_with_array(tensor) for tensor in request.inputs]
+        for output, place in zip(self._outputs[slot], outputs.values(), strict=True):
+            output.set_shared_memory(place.region, place.size, place.offset)
 
     def arguments(self, slot: int, request: int, step: SequenceStep | None) -> dict[str, Any]:
         plan, inputs = self.job.plan, self._inputs[request]
