@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from loadgen.analysis.parsing import parse_metric, parse_share, parse_threshold
 from loadgen.errors import LoadgenError
+from loadgen.metrics import METRICS, split_key
 
 
 @pytest.mark.parametrize(
@@ -22,6 +23,13 @@ from loadgen.errors import LoadgenError
         ("errors<0", ("errors", None, "<=", 0)),
         ("errors=0%", ("errors", None, "<=", 0)),
         ("TTFT.p99<500ms", ("first_response", "p99", "<", 500_000)),
+        ("first response p90 < 1s", ("first_response", "p90", "<", 1_000_000)),
+        ("itl.mean<20ms", ("response_gap", "mean", "<", 20_000)),
+        ("tpot.p50<=15ms", ("time_per_token", "p50", "<=", 15_000)),
+        ("latency.p99<30ms", ("latency", "p99", "<", 30_000)),
+        ("tokens>=2000 tokens/s", ("tokens", None, ">=", 2000)),
+        ("tokens/s>2000", ("tokens", None, ">", 2000)),
+        ("output-length>=30 tokens", ("output_length", None, ">=", 30)),
     ],
 )
 def test_a_threshold_parses_as_people_type_it(text, meaning):
@@ -40,13 +48,16 @@ def test_a_threshold_parses_as_people_type_it(text, meaning):
         (parse_threshold, "p100<1s", "between 0 and 100"),
         (parse_threshold, "p999<1s", "p99.9"),
         (parse_threshold, "p99=30ms", "exact value"),
-        (parse_threshold, "throughput>5ms", "inferences a second"),
+        (parse_threshold, "throughput>5ms", "in infer/s"),
         *((parse_threshold, text, "p99<30ms") for text in ("", "p99", "fast<1s", "p99<-1ms", "p99<1 5ms", "p99<nan")),
+        (parse_threshold, "tokens>5 infer/s", "in tokens/s"),
+        (parse_threshold, "output_length>5/s", "in tokens,"),
+        (parse_threshold, "ttft<1s", "ttft.p99<500ms"),
         (parse_share, "5", "5% or 0.05"),
         (parse_share, "1", "1% or 0.01"),
         (parse_share, "0,05", "decimal comma"),
         *((parse_share, text, "such as 5%") for text in ("", "-5%", "nan", "inf")),
-        *((parse_metric, text, "throughput, mean") for text in ("", "errors", "ttft.p99")),
+        *((parse_metric, text, "such as mean, p99.9, throughput") for text in ("", "ttft", "speed")),
     ],
 )
 def test_what_is_unclear_is_refused_with_the_way_to_write_it(parse, text, message):
@@ -85,3 +96,10 @@ def test_any_text_parses_to_something_that_parses_again_or_gets_a_clear_error(te
         assert repr(text) in str(error)
     else:
         assert parse_threshold(found.text) == found
+
+
+@pytest.mark.parametrize("metric", METRICS.values(), ids=list(METRICS))
+def test_every_row_of_the_metric_table_can_be_compared_under_each_of_its_names(metric):
+    statistic = "p90" if metric.is_time else None
+    for name in filter(None, (metric.name, metric.alias)):
+        assert split_key(parse_metric(f"{name}.p90" if statistic else name)) == (metric, statistic)

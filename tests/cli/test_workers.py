@@ -4,16 +4,16 @@ import pytest
 
 import loadgen
 from loadgen.inputs.tensors import DTYPES
-from loadgen.load import process_pool
-from loadgen.run import scaling
+from loadgen.load import processes
+from loadgen.stats import saturation
 
 SHAPES = [f"{name}:16" for name in DTYPES]
 
 
 @pytest.fixture
 def run(triton, monkeypatch):
-    monkeypatch.setattr(scaling, "_FULL", 0)
-    monkeypatch.setattr(process_pool, "usable_cores", lambda: 3)
+    monkeypatch.setattr(saturation, "_FULL", 0)
+    monkeypatch.setattr(processes, "usable_cores", lambda: 3)
     return lambda **flags: loadgen.run("recorder", url=triton.grpc, protocol="grpc", shape=SHAPES, **flags)
 
 

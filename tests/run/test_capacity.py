@@ -23,6 +23,7 @@ class Server:
     hiccups: float = 0.0  # The share of levels that fail for no reason.
     guess: float = 1.0  # How far a closed loop misjudges the peak.
     least_throughput: float = 0.0
+    batch_size: int = 8
     seed: int = 0
     seconds: float = 0.0
     held: list = field(default_factory=list)
@@ -30,7 +31,7 @@ class Server:
     def search(self, load=ANY_RATE):
         self.random = np.random.default_rng(self.seed)
         hold = self.concurrency if load.mode == "concurrency" else self.rate
-        return asyncio.run(find_capacity(load, hold, self.closed))
+        return asyncio.run(find_capacity(load, hold, self.closed, self.batch_size))
 
     def speed(self):
         return self.random.lognormal(0, self.noise)
@@ -38,7 +39,8 @@ class Server:
     async def closed(self, concurrency):
         self.seconds += 1.5
         rate = min(concurrency * 1e6 / self.service_us, self.peak) * self.guess * self.speed()
-        return Level(status="counted", duration_s=1.5, requests=int(1.5 * rate), throughput=Estimate(0), latency_us={})
+        throughput = Estimate(self.batch_size * rate)
+        return Level(status="stable", duration_s=1.5, requests=int(1.5 * rate), throughput=throughput, latency_us={})
 
     async def rate(self, rate):
         speed = self.speed()
@@ -60,7 +62,7 @@ class Server:
             within_limit=good,
             duration_s=seconds,
             requests=round(delivered * seconds),
-            throughput=Estimate(8 * delivered if not self.least_throughput else delivered),  # In batches of 8.
+            throughput=Estimate(self.batch_size * delivered),
             latency_us={"p99": Estimate(p99_us, p99_us, p99_us)},
         )
         self.held.append(level)
@@ -168,7 +170,7 @@ def test_concurrency_stays_within_its_range(start, end, answer):
 @pytest.mark.parametrize(("least", "answer"), [(400, 14), (600, None)])
 def test_too_little_throughput_sends_the_search_up(least, answer):
     slo = (P99, Threshold("throughput", None, ">=", least, ""))
-    assert Server(500, least_throughput=least).search(Load(end=64, slo=slo)) == answer
+    assert Server(500, least_throughput=least, batch_size=1).search(Load(end=64, slo=slo)) == answer
 
 
 def test_a_concurrency_that_only_lacks_samples_sends_the_search_higher():

@@ -6,14 +6,14 @@ from types import SimpleNamespace
 import pytest
 import uvloop
 
-from loadgen.load import alarm
+from loadgen.load import clock
 
 NEVER = 2**62
 
 
 @pytest.fixture(params=["linux", "darwin"])
 def platform(request, monkeypatch):
-    monkeypatch.setattr(alarm, "sys", SimpleNamespace(platform=request.param))
+    monkeypatch.setattr(clock, "sys", SimpleNamespace(platform=request.param))
     return request.param
 
 
@@ -27,12 +27,13 @@ def rings(*offsets_ms, close=False):
             rung.append((time.monotonic_ns() - zero_ns) / 1e6)
             timer.set(NEVER)
 
-        timer = alarm.make_alarm(ring)
+        timer = clock.Clock().alarm(ring)
         for offset_ms in offsets_ms:
             timer.set(zero_ns + offset_ms * 10**6)
         if not close:
-            await asyncio.sleep(0.05)
-            await asyncio.sleep(0.001)  # Even after a long pause, the loop polls once more.
+            while offsets_ms and not rung:
+                await asyncio.sleep(0.01)
+            await asyncio.sleep(0.03)  # Time to ring again.
         timer.close()
         await asyncio.sleep(0.02)
         return rung

@@ -1,7 +1,8 @@
 import os
 
 import pytest
-from loadgen.load.cores import usable_cores
+
+from loadgen.load.processes import usable_cores
 
 
 @pytest.fixture

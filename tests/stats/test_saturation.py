@@ -1,16 +1,17 @@
 """The watches against simulated queues, whose capacity is known."""
 
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 import pytest
-from loadgen.run.watch import FailureWatch, OverloadWatch, overloaded
-from loadgen.stats.samples import Samples
 
 from loadgen.stats.histogram import Histogram
-from loadgen.stats.spans import Span
+from loadgen.stats.saturation import FailureWatch, OverloadWatch, overloaded, worker_bound
+from loadgen.stats.spans import Activity, WorkerActivity
 
 TICK_S = 0.25
+TICK_NS, SECOND = 250_000_000, 10**9
 SEEDS = range(20)
 
 
@@ -25,15 +26,15 @@ def queue(rate, capacity, seed, *, poisson=True, varied=False, stalls=(), delay_
     done = total + np.maximum.accumulate(due - (total - work)) + delay_s
     starts_s = np.arange(done[0], length_s, TICK_S)  # As in a run, what comes before the first reply is left out.
     edges = np.searchsorted(done, starts_s, "right")
-    for start_s, first, end in zip(starts_s, edges, edges[1:], strict=False):
+    for first, end in pairwise(edges):
         duration_ns = round((done[end - 1] - done[first - 1]) * 1e9)
         latency = Histogram.of((done[first:end] - due[first:end]) * 1e9)
-        yield Span(start_s, (Samples(duration_ns, round(TICK_S * 1e9), latency),))
+        yield Activity((WorkerActivity(TICK_NS, latency=latency, ended=latency.count, duration_ns=duration_ns),))
 
 
-def noticed_s(rate, spans):
+def noticed_s(rate, ticks):
     watch = OverloadWatch(rate)
-    return next((span.start_s for span in spans if watch.add(span)), None)
+    return next((number * TICK_S for number, each in enumerate(ticks, 1) if watch.add(each)), None)
 
 
 @pytest.mark.parametrize("varied", [False, True])
@@ -41,8 +42,8 @@ def noticed_s(rate, spans):
 def test_poisson_arrivals_at_nine_tenths_of_capacity_are_no_overload(capacity, varied):
     rate = 0.9 * capacity
     for seed in SEEDS:
-        spans = list(queue(rate, capacity, seed, varied=varied))
-        assert noticed_s(rate, spans) is None and not overloaded(spans, rate), seed
+        ticks = list(queue(rate, capacity, seed, varied=varied))
+        assert noticed_s(rate, ticks) is None and not overloaded(ticks, rate), seed
 
 
 @pytest.mark.parametrize(
@@ -58,16 +59,16 @@ def test_poisson_arrivals_at_nine_tenths_of_capacity_are_no_overload(capacity, v
 )
 def test_stalls_and_cold_starts_are_no_overload(trouble):
     for seed in SEEDS[:8]:
-        spans = list(queue(70, 100, seed, poisson=bool(seed % 2), **trouble))
-        assert noticed_s(70, spans) is None and not overloaded(spans, 70), seed
+        ticks = list(queue(70, 100, seed, poisson=bool(seed % 2), **trouble))
+        assert noticed_s(70, ticks) is None and not overloaded(ticks, 70), seed
 
 
 @pytest.mark.parametrize(("capacity", "poisson"), [(10, False), (100, False), (100, True), (1000, True)])
 def test_five_percent_over_capacity_is_an_overload(capacity, poisson):
     rate = 1.05 * capacity
     for seed in SEEDS:
-        spans = list(queue(rate, capacity, seed, poisson=poisson))
-        assert noticed_s(rate, spans) is not None or overloaded(spans, rate), seed
+        ticks = list(queue(rate, capacity, seed, poisson=poisson))
+        assert noticed_s(rate, ticks) is not None or overloaded(ticks, rate), seed
 
 
 @pytest.mark.parametrize(("capacity", "within_s"), [(1, 12), (10, 3.5), (100, 3.5)])
@@ -77,28 +78,35 @@ def test_a_hundred_times_capacity_is_noticed_at_once(capacity, within_s):
 
 def test_one_endpoint_of_two_that_falls_behind_is_an_overload_even_beside_an_idle_worker():
     pairs = zip(queue(100, 500, 0), queue(100, 80, 1), strict=False)
-    spans = (Span(first.start_s, first.workers + second.workers + tick().workers) for first, second in pairs)
-    assert noticed_s(200, spans) < 10
+    ticks = (Activity(first.workers + second.workers + tick().workers) for first, second in pairs)
+    assert noticed_s(200, ticks) < 10
 
 
 def tick(successes=0, **errors):
-    latency, messages = Histogram.of([10**6] * successes), {cause: f"words of {cause}" for cause in errors}
-    return Span(0, (Samples(0, round(TICK_S * 1e9), latency, errors=Counter(errors), messages=messages),))
+    worker = WorkerActivity(TICK_NS, latency=Histogram.of([10**6] * successes), ended=successes + sum(errors.values()))
+    return Activity((worker,), errors=Counter(errors))
 
 
-def failed(spans, oldest_s=0.0):
-    """When the watch gives up, and why."""
+def failed(ticks, oldest_s=0.0):
+    """When the watch gives up, how the level failed, and with which errors."""
     watch = FailureWatch(timeout_s=10)
-    reasons = ((number * TICK_S, watch.add(span, oldest_s)) for number, span in enumerate(spans, 1))
-    return next((each for each in reasons if each[1]), None)
+    reasons = ((number * TICK_S, watch.add(each, oldest_s)) for number, each in enumerate(ticks, 1))
+    return next(((*each, watch.errors) for each in reasons if each[1]), None)
 
 
-def test_two_seconds_of_refusals_fail_the_level_with_the_commonest_words():
-    assert failed([tick(5)] * 4 + [tick(http_400=1, http_503=9)] * 40) == (3, "every request failed: words of http_503")
+def test_two_seconds_of_refusals_fail_the_level():
+    assert failed([tick(5)] * 4 + [tick(http_400=1, http_503=9)] * 40) == (
+        3,
+        "refused",
+        {"http_400": 8, "http_503": 72},
+    )
 
 
-def test_a_lost_connection_is_named_before_other_causes():
-    assert failed([tick(connection=1, http_503=9)] * 40) == (2, "the connection was lost: words of connection")
+def test_a_lost_connection_fails_the_level_sooner_than_a_few_refusals_do():
+    def after_a_success(cause):
+        return failed([tick(1), *[tick(**{cause: 1}), tick(), tick()] * 20])[0]
+
+    assert (after_a_success("connection"), after_a_success("http_503")) == (2.25, 7.25)
 
 
 def test_an_occasional_success_keeps_the_level_going():
@@ -110,7 +118,7 @@ def test_refusals_do_not_fail_a_level_whose_slow_requests_may_yet_succeed():
 
 
 def test_silence_fails_the_level_once_it_has_lasted_for_the_timeout():
-    assert failed([tick(5), *[tick()] * 39, tick(timeout=4)]) == (10.25, "no request succeeded for 10 s (--timeout)")
+    assert failed([tick(5), *[tick()] * 39, tick(timeout=4)]) == (10.25, "silent", {"timeout": 4})
     assert failed([tick(5), tick(timeout=1), *[tick()] * 20, tick(5)]) is None
 
 
@@ -124,3 +132,15 @@ def test_a_few_failures_in_a_row_at_a_low_rate_are_chance_until_the_timeout():
 
     assert failed((second(successes=1) + second(http_500=1) * 4) * 10) is None
     assert failed(second(successes=1) + (second(http_500=1) + second()) * 20)[0] == 11
+
+
+@pytest.mark.parametrize(
+    ("cpu", "lag_ms", "expected"), [(0.95, 0, True), (0.6, 20, True), (0.6, 1, False), (0.1, 20, False)]
+)
+def test_one_worker_near_its_limit_is_enough(cpu, lag_ms, expected):
+    worker = WorkerActivity(SECOND, int(cpu * SECOND), timer_lag=Histogram.of([lag_ms * 10**6] * 10))
+    assert worker_bound(Activity((WorkerActivity(SECOND), worker))) is expected
+
+
+def test_a_worker_with_no_share_of_the_load_is_not_at_its_limit():
+    assert not worker_bound(Activity((WorkerActivity(wall_ns=300_000, cpu_ns=300_000),)))
