@@ -6,7 +6,7 @@ from operator import attrgetter
 
 import pytest
 
-from loadgen.cli.command import MeasureCommand
+from loadgen.cli.main import MeasureCommand
 from loadgen.options import OPTIONS
 from loadgen.planning.flags import Flags
 from loadgen.planning.plans import make_plan

@@ -14,11 +14,10 @@ import uvloop
 from loadgen import result
 from loadgen.analysis.gates import ExitCode, exit_code
 from loadgen.errors import LoadgenError
-from loadgen.launch import make_outputs, make_runner
+from loadgen.launch import Progress, make_outputs, make_runner
 from loadgen.planning.flags import Flags
 from loadgen.reports.frame import to_frame
 from loadgen.reports.verdict import exit_message
-from loadgen.run.progress import Progress
 from loadgen.run.runner import Runner
 
 if TYPE_CHECKING:

@@ -133,7 +133,7 @@ GROUPS: dict[str, list[Option]] = {
         _real("--duration", "SECONDS", "Measure each level for a fixed time instead.", "measurement.duration_s", ours=True),
         _whole("--request-count", "N", "Send exactly this many requests instead.", "measurement.request_count", least=0),
         _whole("--warmup-request-count", "N", "Send this many first, and leave them out.", "measurement.warmup_requests", least=0),
-        Option("--discard", "auto|SECONDS", "The warm-up to leave out of each level. 0 keeps it all. Default: auto, which finds it.", "measurement.discard_s", ours=True),
+        Option("--discard", "auto|SECONDS", "The warm-up to leave out of each level. --duration includes it, and 0 turns it off. Default: auto, which finds it.", "measurement.discard_s", ours=True),
         _real("--percentile", "P", "Judge by this latency percentile, not the mean. May be fractional.", "measurement.percentile", least=-1, most=99.9999),
         _choice("--measurement-mode", "time_windows|count_windows", "Use perf_analyzer's rule: three windows that agree. -p, -s and -r choose it too.", "measurement.rule"),
         _whole("-p --measurement-interval", "MS", "A time window lasts 1.2 times this. Default: {default}.", "measurement.window_ms", most=10**9),

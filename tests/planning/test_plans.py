@@ -9,7 +9,7 @@ from operator import attrgetter
 import click
 import pytest
 
-from loadgen.cli.command import MeasureCommand
+from loadgen.cli.main import MeasureCommand
 from loadgen.errors import LoadgenError
 from loadgen.options import OPTIONS, REFUSED
 from loadgen.plan import Endpoint
@@ -103,6 +103,7 @@ MISTAKES = {
     "-H token": "NAME:VALUE",
     "-b": "requires an argument",
     "--discard -1": "neither auto nor a number of seconds",
+    "--discard 5 --duration 5": "leaves nothing of --duration 5",
     "--discard nan": "neither auto nor a number of seconds",
     "-b 0": "at least 1",
     "-p 1.5": "not a whole number",

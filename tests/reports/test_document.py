@@ -64,3 +64,9 @@ def test_a_token_streams_timer_is_that_of_the_release_that_measured_it():
     (old,) = chat().levels
     assert "to its last chunk with content." in markdown(chat())
     assert "to its finish reason." in markdown(replace(chat(), levels=(replace(old, ledger=LEDGER),)))
+
+
+def test_errors_outside_the_measured_requests_are_told_apart():
+    measured = run(level(errors={"http_500": 19}, ledger=Ledger(sent=120, warm_up=20, succeeded=86, failed=14)))
+    assert "19 errors, 14 of them in the measured requests (14% of those)" in text.report(measured)
+    assert "These counts include the warm-up" in terminal.as_text(measured)

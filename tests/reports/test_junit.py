@@ -31,7 +31,7 @@ def results(measured):
         (run(level(status="unstable")), ["error"]),
         (run(level(), level(status="unstable")), ["pass", "skipped"]),
         (run(level(errors={"timeout": 1})), ["failure"]),
-        (run(level(errors={"timeout": 1}), plan={"gates": Gates(max_error_rate=0.05)}), ["pass"]),
+        (run(level(errors={"timeout": 1}, attempts=62), plan={"gates": Gates(max_error_rate=0.05)}), ["pass"]),
         (run(level(), level(status="overloaded", within_limit=False), load={"slo": (SLO,)}), ["pass", "skipped"]),
     ],
 )

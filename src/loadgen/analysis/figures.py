@@ -1,12 +1,13 @@
-"""A level's figures: finding them, grouping them by repeat, and putting them in words."""
+"""What gates, findings and reports all read from a Run: its levels by load and target, and the figures of each."""
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
 from loadgen import units
 from loadgen.metrics import METRICS
 from loadgen.plan import Threshold
-from loadgen.result import Estimate, Level, Run
+from loadgen.result import Estimate, Level, Run, ServerFigures
 from loadgen.stats.intervals import samples_needed
 
 SETTLED = ("stable", "counted")
@@ -77,3 +78,72 @@ def show(metric: str, value: float) -> str:
 
 def number(value: float) -> str:
     return units.number(value, prose=True)
+
+
+def each_target(run: Run) -> dict[str, Run]:
+    """A copy of the run for each of its targets, with that target's plan and model, by the model's name."""
+    targets: dict[str, Run] = {}
+    for number, (plan, model) in enumerate([(run.plan, run.model), *run.others], 1):
+        name = plan.model + (f":{plan.version}" if plan.version else "")
+        targets[f"{name} ({number})" if name in targets else name] = replace(run, plan=plan, model=model)
+    return targets
+
+
+def named_targets(run: Run) -> dict[str, Run]:
+    """`each_target`, where the levels' variants are those names. Empty for one model, and for --versus an address."""
+    targets = each_target(run)
+    return targets if run.others and all(level.variant in targets for level in run.levels) else {}
+
+
+def target_of(run: Run, variant: str | None) -> Run:
+    """The run with this variant's plan and model. Variants that are not named for a model are matched by order."""
+    if not run.others:
+        return run
+    if named := named_targets(run):
+        return named.get(variant or "", run)
+    variants = list(dict.fromkeys(level.variant for level in run.levels))
+    plan, model = dict(zip(variants[1:], run.others, strict=False)).get(variant, (run.plan, run.model))
+    return replace(run, plan=plan, model=model)
+
+
+def steps(server: ServerFigures | None) -> list[ServerFigures]:
+    """The figures of the composing models, nested ones too, each once."""
+    found = [each for step in (server.steps if server else ()) for each in (step, *steps(step))]
+    return list({(step.model, step.version): step for step in found}.values())
+
+
+def compute_us(server: ServerFigures | None) -> float | None:
+    if server is None:
+        return None
+    parts = (server.compute_input_us, server.compute_infer_us, server.compute_output_us)
+    known = [part for part in parts if part is not None]
+    return sum(known) if known else None
+
+
+def mean_batch(server: ServerFigures | None) -> float | None:
+    if server is None or server.steps:  # An ensemble runs each request alone; its steps form the batches.
+        return None
+    if executions := sum(server.batch_sizes.values()):
+        return sum(rows * times for rows, times in server.batch_sizes.items()) / executions
+    return server.inferences / server.executions if server.executions else None
+
+
+def wire_bytes(level: Level) -> float | None:
+    """The bytes sent and received for one request."""
+    sent, received = level.client.sent_bytes, level.client.received_bytes
+    return None if sent is None or received is None else sent + received
+
+
+def split_us(level: Level) -> dict[str, float]:
+    """The mean latency in parts that add up to it. Empty unless the server's figures are whole and trusted."""
+    client, server = level.client, level.server
+    if server is None or server.doubt or client.network_us is None or "mean" not in level.latency_us:
+        return {}
+    parts = {
+        "send lag": level.pacing.lag_us["mean"].value if level.pacing else 0.0,
+        "client copies": sum(filter(None, (client.copy_in_us, client.copy_out_us, client.register_us))),
+        "transport": sum(filter(None, (client.send_us, client.recv_us, client.network_us))),
+    }
+    inside_us = max(0.0, level.latency_us["mean"].value - sum(parts.values()))
+    queue_us = min(server.queue_us or 0.0, inside_us)
+    return parts | {"queue": queue_us, "compute": inside_us - queue_us}

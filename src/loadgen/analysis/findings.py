@@ -10,8 +10,7 @@ from functools import partial
 
 from loadgen.analysis import figures
 from loadgen.analysis.doubts import Doubt, doubts
-from loadgen.analysis.figures import number
-from loadgen.analysis.parts import mean_batch, steps, target_of, wire_bytes
+from loadgen.analysis.figures import mean_batch, number, steps, target_of, wire_bytes
 from loadgen.metrics import split_key
 from loadgen.plan import Gates
 from loadgen.result import Finding, Level, Run

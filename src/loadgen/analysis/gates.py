@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from loadgen.analysis import figures
 from loadgen.analysis.doubts import doubts
-from loadgen.analysis.figures import SETTLED
-from loadgen.analysis.parts import target_of
+from loadgen.analysis.figures import SETTLED, target_of
 from loadgen.analysis.thresholds import breaks, check
 from loadgen.errors import MISMATCH
 from loadgen.metrics import split_key

@@ -3,8 +3,7 @@
 from decimal import Decimal
 from pathlib import PurePath
 
-from loadgen.analysis.figures import is_search
-from loadgen.analysis.parts import each_target
+from loadgen.analysis.figures import each_target, is_search
 from loadgen.errors import LoadgenError
 from loadgen.plan import Load
 from loadgen.result import Run

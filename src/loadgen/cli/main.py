@@ -1,19 +1,94 @@
-"""The entry point. Slow imports wait until a command runs, so that --help is quick."""
+"""The entry point and the main command's parser. Slow imports wait until a command runs, so that --help is quick."""
 
+import difflib
 import io
 import os
 import signal
 import sys
+from typing import Any
 
 import click
 
-from loadgen.cli.command import MeasureCommand
 from loadgen.cli.demo import make_demo
 from loadgen.cli.screen import complain
 from loadgen.cli.subcommands import burst, compare, explain, report
 from loadgen.errors import BrokenReplyError, LoadgenError
+from loadgen.options import GROUPS, OPTIONS, REFUSED
+from loadgen.version import __version__
 
+_INTRODUCTION = """\
+Measures a model on Triton or another KServe v2 server. It takes perf_analyzer's flags.
+
+Examples:
+  loadgen demo
+  loadgen -m yolo --shared-memory cuda --concurrency-range 40:100:10 -f yolo.csv
+  loadgen -m yolo -i grpc --request-rate-range 100:500:100 -o run.json
+  loadgen -m paced --slo 'p99<30ms'
+  loadgen -m yolo --require 'throughput>=500' --baseline base.json -o gate.xml
+"""
+_EXIT_CODES = [
+    ("0", "Measured, and every gate passed."),
+    ("1", "A threshold or a comparison failed."),
+    ("2", "Every level was unstable."),
+    ("3", "No request completed."),
+    ("4", "A gate could not decide."),
+    ("99", "Bad flags or data, no server, or more errors than allowed."),
+    ("129, 130, 143", "Ended by SIGHUP, Ctrl-C or SIGTERM."),
+]
+_BY_SPELLING = {name: flag for flag in OPTIONS for name in flag.opts}
+# Only perf_analyzer's flags may be shortened, so that no flag that we add can break a script.
+_ABBREVIABLE = [name for name, flag in _BY_SPELLING.items() if name.startswith("--") and not flag.ours] + [
+    *REFUSED,
+    "--version",
+]
 _NOTHING_COMPLETED, _ERROR = 3, 99
+
+
+class MeasureCommand(click.Command):
+    def __init__(self, callback: Any, subcommands: dict[str, click.Command]) -> None:
+        version = click.Option(["--version"], is_flag=True, is_eager=True, expose_value=False, callback=_show_version)
+        settings = {"help_option_names": ["-h", "--help"], "allow_extra_args": True, "max_content_width": 120}
+        super().__init__("loadgen", settings, callback, [*OPTIONS, version], no_args_is_help=True)
+        self._subcommands = subcommands
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if args and args[0].isalpha() and (near := difflib.get_close_matches(args[0], self._subcommands, 1)):
+            raise LoadgenError(f"there is no command {args[0]!r}. Did you mean `loadgen {near[0]}`?")
+        return super().parse_args(ctx, _spell_out(args))
+
+    def format_help(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        formatter.write(f"Usage: loadgen -m MODEL [FLAGS]\n       loadgen COMMAND [--help]\n\n{_INTRODUCTION}")
+        sections = {"Commands": [(name, each.get_short_help_str(80)) for name, each in self._subcommands.items()]}
+        for title, flags in GROUPS.items():
+            sections[title] = [record for flag in flags if (record := flag.get_help_record(ctx))]
+        for title, rows in (sections | {"Exit codes": _EXIT_CODES}).items():
+            with formatter.section(title):
+                formatter.write_dl(rows, col_max=32)
+
+
+def _show_version(ctx: click.Context, _: click.Parameter, wanted: bool) -> None:
+    if wanted:
+        click.echo(f"loadgen {__version__}", err=True)  # perf_analyzer also writes its version to standard error.
+        ctx.exit()
+
+
+def _spell_out(args: list[str]) -> list[str]:
+    """The arguments with each abbreviated flag in full."""
+    spelt, is_value = [], False
+    for word in args:
+        name, equals, value = word.partition("=")
+        if not is_value and name.startswith("--") and len(name) > 2 and name not in _BY_SPELLING:
+            matches = [name] if name in _ABBREVIABLE else [each for each in _ABBREVIABLE if each.startswith(name)]
+            if len(matches) > 1:
+                raise LoadgenError(f"{name} is ambiguous. It could be: {', '.join(sorted(matches))}")
+            name = matches[0] if matches else name
+            if name in REFUSED:
+                raise LoadgenError(f"{name} is not supported. {REFUSED[name]}")
+            word = name + equals + value
+        spelt.append(word)
+        flag = None if is_value else _BY_SPELLING.get(word)
+        is_value = flag is not None and not flag.is_flag and not flag.count
+    return spelt
 
 
 @click.pass_context

@@ -16,7 +16,7 @@ import uvloop
 from loadgen.analysis.gates import exit_code
 from loadgen.cli import screen
 from loadgen.errors import LoadgenError
-from loadgen.launch import make_outputs, make_runner
+from loadgen.launch import Progress, make_outputs, make_runner
 from loadgen.planning.experiments import burst_plan, route_plans
 from loadgen.planning.flags import Flags
 from loadgen.reports import terminal
@@ -26,7 +26,6 @@ from loadgen.reports.verdict import exit_message
 from loadgen.reports.wording import timer
 from loadgen.result import Run
 from loadgen.run.explain import Bursts, Explainer
-from loadgen.run.progress import Progress
 
 
 class _Measurement(Protocol):

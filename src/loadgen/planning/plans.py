@@ -366,6 +366,11 @@ def _measurement(flags: Flags, load: Load) -> Fields:
         flags.ignore(f"with {rule}, which keeps only the last three windows", "discard")
     else:
         rule = "duration" if "duration" in flags else "precision"
+        if rule == "duration" and (values.parse_discard(flags.get("discard", "auto")) or 0) >= flags["duration"]:
+            raise LoadgenError(
+                f"--discard {flags['discard']} leaves nothing of --duration {flags['duration']:g}, which includes it.\n"
+                "Give a longer --duration."
+            )
     return {"measurement.rule": rule}
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from loadgen.analysis.parts import target_of
+from loadgen.analysis.figures import target_of
 from loadgen.reports import tables, verdict, wording
 from loadgen.reports.tables import Grid
 from loadgen.result import Run

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from loadgen.analysis.parts import mean_batch, target_of
+from loadgen.analysis.figures import mean_batch, target_of
 from loadgen.metrics import METRICS, Metric
 from loadgen.plan import percentile_key
 from loadgen.reports import wording

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from loadgen.analysis.experiments import listed
-from loadgen.analysis.parts import compute_us, mean_batch, named_targets, steps, target_of, wire_bytes
+from loadgen.analysis.conclusions import listed
+from loadgen.analysis.figures import compute_us, mean_batch, named_targets, steps, target_of, wire_bytes
 from loadgen.plan import percentile_key
 from loadgen.reports import wording
 from loadgen.reports.wording import time, value_of
@@ -229,6 +229,8 @@ def details(run: Run) -> Iterator[Grid]:
                 Column(name, [cells[name] for _, cells in rows], words=name in _TEXT_COLUMNS) for name in rows[0][1]
             ]
             footnotes = [wording.CHUNKS] if chunks and make is _tokens else []
+            if make is _errors and any(sum(level.errors.values()) > level.error_counts[0] for level in run.levels):
+                footnotes = ["These counts include the warm-up and the cool-down, which the error rate leaves out."]
             yield Grid(title, [*_keys(run, [level for level, _ in rows]), *filter(_filled, columns)], footnotes)
             if make is _batches:
                 yield from _batch_compute(run)

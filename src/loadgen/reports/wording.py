@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from loadgen.analysis.figures import SETTLED
-from loadgen.analysis.parts import named_targets, steps, target_of
+from loadgen.analysis.figures import SETTLED, named_targets, steps, target_of
 from loadgen.metrics import METRICS, Metric, split_key
 from loadgen.plan import percentile_key
 from loadgen.result import Change, Comparison, Estimate, Level, Model, Run, ServerFigures, Times
@@ -183,7 +182,12 @@ def errors(level: Level) -> list[str]:
 
 
 def error_total(level: Level) -> str:
-    return f"{count(sum(level.errors.values()), 'error')} ({share(level.error_rate)} of requests)"
+    total, (measured, _) = sum(level.errors.values()), level.error_counts
+    if total == measured:
+        return f"{count(total, 'error')} ({share(level.error_rate)} of requests)"
+    return (
+        f"{count(total, 'error')}, {measured:,} of them in the measured requests ({share(level.error_rate)} of those)"
+    )
 
 
 def left_out(levels: Sequence[Level]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from loadgen.analysis.experiments import burst_conclusions, with_steps
+from loadgen.analysis.conclusions import burst_conclusions, with_steps
 from loadgen.analysis.findings import findings
 from loadgen.errors import BAD_REPLY, MISMATCH, LoadgenError
 from loadgen.plan import Plan

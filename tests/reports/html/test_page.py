@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
-from loadgen.analysis.parts import split_us
+from loadgen.analysis.figures import split_us
 from loadgen.errors import LoadgenError
 from loadgen.reports.html import charts
 from loadgen.reports.html.page import page

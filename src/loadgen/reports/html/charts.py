@@ -14,8 +14,8 @@ from hdrh.histogram import HdrHistogram
 from matplotlib.figure import Figure
 
 from loadgen.analysis import figures
+from loadgen.analysis.figures import split_us
 from loadgen.analysis.knee import knees
-from loadgen.analysis.parts import split_us
 from loadgen.errors import LoadgenError
 from loadgen.metrics import METRICS, Metric
 from loadgen.reports import tables, wording

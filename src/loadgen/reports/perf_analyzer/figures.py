@@ -1,6 +1,6 @@
 """A level in perf_analyzer's terms, for its text and its CSV alike."""
 
-from loadgen.analysis.parts import target_of
+from loadgen.analysis.figures import target_of
 from loadgen.reports.wording import value_of
 from loadgen.result import Level, Run, ServerFigures
 

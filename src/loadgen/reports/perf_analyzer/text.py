@@ -7,7 +7,7 @@ goes through `_own_line`, so that no search for one of perf_analyzer's labels fi
 import re
 from collections.abc import Iterable, Iterator
 
-from loadgen.analysis.parts import mean_batch, target_of
+from loadgen.analysis.figures import mean_batch, target_of
 from loadgen.plan import percentile_key
 from loadgen.reports import terminal, wording
 from loadgen.reports.escaping import one_line

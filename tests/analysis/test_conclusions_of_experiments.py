@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from loadgen.analysis.experiments import burst_conclusions, with_steps
+from loadgen.analysis.conclusions import burst_conclusions, with_steps
 from loadgen.plan import Load
 from loadgen.result import Estimate, Model, Route, ServerFigures
 from tests.analysis.builders import around, level, run
