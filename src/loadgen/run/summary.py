@@ -158,6 +158,8 @@ class LevelSummary:
         if self._steady:
             counts = [span.cohort.counts["succeeded"] for span in self._measured]
             found = intervals.rate(counts, [span.duration_s for span in self._measured])
+            if found.low and not self._blank.rate:  # A closed loop's throughput falls as its mean latency rises.
+                found = replace(found, low=found.low / intervals.unseen_tail(whole.latency))
             # A server that falls behind an open loop needs longer for the requests than their schedule does.
             behind_s = backlog_growth_s(self._measured) if self._blank.rate and not self._shape.long_trace else 0
             duration_s = whole.duration_s + behind_s

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,7 +53,7 @@ def times(histograms: Iterable[Histogram], percentiles: Iterable[float], unanswe
     if not parts:
         return {}
     pooled = Histogram.merged(parts)
-    found = {"mean": _mean(parts)}
+    found = {"mean": _mean(parts, pooled)}
     found |= {percentile_key(percent): _percentile(parts, pooled, percent) for percent in percentiles}
     exact = {"std": pooled.deviation, "min": pooled.lowest, "max": pooled.highest}
     found |= {key: Estimate(value_ns / 1000) for key, value_ns in exact.items()}
@@ -82,13 +83,22 @@ def width(estimate: Estimate | None) -> float:
     return max(estimate.high / estimate.value - 1, 1 - estimate.low / estimate.value)
 
 
-def _mean(parts: list[Histogram]) -> Estimate:
+def _mean(parts: list[Histogram], pooled: Histogram) -> Estimate:
     counts = np.array([part.count for part in parts], float)
     totals = np.array([part.total / 1000 for part in parts])
     mean = float(totals.sum() / counts.sum())
     if len(parts) < _LEAST_SPANS or not mean:
         return Estimate(mean)
-    return _around(mean, _margin((totals - mean * counts) / counts.sum(), counts) / mean)
+    found = _around(mean, _margin((totals - mean * counts) / counts.sum(), counts) / mean)
+    return replace(found, high=found.high and found.high * unseen_tail(pooled))
+
+
+def unseen_tail(times: Histogram) -> float:
+    """The factor that one more sample like the slowest would put on the mean, where the tail is heavy.
+
+    A run usually sees less of a heavy tail than there is, and then also underrates its own noise.
+    """
+    return 1 + times.highest / times.total if times.count and times.deviation > times.mean else 1.0
 
 
 def _percentile(parts: list[Histogram], pooled: Histogram, percent: float) -> Estimate:
