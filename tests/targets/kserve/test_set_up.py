@@ -1,4 +1,4 @@
-"""A worker imports, attaches and initialises all that it needs before its clock starts, and unmaps before the end."""
+"""All is imported, attached and initialised before the clock starts, and a worker unmaps what it has attached."""
 
 import json
 import os
@@ -9,9 +9,9 @@ import pytest
 from tests import cuda_stand_in
 from tests.client.helpers import KINDS
 
-# Runs first in each Python process. In a worker, it notes the start of the clock, each import and each mmap.
+# Runs first in each Python process. It notes each import and mmap, and when a worker starts and ends a level.
 WATCHER = """
-import os, runpy, sys, time
+import functools, os, runpy, sys, time
 
 for other in OTHERS:
     runpy.run_path(other)
@@ -21,15 +21,16 @@ def note(what):
     os.write(log, f"{time.monotonic_ns()} {os.getpid()} {what}\\n".encode())
 
 def noting(method):
-    def noted(*arguments):
+    @functools.wraps(method)
+    def noted(*arguments, **options):
         note(method.__name__)
-        return method(*arguments)
+        return method(*arguments, **options)
     return noted
 
 def watch(event, arguments):
     worker = getattr(sys.modules.get("loadgen.load.worker"), "Worker", None)
-    if worker and worker.start.__name__ == "start":
-        worker.start = noting(worker.start)
+    if worker and not hasattr(worker.start, "__wrapped__"):
+        worker.start, worker.end = noting(worker.start), noting(worker.end)
     if event in ("import", "mmap.__new__"):
         note(f"{event}:{arguments[0]}")
 
@@ -74,7 +75,8 @@ def test_nothing_is_set_up_on_the_clock(triton, loadgen, tmp_path, cuda_events, 
 
     events = [line.split() for line in (tmp_path / "watcher/events").read_text().splitlines()]
     ((start_ns, worker),) = [(int(at_ns), pid) for at_ns, pid, what in events if what == "start"]
-    late = [what for at_ns, pid, what in events if pid == worker and int(at_ns) > start_ns and ":" in what]
+    end_ns = min(int(at_ns) for at_ns, _, what in events if what == "end" and int(at_ns) > start_ns)
+    late = [what for at_ns, _, what in events if start_ns < int(at_ns) < end_ns]
     own_regions = "register" in flags  # Mapping those is what that mode measures.
     assert [what for what in late if not (own_regions and what.startswith("mmap"))] == []
     if kind == "cuda" and cuda_stand_in.is_active():
