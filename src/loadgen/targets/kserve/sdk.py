@@ -4,6 +4,7 @@ import asyncio
 import ssl
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from itertools import count
@@ -92,6 +93,7 @@ def failure_of(error: BaseException, endpoint: Endpoint) -> Failure:
     return Failure(cause, message)
 
 
+_CONNECTING_S = 2.0
 _FINAL, _EARLY_ERROR = "triton_final_response", "loadgen_error"
 
 
@@ -198,6 +200,13 @@ class SdkSender(_Sdk):
         super().__init__(job)
         self._client = async_client(job.plan.connection, job.endpoint)
         self._tasks: dict[int, asyncio.Task[None]] = {}
+
+    async def open(self, slots: int, busy: int, sink: Sink) -> Failure | None:
+        """The SDK connects at a first call, so that is a health check. Any fault shows again in the requests."""
+        checks = [self._client.is_server_live(headers=dict(self.headers)) for _ in range(busy if self._http else 1)]
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*checks, return_exceptions=True), _CONNECTING_S)
+        return await super().open(slots, busy, sink)
 
     def send(self, slot: int, request: int, step: SequenceStep | None) -> None:
         self._tasks[slot] = asyncio.create_task(self._infer(slot, self.arguments(slot, request, step), self.reading))
