@@ -1,7 +1,7 @@
 """Levels and runs with chosen figures."""
 
 from loadgen.plan import Plan
-from loadgen.result import Environment, Estimate, Level, Model, Run
+from loadgen.result import Environment, Estimate, Level, Model, Run, Tokens
 
 
 def around(value, share=0.01):
@@ -24,3 +24,8 @@ def run(*levels, inputs=None, capacity=None, error=None, host="", **plan):
         capacity=capacity,
         error=error,
     )
+
+
+def tokens(length, asked=None):
+    """Of the 2,000 replies of a usual level."""
+    return Tokens("usage", 2000 * length, 2000, around(100 * length), None, {}, asked and 2000 * asked)

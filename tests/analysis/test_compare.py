@@ -9,7 +9,8 @@ from loadgen.analysis.compare import compare, compare_variants
 from loadgen.analysis.workloads import check_comparable
 from loadgen.errors import LoadgenError
 from loadgen.plan import Connection, Data, Endpoint, Load, Service, Transport
-from tests.analysis.builders import level, run
+from loadgen.result import ClientFigures, Estimate, Ledger
+from tests.analysis.builders import level, run, tokens
 
 STEADY = (1, 1.002, 0.998, 1.001)
 
@@ -200,3 +201,52 @@ def test_each_of_several_models_is_held_against_its_own_counterpart():
         check_comparable(several(quick, slow), several(quick, run(model="b", data=Data(batch_size=8))))
     with pytest.raises(LoadgenError, match="number of targets: 1 in the baseline, 2"):
         check_comparable(quick, several(quick, slow))
+
+
+def failing(errors, requests=2000):
+    ledger = Ledger(requests, succeeded=requests - errors, failed=errors)
+    return [level(requests=ledger.succeeded, ledger=ledger, errors={"http_500": errors})]
+
+
+def by_metric(comparison):
+    return {change.metric: change.verdict for change in comparison.changes}
+
+
+@pytest.mark.parametrize(
+    ("base", "new", "verdict"),
+    [
+        (failing(0), failing(0), None),
+        (failing(0), failing(1000), "regressed"),
+        (failing(0), failing(20), "regressed"),
+        (failing(20), failing(22), "same"),
+        (failing(0, 40), failing(2, 40), "inconclusive"),
+        (failing(200), failing(0), "improved"),
+    ],
+)
+def test_errors_are_compared_though_no_flag_names_them(base, new, verdict):
+    assert by_metric(against(base, new, ["p50"])).get("errors") == verdict
+
+
+@pytest.mark.parametrize(
+    ("base_us", "new_us", "verdict"),
+    [
+        (10_000, Estimate(5000, at_least=True), "inconclusive"),
+        (10_000, Estimate(20_000, at_least=True), "regressed"),
+        (Estimate(10_000, at_least=True), 20_000, "inconclusive"),
+    ],
+)
+def test_a_lower_bound_can_only_show_that_the_new_run_is_slower(base_us, new_us, verdict):
+    assert verdicts(against([level(latency_us=base_us)], [level(latency_us=new_us)], ["p50"])) == [verdict]
+
+
+def test_a_pause_of_loadgen_on_either_side_is_inconclusive():
+    paused = repeats([2], client=ClientFigures(longest_pause_s=2, paused_s=2))
+    for name, sides in {"old": (paused, repeats([1])), "new": (repeats([1]), paused)}.items():
+        (change,) = against(*sides, ["p50"]).changes
+        assert change.verdict == "inconclusive" and change.reason == f"in {name}, loadgen itself did not run for 2 s"
+
+
+@pytest.mark.parametrize(("length", "verdict"), [(33, None), (28, "inconclusive"), (36, "inconclusive")])
+def test_replies_of_another_length_are_other_work(length, verdict):
+    base, new = ([level(tokens=tokens(each))] for each in (32, length))
+    assert by_metric(against(base, new, ["p50"])).get("output_length") == verdict

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from loadgen.analysis.gates import check_run, decides
+from loadgen.analysis.gates import check_run, decides, exit_code
 from loadgen.analysis.parsing import parse_threshold
 from loadgen.plan import Gates, Load, Plan
 from loadgen.result import Estimate
@@ -93,3 +93,27 @@ def test_the_latency_limit_hides_neither_a_slow_repeat_nor_a_slow_model_from_a_g
 def test_the_repeats_of_a_load_get_one_check_between_them():
     (found,) = check_run(run(*(level(latency_us=us) for us in (23_000, 26_000, 29_000)), gates=GATES))
     assert found.outcome == "undecided" and "between 3 runs" in found.message
+
+
+def test_a_requirement_is_looked_at_for_ten_seconds_and_only_an_slo_may_fail_sooner():
+    plans = requiring("p99<30ms"), requiring("p99<1ms"), Plan("m", load=Load(slo=(parse_threshold("p99<1ms"),)))
+    assert [decides(plan, level(duration_s=4)) for plan in plans] == [False, False, True]
+    assert all(decides(plan, level(duration_s=10)) for plan in plans)
+
+
+@pytest.mark.parametrize(
+    ("levels", "requirement", "code"),
+    [
+        ([level()], "p99<30ms", 0),
+        ([level()], "p99<1ms", 1),
+        ([level(status="unstable")], None, 2),
+        ([level(status="unstable"), level(concurrency=2)], None, 0),
+        ([level(requests=0, attempts=3, errors={"bad_reply": 3})], None, 3),
+        ([level(status="unstable")], "p99<30ms", 4),
+        ([level(errors={"http_500": 1}, attempts=2001)], "p99<30ms", 99),
+        ([level(), level(status="failed", concurrency=2)], None, 99),
+    ],
+)
+def test_each_end_has_its_exit_code(levels, requirement, code):
+    measured = run(*levels, gates=requiring(requirement).gates if requirement else Gates())
+    assert exit_code(replace(measured, checks=check_run(measured))) == code

@@ -6,7 +6,7 @@ import pytest
 from loadgen.analysis.parsing import parse_threshold
 from loadgen.analysis.thresholds import check
 from loadgen.plan import Plan
-from loadgen.result import Estimate
+from loadgen.result import Breaches, ClientFigures, Estimate, Ledger, Pacing
 from tests.analysis.builders import around, level
 
 P99 = parse_threshold("p99<30ms")
@@ -104,3 +104,68 @@ def test_a_server_right_at_the_limit_seldom_passes_despite_narrow_intervals_with
     draws = np.random.default_rng(0).normal(30_000, 900, (400, 4)).tolist()
     found = [check(PLAN, P99, *(level(latency_us=us) for us in runs)).outcome for runs in draws]
     assert found.count("passed") <= 20
+
+
+def timing_out(unanswered, latency_us=10_000.0, **fields):
+    """2,000 requests, of which these got no answer."""
+    ledger = Ledger(2000, succeeded=2000 - unanswered, unanswered=unanswered)
+    return level(latency_us=latency_us, ledger=ledger, breaches={P99.text: Breaches(2000, unanswered)}, **fields)
+
+
+@pytest.mark.parametrize(("unanswered", "expected"), [(0, "passed"), (5, "passed"), (18, "undecided"), (40, "failed")])
+def test_unanswered_requests_count_as_over_a_percentiles_limit(unanswered, expected):
+    assert check(PLAN, P99, timing_out(unanswered)).outcome == expected  # 20 of 2,000 may be.
+
+
+def test_one_unanswered_request_fails_a_mean_and_leaves_throughput_alone():
+    assert [outcome(text, timing_out(1)) for text in ("mean<1s", "throughput>50")] == ["failed", "passed"]
+
+
+@pytest.mark.parametrize(("low_us", "expected"), [(10_000, "undecided"), (40_000, "failed")])
+def test_a_lower_bound_can_fail_but_never_pass(low_us, expected):
+    found = check(PLAN, P99, level(latency_us=Estimate(low_us, low_us, at_least=True)))
+    assert found.outcome == expected and "at least" in found.message
+
+
+@pytest.mark.parametrize(
+    ("ledger", "errors", "given_up", "expected"),
+    [
+        (Ledger(3200, 3000, 160, 40), 40, 0, "failed"),
+        (Ledger(3200, 200, 3000), 10, 0, "passed"),
+        (Ledger(3200, 200, 3000), 200, 0, "failed"),
+        (Ledger(3000, 0, 2900, 0, 100), 0, 100, "undecided"),
+    ],
+    ids=["a clean warm-up hides nothing", "a few in the warm-up", "many in the warm-up", "given up"],
+)
+def test_the_measured_requests_decide_the_error_rate_and_others_only_harm_it(ledger, errors, given_up, expected):
+    measured = level(ledger=ledger, attempts=ledger.sent, errors={"http_500": errors}, given_up=given_up)
+    assert outcome("errors<2%", measured) == expected
+
+
+@pytest.mark.parametrize(
+    ("client", "expected"),
+    [
+        (ClientFigures(), ["passed", "failed", "passed", "failed", "failed"]),
+        (ClientFigures(longest_pause_s=2, paused_s=2), ["undecided"] * 4 + ["failed"]),
+        (ClientFigures(bound=True), ["undecided", "undecided", "passed", "undecided", "failed"]),
+    ],
+    ids=["sound", "paused", "busy"],
+)
+def test_where_loadgen_was_the_limit_only_errors_and_a_rate_that_was_reached_are_decided(client, expected):
+    measured = level(client=client, errors={"http_500": 1})
+    texts = "p99<1s", "p99<1ms", "throughput>50", "throughput>500", "errors<=0%"
+    assert [outcome(text, measured) for text in texts] == expected
+
+
+@pytest.mark.parametrize(
+    ("by_lag", "cap", "expected", "words"),
+    [(0, None, "failed", ""), (79, None, "failed", ""), (80, None, "undecided", "late"), (80, 4, "undecided", "cap")],
+)
+def test_a_limit_that_is_broken_only_by_late_sends_is_undecided(by_lag, cap, expected, words):
+    breaches, pacing = {P99.text: Breaches(2000, 100, by_lag)}, Pacing(100, 0.05, {}, cap=cap)
+    found = check(PLAN, P99, level(latency_us=50_000, rate=100, breaches=breaches, pacing=pacing))
+    assert found.outcome == expected and words in found.message
+
+
+def test_a_verdict_says_for_how_long_all_of_its_repeats_looked():
+    assert "measured for 60 s" in check(PLAN, P99, *[level()] * 3).message
