@@ -3,30 +3,42 @@
 import os
 import signal
 
+import numpy as np
 import pytest
 
 from loadgen.demo.server import free_ports
-from tests.proxy import TRANSPORTS, answered, balancer, finish, first_levels, over, saved, together
-from tests.support import echo
+from tests.load.running import run_here
+from tests.proxy import TRANSPORTS, answered, balancer, finish, first_levels, over, saved
+from tests.support import echo, start_triton
 
 LOAD = ("--concurrency-range", 8, "--request-count", 160)
 
 
-def test_each_endpoint_has_its_figures_and_they_add_up(loadgen, own_triton):
-    names = "http", "stream"
-    servers = [own_triton({name: echo(sleep_ms=sleep_ms) for name in names}) for sleep_ms in (5, 25)]
-    urls = {name: [server.url(TRANSPORTS[name][0]) for server in servers] for name in names}
+@pytest.fixture(scope="module")
+def servers(installation):
+    """Two with the same models, of which `uneven` is slower on the second."""
+    fast, slow = ({"even": echo(), "uneven": echo(sleep_ms=sleep_ms)} for sleep_ms in (1, 40))
+    with start_triton(installation, fast) as first, start_triton(installation, slow) as second:
+        yield first, second
+
+
+def counts(servers, model):
+    return np.array([answered(server, model) for server in servers])
+
+
+@pytest.mark.parametrize("transport", ["http", "stream"])
+def test_each_endpoint_has_its_figures_and_they_add_up(loadgen, servers, transport):
+    urls, before = [server.url(TRANSPORTS[transport][0]) for server in servers], counts(servers, "uneven")
     load = "--concurrency-range", 2, "--request-count", 40, "--shared-memory", "system"
-    outcomes = together(loadgen, {name: ["-m", name, *over(name, ",".join(urls[name])), *load] for name in names})
-    for name, outcome in outcomes.items():
-        assert (outcome.code, outcome.err) == (0, "")
-        (level,) = saved(loadgen, name)["levels"]
-        parts = level["endpoints"]
-        assert [part["endpoint"] for part in parts] == urls[name] and all(url in outcome.out for url in urls[name])
-        assert [part["requests"] for part in parts] == [answered(server, name) for server in servers]
-        assert level["requests"] == level["server"]["requests"] == 40
-        assert sum(part["throughput"] for part in parts) == pytest.approx(level["throughput"]["value"])
-        assert parts[0]["latency_us"]["min"]["value"] < 25_000 < parts[1]["latency_us"]["min"]["value"]
+    outcome = run_here(loadgen.folder, "-m", "uneven", *over(transport, ",".join(urls)), *load, "-o", "run.json")
+    assert (outcome.code, outcome.err) == (0, "")
+    (level,) = saved(loadgen)["levels"]
+    parts = level["endpoints"]
+    assert [part["endpoint"] for part in parts] == urls and all(url in outcome.out for url in urls)
+    assert [part["requests"] for part in parts] == list(counts(servers, "uneven") - before)
+    assert level["requests"] == level["server"]["requests"] == 40
+    assert sum(part["throughput"] for part in parts) == pytest.approx(level["throughput"]["value"])
+    assert parts[0]["latency_us"]["min"]["value"] < parts[1]["latency_us"]["min"]["value"] > 40_000
     assert [server.regions() for server in servers] == [[], []]
 
 
@@ -49,25 +61,20 @@ def test_connections_spread_over_servers_that_share_a_port(loadgen, own_triton):
         http, metrics = free_ports([0, 0])
         servers.append(own_triton(["quick"], ports=(http, port, metrics), flags=["--reuse-grpc-port=true"]))
     # The kernel picks a server at random for each, so 8 would all go to one in 1 run of 128.
-    outcome = loadgen("-m", "quick", *over("unary", servers[0]), *LOAD, "--connections", 24, "-o", "run.json")
-    counts = [answered(server, "quick") for server in servers]
-    assert outcome.code == 0 and sum(counts) == 160 and min(counts) > 0
+    flags = *over("unary", servers[0]), *LOAD, "--connections", 24
+    outcome = run_here(loadgen.folder, "-m", "quick", *flags, "-o", "run.json")
+    each = list(counts(servers, "quick"))
+    assert outcome.code == 0 and sum(each) == 160 and min(each) > 0
     figures = saved(loadgen)["levels"][0]["server"]  # Control calls have one connection, so they see one server.
-    assert figures["requests"] in counts and "other servers share the load" in figures["doubt"]
+    assert figures["requests"] in each and "other servers share the load" in figures["doubt"]
     assert outcome.err.count("warning:") == 1
 
 
-def test_eight_connections_spread_behind_a_balancer_and_one_does_not(loadgen, own_triton):
-    runs = {"one": ("unary", 1), "unary": ("unary", 8), "stream": ("stream", 8)}
-    servers = [own_triton({name: echo() for name in runs}) for _ in range(2)]
-    upstreams = [server.grpc for server in servers]
-    with balancer(*upstreams) as first, balancer(*upstreams) as second, balancer(*upstreams) as third:
-        flags = {
-            name: ["-m", name, *over(transport, address), *LOAD, "--connections", connections]
-            for (name, (transport, connections)), address in zip(runs.items(), (first, second, third), strict=True)
-        }
-        outcomes = together(loadgen, flags)
-    for name, outcome in outcomes.items():
-        fewer, more = sorted(answered(server, name) for server in servers)
-        assert outcome.code == 0 and fewer + more == 160
-        assert fewer == 0 if name == "one" else fewer >= 4
+@pytest.mark.parametrize(("transport", "connections"), [("unary", 1), ("unary", 8), ("stream", 8)])
+def test_eight_connections_spread_behind_a_balancer_and_one_does_not(loadgen, servers, transport, connections):
+    before = counts(servers, "even")
+    with balancer(*(server.grpc for server in servers)) as address:
+        outcome = run_here(loadgen.folder, "-m", "even", *over(transport, address), *LOAD, "--connections", connections)
+    fewer, more = sorted(counts(servers, "even") - before)
+    assert outcome.code == 0 and fewer + more == 160
+    assert fewer == 0 if connections == 1 else fewer >= 4

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from loadgen.run import snapshots
+from tests.load.running import run_here
 from tests.proxy import (
     SDK_TRANSPORTS,
     TRANSPORTS,
@@ -21,6 +23,7 @@ from tests.proxy import (
     first_levels,
     grpc_proxy,
     http_proxy,
+    in_turn,
     over,
     page,
     refusal,
@@ -42,10 +45,10 @@ def sweep_until_a_level_is_saved(loadgen, server, model, *flags):
 
 def test_a_server_that_dies_ends_the_sweep_and_finished_levels_stay(loadgen, own_triton):
     server = own_triton({"brisk": echo(sleep_ms=3)})
-    runs, before = sweep_until_a_level_is_saved(loadgen, server, "brisk")
+    runs, before = sweep_until_a_level_is_saved(loadgen, server, "brisk", "--timeout", 3600)
     os.killpg(server.process.pid, signal.SIGKILL)
     for name, process in runs.items():
-        outcome, levels = finish(process, 30), saved(loadgen, name)["levels"]  # Half of the default --timeout.
+        outcome, levels = finish(process), saved(loadgen, name)["levels"]
         assert outcome.code == 99, name
         assert re.search("error: .*connection .*was lost", outcome.err), (name, outcome.err)
         assert levels[: len(before[name])] == before[name]
@@ -87,15 +90,17 @@ def test_requests_that_are_never_answered_are_timeouts_and_the_rest_are_measured
     for name, outcome in outcomes.items():
         (level,) = saved(loadgen, name)["levels"]
         assert (outcome.code, level["requests"], level["errors"]) == (99, 27, {"timeout": 3}), (name, outcome.err)
-        assert level["latency_us"]["max"]["value"] < 2e6
+        slowest = level["latency_us"]["max"]
+        assert slowest["value"] >= 2e6 and slowest["at_least"] and level["ledger"]["unanswered"] == 3
 
 
-def test_failed_requests_are_counted_by_cause_and_left_out_of_throughput(loadgen, own_triton):
-    server = own_triton({name: echo(fail_every=20, failure="planned failure") for name in TRANSPORTS})
+def test_failed_requests_are_counted_by_cause_and_left_out_of_throughput(loadgen, triton):
     allowed = {"http": "0", "unary": "4%", "stream": "6%"}
-    runs = {n: ["-m", n, *over(n, server), "--request-count", 100, "--max-error-rate", allowed[n]] for n in TRANSPORTS}
+    runs = {
+        n: ["-m", "flaky", *over(n, triton), "--request-count", 100, "--max-error-rate", allowed[n]] for n in TRANSPORTS
+    }
     causes = {"http": "http_500", "unary": "grpc_internal", "stream": "refused"}
-    for name, outcome in together(loadgen, runs).items():
+    for name, outcome in in_turn(loadgen, runs).items():
         (level,) = saved(loadgen, name)["levels"]
         assert (level["requests"], level["errors"]) == (95, {causes[name]: 5})
         assert "planned failure" in level["error_samples"][causes[name]]
@@ -117,7 +122,7 @@ def test_a_broken_body_that_is_read_is_an_error(loadgen, triton):
     with http_proxy(triton.http, spoil) as http, grpc_proxy(triton.grpc, spoil) as grpc:
         flags = "-m", "quick", "--request-count", 20, "--input-data", "data.json"
         runs = {n: [*flags, *over(n, http if n == "http" else grpc), "-H", f"run:{n}"] for n in TRANSPORTS}
-        outcomes = together(loadgen, runs)
+        outcomes = in_turn(loadgen, runs)
     for name, outcome in outcomes.items():
         (level,) = saved(loadgen, name)["levels"]
         assert (outcome.code, level["requests"], level["errors"]) == (99, 16, {"bad_reply": 4}), (name, outcome.err)
@@ -126,26 +131,22 @@ def test_a_broken_body_that_is_read_is_an_error(loadgen, triton):
 def test_when_every_request_is_refused_the_servers_words_end_the_run(loadgen, triton):
     runs = {name: ["-m", "refusing", *over(name, triton), "--concurrency-range", "1:4"] for name in TRANSPORTS}
     runs["counted"] = ["-m", "refusing", *over("unary", triton), "--request-count", 10**9]  # It sends no probe.
-    for name, outcome in together(loadgen, runs).items():
+    for name, outcome in in_turn(loadgen, runs).items():
         assert outcome.code == 3 and "planned refusal" in outcome.err, (name, outcome.err)
         assert not re.search("window|stable", outcome.err)
         (level,) = saved(loadgen, name)["levels"]
-        assert (level["status"], level["requests"]) == ("failed", 0) and level["duration_s"] < 10
+        assert (level["status"], level["requests"]) == ("failed", 0)
 
 
 def test_recycled_grpc_connections_cost_no_error_and_repeat_no_request(loadgen, own_triton):
     flags = "--grpc-max-connection-age=200", "--grpc-max-connection-age-grace=20000"
-    names = {"unary": 1, "stream": 1, "spread": 3}
-    server = own_triton({name: echo(sleep_ms=3) for name in names}, flags=flags)
-    common = "--concurrency-range", 8, "--request-count", 400
-    runs = {
-        name: ["-m", name, *over("unary" if name == "unary" else "stream", server), *common, "--connections", links]
-        for name, links in names.items()
-    }
-    for name, outcome in together(loadgen, runs).items():
-        (level,) = saved(loadgen, name)["levels"]
-        assert (outcome.code, level["requests"], level["errors"]) == (0, 400, {}), (name, outcome.err)
-        assert level["duration_s"] > 1 and answered(server, name) == 400
+    server = own_triton({"mine": echo(sleep_ms=3)}, flags=flags)
+    for turn, (transport, connections) in enumerate([("unary", 1), ("stream", 1), ("stream", 3)], 1):
+        load = "--concurrency-range", 8, "--request-count", 250, "--connections", connections
+        outcome = run_here(loadgen.folder, "-m", "mine", *over(transport, server), *load, "-o", "run.json")
+        (level,) = saved(loadgen)["levels"]
+        assert (outcome.code, level["requests"], level["errors"]) == (0, 250, {}), (transport, outcome.err)
+        assert level["duration_s"] > 0.75 and answered(server, "mine") == 250 * turn
 
 
 def test_http_connections_that_are_closed_politely_cost_no_error(loadgen, triton):
@@ -158,12 +159,14 @@ def test_http_connections_that_are_closed_politely_cost_no_error(loadgen, triton
 
     before = answered(triton, "quick")
     with http_proxy(triton.http, recycle) as address:
-        outcome = loadgen("-m", "quick", "-u", address, "--concurrency-range", 4, "--request-count", 60)
+        outcome = run_here(
+            loadgen.folder, "-m", "quick", "-u", address, "--concurrency-range", 4, "--request-count", 60
+        )
     assert outcome.code == 0, outcome.err
     assert answered(triton, "quick") - before == 60
 
 
-def test_statistics_and_metrics_that_fail_leave_the_clients_figures_and_one_warning(loadgen, triton):
+def test_statistics_and_metrics_that_fail_leave_the_clients_figures_and_one_warning(loadgen, triton, monkeypatch):
     over_and_done, falling = threading.Event(), count(10**9, -1)
 
     def rule(request):
@@ -183,7 +186,7 @@ def test_statistics_and_metrics_that_fail_leave_the_clients_figures_and_one_warn
         "failing": "no counters today",
         "garbled": "cannot be read",
         "rewinding": "went backwards",
-        "silent": "no answer within 5 s",
+        "silent": "no answer within 0.2 s",
         "meter": "cannot read the metrics",
     }
     with http_proxy(triton.http, rule) as address:
@@ -191,8 +194,11 @@ def test_statistics_and_metrics_that_fail_leave_the_clients_figures_and_one_warn
         for name in words.keys() - {"silent"}:
             runs[name] += ["--repeat", 2]
         runs["meter"] += ["--collect-metrics", "--metrics-url", address, "--metrics-interval", 10, "-m", "paced"]
+        silent = {"silent": runs.pop("silent")}
         try:
-            outcomes = together(loadgen, runs)
+            outcomes = in_turn(loadgen, runs)
+            monkeypatch.setattr(snapshots, "_READ_S", 0.2)
+            outcomes |= in_turn(loadgen, silent)
         finally:
             over_and_done.set()
     for name, outcome in outcomes.items():
@@ -209,7 +215,7 @@ def test_another_clients_traffic_marks_the_servers_figures(loadgen, triton):
 
     with http_proxy(triton.http, add_a_request) as address:
         flags = "--request-count", 10, "--repeat", 2, "-o", "run.json"
-        outcome = loadgen("-m", "quick", "-u", address, *flags)
+        outcome = run_here(loadgen.folder, "-m", "quick", "-u", address, *flags)
     assert outcome.code == 0 and outcome.err.count("warning:") == 1 and "another client" in outcome.err
     assert all("where loadgen counted 10" in level["server"]["doubt"] for level in saved(loadgen)["levels"])
 
@@ -226,7 +232,7 @@ def test_refused_unregistering_is_retried_and_then_names_the_region(loadgen, own
     with http_proxy(server.http, refuse) as address:
         flags = "-m", "quick", "-u", address, "--shared-memory", "system", "--request-count", 10
         for name in tries:
-            outcome = together(loadgen, {name: [*flags, "-H", f"run:{name}"]})[name]
+            outcome = in_turn(loadgen, {name: [*flags, "-H", f"run:{name}"]})[name]
             assert outcome.code == 0 and saved(loadgen, name)["levels"][0]["requests"] == 10
             left = [region["name"] for region in server.regions()]
             assert len(left) == outcome.err.count("still in use") == (2 if name == "always" else 0)

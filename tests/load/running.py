@@ -23,6 +23,7 @@ TRANSPORTS = {
     "tritonclient-stream": "grpc --streaming --client tritonclient",
     "tritonclient-http": "http --client tritonclient",
 }
+STABLE_OR_NOT = (0, 2)  # Whether a short level holds still depends on the host.
 
 
 def arguments(triton, flags, transport="grpc"):
@@ -36,15 +37,15 @@ def run_here(folder, *args):
     with ExitStack() as stack, chdir(folder), redirect_stdout(out), redirect_stderr(err):
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             stack.callback(signal.signal, number, signal.getsignal(number))
-        with patch("sys.argv", ["loadgen", *args]), pytest.raises(SystemExit) as stop:
+        with patch("sys.argv", ["loadgen", *map(str, args)]), pytest.raises(SystemExit) as stop:
             main()
     return Outcome(stop.value.code, out.getvalue(), err.getvalue())
 
 
 def measure(loadgen, triton, flags, transport="grpc", code=0):
-    """The Run, and what was printed."""
+    """The Run, and what was printed. `code` is the exit code, or a tuple of those that may come."""
     outcome = run_here(loadgen.folder, *arguments(triton, flags, transport), "-o", "run.json")
-    assert outcome.code == code, outcome.out + outcome.err
+    assert outcome.code in (code if isinstance(code, tuple) else (code,)), outcome.out + outcome.err
     return load_run(loadgen.folder / "run.json"), outcome
 
 

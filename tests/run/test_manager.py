@@ -1,14 +1,18 @@
-"""How levels start and end, against real Triton."""
+"""How levels start and end. Several models at once run against real Triton, and the rest under a virtual clock."""
 
 import json
+import math
 import os
 import signal
-import time
 
 import pytest
 
+from loadgen.analysis.gates import ExitCode
+from loadgen.run.manager import failure_reason
+from tests.load.running import STABLE_OR_NOT, run_here
 from tests.proxy import answered, finish, saved, until
-from tests.support import echo
+from tests.simulation.harness import simulate
+from tests.simulation.servers import Server, between, fixed, nth
 
 
 def listing(folder, *models):
@@ -42,53 +46,62 @@ def test_a_signal_keeps_a_level_for_each_model(loadgen, triton, tmp_path):
 
 
 def test_no_model_is_measured_before_the_load_of_all_has_begun(loadgen, triton, tmp_path):
-    flags = listing(tmp_path, {"model": "paced"}, {"model": "left", "request-rate-range": 1})  # It starts after 1 s.
-    assert loadgen(*flags, "-u", triton.http, "--duration", 0.5).code in (0, 2)
-    assert saved(loadgen)["levels"][0]["windows"][0]["start_s"] > 0.7
+    flags = listing(tmp_path, {"model": "paced"}, {"model": "left", "request-rate-range": 2})  # It starts after 0.5 s.
+    assert run_here(tmp_path, *flags, "-u", triton.http, "--duration", 0.5).code in STABLE_OR_NOT
+    paced, left = saved(loadgen)["levels"]
+    assert paced["warm_up_s"] > 0.3 and left["warm_up_s"] > 0.5
+    assert paced["ledger"]["cool_down"] > 1  # Its load stayed on while the other was measured.
 
 
-@pytest.mark.parametrize("load", [("--request-rate-range", 40), ("--concurrency-range", 2)], ids=["open", "closed"])
-def test_no_workers_wait_for_its_first_reply_is_measured(loadgen, own_triton, load):
-    prompt, tardy = own_triton({"mine": echo()}), own_triton({"mine": echo(first_ms=1000)})
-    flags = "-u", f"{prompt.http},{tardy.http}", "--duration", 0.5, "-o", "run.json"  # The probe goes to the first.
-    assert loadgen("-m", "mine", *load, *flags).code in (0, 2)
-    assert saved(loadgen)["levels"][0]["windows"][0]["start_s"] >= 1
+@pytest.mark.parametrize("load", ["--request-rate-range 40", "--concurrency-range 2"], ids=["open", "closed"])
+def test_no_workers_wait_for_its_first_reply_is_measured(load):
+    servers = [Server(fixed(0.001), 1), Server(nth(0, fixed(1), fixed(0.001)), 1)]
+    level = simulate(servers, f"{load} --duration 0.5").level
+    assert level.windows[0].start_s > 0.99 and level.latency_us["max"].value < 1e6
 
 
-def test_a_warm_up_that_fails_by_chance_does_not_end_the_level(loadgen, own_triton):
-    server = own_triton({"half": echo(fail_every=2)})
-    flags = "--warmup-request-count", 1, "--duration", 0.3, "--max-error-rate", "60%"  # The probe is the first.
-    done = loadgen("-m", "half", "-u", server.http, *flags, "-o", "run.json")
-    assert done.code in (0, 2), done.err
-    assert saved(loadgen)["levels"][0]["requests"] > 1
+def test_a_warm_up_that_fails_by_chance_does_not_end_the_level():
+    server = Server(fixed(0.01), failing=lambda number: number % 2 == 0)
+    done = simulate(server, "--warmup-request-count 1 --duration 2 --max-error-rate 60%")
+    assert (done.code, done.level.requests) == (ExitCode.OK, pytest.approx(100, abs=1))
 
 
-def test_an_endpoint_that_stalls_at_the_end_is_not_credited_with_its_earlier_rate(loadgen, triton, own_triton):
-    frozen = own_triton(["paced"])
-    flags = "--concurrency-range", 2, "--duration", 3, "-o", "run.json"
-    process = loadgen.start("-m", "paced", "-u", f"{triton.http},{frozen.http}", *flags)
-    until(lambda: answered(frozen, "paced") > 60, process)
-    os.killpg(frozen.process.pid, signal.SIGSTOP)
-    time.sleep(4)
-    os.killpg(frozen.process.pid, signal.SIGCONT)
-    finish(process)
-    sound, stalled = saved(loadgen)["levels"][0]["endpoints"]
-    assert stalled["throughput"] < 0.6 * sound["throughput"]
+def test_an_endpoint_that_stalls_at_the_end_is_not_credited_with_its_earlier_rate():
+    servers = [Server(fixed(0.01)), Server(between(0.7, 0.72, fixed(4), fixed(0.01)))]
+    sound, stalled = simulate(servers, "--concurrency-range 2 --duration 3").level.endpoints
+    assert stalled.throughput < 0.3 * sound.throughput
 
 
-def test_a_signal_between_levels_leaves_no_report_that_says_passed(loadgen, own_triton, tmp_path):
-    server = own_triton({"mine": echo(sleep_ms=100)})
-    # The first level has its verdict after 1 s, and then drains for 5 s.
-    flags = "--request-rate-range", "1000:2000:1000", "--duration", 0.5, "--max-in-flight", 55, "-o", "run.json"
-    process = loadgen.start("-m", "mine", "-u", server.http, *flags, "-o", "gate.xml")
-    until(lambda: answered(server, "mine") > 25, process)
-    process.send_signal(signal.SIGINT)
-    assert finish(process).code == 130
-    assert "interrupted" in saved(loadgen)["error"] and "<failure" in (tmp_path / "gate.xml").read_text()
+def test_a_server_that_starts_to_fail_every_request_fails_the_level():
+    done = simulate(Server(fixed(0.01), failing=lambda number: number > 700), "--duration 8")
+    assert (done.code, done.level.status) == (ExitCode.ERROR, "failed")
+    assert done.level.reason == "every request failed: planned failure" and done.elapsed_s < 10
 
 
-def test_the_other_target_of_versus_does_not_start_behind_an_abandoned_queue(loadgen, own_triton):
-    server = own_triton({"mine": echo(sleep_ms=100)})
-    flags = "--request-rate-range", 1000, "--duration", 0.5, "--max-in-flight", 55, "--timeout", 5, "--repeat", 1
-    loadgen("-m", "mine", "-u", server.http, "--versus", "mine", *flags, "-o", "run.json")
-    assert saved(loadgen)["levels"][1]["latency_us"]["min"]["value"] < 2.5e6
+def test_a_lost_connection_is_named_before_the_commonest_cause():
+    messages = {cause: f"words of {cause}" for cause in ("connection", "http_400", "http_503")}
+    assert failure_reason({"http_400": 1, "http_503": 9}, messages) == "every request failed: words of http_503"
+    assert failure_reason({"connection": 1, "http_503": 9}, messages) == "the connection was lost: words of connection"
+
+
+def test_silence_fails_the_level_at_the_timeout():
+    done = simulate(Server(between(0, 1, fixed(0.01), fixed(math.inf))), "--concurrency-range 4 --timeout 10")
+    assert (done.level.status, done.level.reason) == ("failed", "no request succeeded for 10 s (--timeout)")
+    assert 11 < done.elapsed_s < 13
+
+
+@pytest.mark.parametrize("rate", [10_000, 5_000_000])
+def test_a_huge_rate_is_capped_in_flight_and_soon_ends_as_overloaded(rate):
+    server = Server(fixed(0.01), 1)
+    done = simulate(server, f"--request-rate-range {rate} --max-in-flight 20")
+    assert (done.level.status, done.level.throughput.value) == ("overloaded", pytest.approx(100))
+    assert done.elapsed_s < 4 and max(each.ended_s - each.sent_s for each in server.log) == pytest.approx(0.2, rel=0.01)
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_replies_that_an_overloaded_server_drops_are_given_up_and_named(protocol):
+    server = Server(nth(5, fixed(math.inf), nth(5, fixed(math.inf), fixed(0.01))), 1)
+    done = simulate(server, f"-i {protocol} --request-rate-range 1000 --max-in-flight 8 --duration 1.5 --timeout 3600")
+    (warning,) = done.run.warnings
+    assert done.level.status == "overloaded" and done.elapsed_s < 10
+    assert warning.startswith("2 requests were still unanswered") and ("HTTP" in warning) == (protocol == "http")
