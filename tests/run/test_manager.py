@@ -105,3 +105,18 @@ def test_replies_that_an_overloaded_server_drops_are_given_up_and_named(protocol
     (warning,) = done.run.warnings
     assert done.level.status == "overloaded" and done.elapsed_s < 10
     assert warning.startswith("2 requests were still unanswered") and ("HTTP" in warning) == (protocol == "http")
+
+
+@pytest.mark.parametrize("load", ["--concurrency-range 1", "--concurrency-range 4", "--request-rate-range 50"])
+def test_a_count_whose_last_request_times_out_has_one_error_and_the_run_goes_on(load):
+    server = Server(nth(99, fixed(math.inf), fixed(0.01)))
+    done = simulate(server, f"{load} --request-count 100 --timeout 2 --max-error-rate 5% --repeat 2")
+    assert done.code == ExitCode.OK
+    assert [(level.status, level.errors) for level in done.run.levels] == [("counted", {"timeout": 1}), ("counted", {})]
+
+
+@pytest.mark.parametrize(("answered", "count"), [(50, 100), (0, 1)])
+def test_silence_still_fails_a_count_that_has_more_to_send_or_had_no_success(answered, count):
+    server = Server(lambda rng, request: 0.01 if len(server.log) <= answered else math.inf)
+    level = simulate(server, f"--request-count {count} --timeout 2").level
+    assert (level.status, level.reason) == ("failed", "no request succeeded for 2 s (--timeout)")

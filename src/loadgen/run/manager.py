@@ -149,7 +149,8 @@ class ConcurrencyManager:
         if self._model.pool.fault:
             raise _CutShortError("failed", self._model.pool.fault)
 
-    async def _tick(self, due_s: float, state: str, snapshot: bool = True) -> Activity:
+    async def _tick(self, due_s: float, state: str, snapshot: bool = True, all_sent: bool = False) -> Activity:
+        """Once a count is `all_sent`, a wait for its last requests is no silence of the server."""
         ledger, tick = self._ledger, await self._load.tick(due_s, snapshot)
         window = activity_window(self._plan, ledger.now_ns / 1e9 - tick.wall_s, tick, pooled=False)
         self._progress.tick(self._level, window, ledger.errors.total(), state)
@@ -158,7 +159,7 @@ class ConcurrencyManager:
         if broken := next((samples.broken for samples in self._load.reports if samples.broken), None):
             await self._load.drain(_FAILED_DRAIN_S)
             raise broken_reply(self._plan.model, broken)
-        if how := self._failures.add(tick, ledger.oldest_s):
+        if (how := self._failures.add(tick, ledger.oldest_s)) and not (all_sent and how == "silent"):
             silence = f"no request succeeded for {self._plan.connection.timeout_s:g} s (--timeout)"
             refusal = failure_reason(self._failures.errors, ledger.messages)
             raise _CutShortError("failed", silence if how == "silent" else refusal)
@@ -170,7 +171,8 @@ class ConcurrencyManager:
         ended = 0
         while not self._ledger.finished:
             state = f"{ended:,} of {spec.count:,} requests"
-            ended += (await self._tick(self._load.now_s + TICK_S, state, snapshot=bool(discard_ns))).ended
+            all_sent = ended > self._ledger.errors.total() and ended + self._ledger.in_flight == spec.count
+            ended += (await self._tick(self._load.now_s + TICK_S, state, bool(discard_ns), all_sent)).ended
             if self._ledger.open_span.start_ns >= discard_ns and self._ledger.open_span.activity.workers:
                 self._ledger.cut()
                 self._ledger.compact()
