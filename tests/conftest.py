@@ -1,5 +1,6 @@
 """Fixtures around a real Triton, whose models are in tests/support.py, and the rules for GPU tests."""
 
+import re
 import shutil
 import subprocess
 import time
@@ -15,6 +16,14 @@ from tests.support import MODELS, Loadgen, start_triton
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports only the files that use the mark, by name or as KINDS. Others need packages such as pandas,
+    which neither the stand-in's numpy nor the offline pack provides for."""
+    if config.option.markexpr == "gpu" and collection_path.match("test_*.py"):
+        return not re.search(r"mark\.gpu|KINDS", collection_path.read_text()) or None
+    return None
 
 
 def pytest_collection_modifyitems(config, items):
