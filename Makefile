@@ -46,6 +46,7 @@ bench: .venv/installed-dev
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.decisions
+	$(BIN)/python -m benchmarks.gates
 	$(BIN)/python -m benchmarks.client
 
 docs: .venv/installed

@@ -191,7 +191,7 @@ GROUPS: dict[str, list[Option]] = {
         Option("--max-error-rate", "SHARE", "Exit 99 above it, such as 1%. Default: {default}.", "gates.max_error_rate", ours=True),
         _whole("--repeat", "N", "Measure every level this many times. Default: {default}, or 4 with --versus.", "load.repeats", most=1000, ours=True),
         Option("--baseline", "RUN.json", "Compare with a saved run.", ours=True, path=True),
-        Option("--versus", "URL|MODEL[:VERSION]", "Compare with another target, measured in turns. NAME:N is an address if N is the port of -u, or is 1000 to 65535 and NAME is not the model.", ours=True, hide=url_without_secrets),
+        Option("--versus", "URL|MODEL[:VERSION]", "Compare with another target, measured in turns. NAME:N is an address if N is the port of -u, or is 3000 to 65535 and NAME is not the model.", ours=True, hide=url_without_secrets),
         Option("--tolerance", "SHARE", "The change that a comparison lets pass. Default: 5%.", "gates.tolerance", ours=True),
         Option("--metric", "NAME", f"What to compare: mean, p99, {_METRIC_KEYS}. Repeatable. Default: throughput and p50, and for a language model also ttft.p50, tpot.p50 and tokens.", "gates.metrics", ours=True, multiple=True),
     ],

@@ -142,7 +142,7 @@ def _is_address(text: str, base: Plan) -> bool:
     name, number = parts[1], int(parts[2])
     if parts[3] or number == base.connection.endpoints[0].port:
         return True
-    return name != base.model and 1000 <= number <= 65535
+    return name != base.model and 3000 <= number <= 65535  # Lower numbers, such as years, are versions.
 
 
 def _versus_metrics_url(flags: Flags, base: Plan, other: Plan) -> str | None:
