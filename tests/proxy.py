@@ -81,6 +81,7 @@ class Request:
     headers: dict  # Names are in lower case.
     forward: object  # Asks Triton, and gives its reply.
     refuse: object = None  # Over gRPC: takes a status and a message.
+    body: bytes = b""  # Over HTTP.
 
 
 @dataclass
@@ -132,7 +133,7 @@ def http_proxy(upstream, rule=lambda request: None, *, prefix="", tls=None):
                     answer = connection.getresponse()
                     return Reply(answer.status, answer.read(), {k.lower(): v for k, v in answer.getheaders()})
 
-            reply = rule(Request(self.path, headers, forward)) or forward()
+            reply = rule(Request(self.path, headers, forward, body=body)) or forward()
             self.send_response(reply.status)
             for name, value in (reply.headers | {"content-length": len(reply.body)}).items():
                 self.send_header(name, value)

@@ -66,6 +66,8 @@ def ensemble(*steps):
 
 
 SEQUENCES = "sequence_batching { max_sequence_idle_microseconds: 5000000 oldest { max_candidate_sequences: 64 } }"
+STRING_SEQUENCES = """sequence_batching { oldest { max_candidate_sequences: 8 }
+    control_input { name: "ID" control { kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_STRING } } }"""
 
 # Each is a Model, or a folder to copy.
 MODELS = {

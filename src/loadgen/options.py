@@ -156,7 +156,7 @@ GROUPS: dict[str, list[Option]] = {
         Option("--request-parameter", "NAME:VALUE:TYPE", "TYPE is bool, int, uint, float, double or string. Repeatable.", "data.parameters", multiple=True),
         _real("--rtol", "X", "Relative tolerance of floats in validation data. Default: {default}.", "data.rtol", least=0, ours=True),
         _real("--atol", "X", "Absolute tolerance. Default: {default}.", "data.atol", least=0, ours=True),
-        Option("--skip-reply-check", None, "Measure even if the reply does not match the model's signature.", "data.check_reply", ours=True),
+        Option("--skip-reply-check", None, "Measure even if the reply lacks outputs or values that the model's signature promises.", "data.check_reply", ours=True),
     ],
     "Sequences": [
         _whole("--sequence-length", "N", "Default: a data file's stream, or 20.", "sequences.length", least=0, most=10**12),
@@ -166,7 +166,7 @@ GROUPS: dict[str, list[Option]] = {
         Option("--serial-sequences", None, "One request in flight for each sequence. Always so."),
     ],
     "Language models, with --service-kind openai": [
-        Option("--endpoint", "PATH", "v1/chat/completions, which is the default, v1/completions or v1/embeddings.", "service.path", hide=url_without_secrets),
+        Option("--endpoint", "PATH", "v1/chat/completions, which is the default, v1/completions or v1/embeddings. Any other path is posted the bodies of --input-data.", "service.path", hide=url_without_secrets),
         _whole("--prompt-tokens", "N", "About how long a generated prompt is. Default: {default}.", "service.prompt_tokens", most=10**7, ours=True),
         _whole("--output-tokens", "N", "How many tokens to ask for.", "service.output_tokens", most=10**7, ours=True),
         _whole("--session-concurrency", "N", "Hold this many chats of several turns.", most=MOST_IN_FLIGHT),

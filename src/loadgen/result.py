@@ -184,6 +184,7 @@ class Level:
     attempts: int = 0  # Every request over that same time, warm-up included.
     ledger: Ledger | None = None  # None in files that were saved without one.
     given_up: int = 0  # Of the ledger's unanswered requests, those that had not reached --timeout.
+    resent: int = 0  # Requests sent again because their connection had closed before the server took them.
     warm_up_s: float = 0.0  # Left out at the start.
     trace_played: float | None = None  # How many times over the measured requests cover --request-intervals.
     breaches: dict[str, Breaches] = field(default_factory=dict)  # By the text of a threshold on a time.

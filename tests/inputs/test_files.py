@@ -366,3 +366,25 @@ def test_a_damaged_numpy_file_is_refused_or_fills_its_shape(name, save):
         Path(name).write_bytes(whole[:index] + random.bytes(1) + whole[index + 1 :])
         with suppress(LoadgenError):
             assert load(model("INT32", (4,)), name).requests[0].inputs[0].size == 16
+
+
+@pytest.mark.parametrize(
+    ("declared", "given", "lines", "right"), [((-1,), (11,), 1, "X:1"), ((2, -1), (2, 11), 4, "X:2,2")]
+)
+def test_a_bytes_shape_that_counts_bytes_is_corrected(declared, given, lines, right):
+    Path("in").mkdir()
+    Path("in/X").write_text("\n".join(["eleven long"] * lines))
+    with refused(f"A BYTES shape counts strings, not their bytes. Give --shape {right}"):
+        load(model("BYTES", declared), "in", shapes={"X": given})
+    shape = tuple(map(int, right[2:].split(",")))
+    assert load(model("BYTES", declared), "in", shapes={"X": shape}).requests[0].inputs[0].shape == shape
+
+
+@pytest.mark.parametrize("given", ["in", "in/X"])
+@pytest.mark.parametrize(("save", "suffix"), [(np.save, "npy"), (np.savez, "npz")])
+def test_a_numpy_file_without_its_extension_is_not_read_as_raw_values(given, save, suffix):
+    Path("in").mkdir()
+    with Path("in/X").open("wb") as file:
+        save(file, np.arange(3, dtype=np.uint8))
+    with refused(f"in/X is a numpy file.\nName it X.{suffix}."):
+        load(model("UINT8", (-1,)), given)

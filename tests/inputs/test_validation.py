@@ -5,7 +5,7 @@ import pytest
 
 from loadgen.inputs.signature import Signature, TensorSpec
 from loadgen.inputs.tensors import from_array
-from loadgen.inputs.validation import check_reply, validate
+from loadgen.inputs.validation import check_reply, reply_warning, validate
 from loadgen.inputs.workload import Place, Request, Tensor
 
 MODEL = Signature("m", (TensorSpec("X", "FP32", (1,)),), (TensorSpec("Y", "FP32", (3, -1)),), 8)
@@ -21,15 +21,27 @@ def zeros(*shape, name="Y", datatype="FP32"):
 )
 def test_a_reply_that_fits_passes(output):
     assert check_reply(MODEL, REQUEST, [output]) is None
+    assert reply_warning(MODEL, REQUEST, [output]) is None
+
+
+@pytest.mark.parametrize(
+    ("output", "words"),
+    [
+        (zeros(6), "has the shape [6], but the model's signature makes it [2,3,-1]"),
+        (zeros(2, 4, 1), "[2,4,1]"),
+        (zeros(2, 3, 1, datatype="FP64"), "is FP64, but the model declares FP32"),
+    ],
+)
+def test_a_reply_with_its_values_in_another_form_passes_with_a_warning(output, words):
+    assert check_reply(MODEL, REQUEST, [output]) is None
+    assert words in reply_warning(MODEL, REQUEST, [output])
 
 
 @pytest.mark.parametrize(
     ("output", "words"),
     [
         (zeros(2, 3, 1, name="Z"), "lacks output 'Y' (it has 'Z')"),
-        (zeros(2, 3, 1, datatype="FP64"), "is FP64, but the model declares FP32"),
         (zeros(1, 3, 1), "[1,3,1], but the model's signature makes it [2,3,-1]"),
-        (zeros(2, 4, 1), "[2,4,1]"),
         (zeros(0), "[0]"),
         (Tensor("Y", "FP32", (2, 3, 1), (b"",)), "takes 24 bytes, but the data has 0"),
         (Tensor("Y", "FP32", (2, 3, 1), place=Place("r", 0, 0)), "does not fit"),
@@ -43,13 +55,13 @@ def test_a_decoupled_response_may_hold_part_of_the_reply():
     model = replace(MODEL, decoupled=True)
     assert check_reply(model, REQUEST, []) is None
     assert check_reply(model, REQUEST, [zeros(1, 3, 1)]) is None
-    assert "[1,4,1]" in check_reply(model, REQUEST, [zeros(1, 4, 1)])
+    assert "[1,2,1]" in check_reply(model, REQUEST, [zeros(1, 2, 1)])
 
 
 def test_loose_metadata_still_catches_an_empty_reply():
     model = Signature("m", (), (TensorSpec("Y", "FP32", (-1,)), TensorSpec("P", "FP32", (-1, 3))), None)
     assert check_reply(model, REQUEST, [zeros(2, 1), zeros(1, name="other")]) is None
-    assert "[2,2]" in check_reply(model, REQUEST, [zeros(2, 2, name="P")])
+    assert "[1,2]" in check_reply(model, REQUEST, [zeros(1, 2, name="P")])
     assert "no outputs" in check_reply(model, REQUEST, [])
     assert "data has 0" in check_reply(model, REQUEST, [Tensor("other", "FP32", (1,))])
 

@@ -37,6 +37,18 @@ def crop(request, inputs):
     return {"output0": inputs["images"].reshape(rows, -1)[:, : 84 * 5040].reshape(rows, 84, 5040).copy()}
 
 
+def flat_text(request, inputs):
+    return {"OUT": inputs["IN"].ravel()}
+
+
+def nothing(request, inputs):
+    return {}
+
+
+def count_values(request, inputs):
+    return {"OUT": np.array([values.size for _, values in sorted(inputs.items())], np.int64)}
+
+
 def call_paced(request, inputs):
     reply = pb.InferenceRequest(model_name="paced", inputs=request.inputs(), requested_output_names=["OUT"]).exec()
     return {"OUT": reply.output_tensors()[0].as_numpy().copy()}

@@ -74,7 +74,7 @@ class TritonPythonModel:
             "parameters": json.loads(request.parameters()),
             "correlation_id": request.correlation_id(),
             "flags": request.flags(),
-            "inputs": {name: self.describe(tensor) for name, tensor in inputs.items()},
+            "inputs": {name: self.describe(tensor) for name, tensor in inputs.items() if name in self.datatypes},
         }
         with self.records.open("a") as file:
             file.write(json.dumps(record) + "\n")

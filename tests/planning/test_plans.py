@@ -274,3 +274,11 @@ def test_no_bad_value_gets_a_traceback_and_no_number_takes_one(flag):
         line = ["--collect-metrics", "--baseline", "a.json", flag.opts[0], text]
         with pytest.raises(REFUSALS) if numeric else suppress(*REFUSALS):
             read(line)
+
+
+@pytest.mark.parametrize("name", ["endpoint", "model_repository", "triton_server_directory"])
+def test_perf_analyzers_flag_for_another_service_kind_is_a_warning(name):
+    flags = Flags({"model": "m", name: "left/over"})
+    assert make_plan(flags) == make_plan(Flags({"model": "m"}))
+    (warning,) = flags.warnings
+    assert warning.startswith(f"--{name.replace('_', '-')} has no effect without --service-kind ")

@@ -5,6 +5,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import pytest
 
 from loadgen.errors import Failure
 from loadgen.wire.grpc import Channel
@@ -21,11 +22,11 @@ def echo(requests, context):
 
 
 @contextlib.contextmanager
-def channel_to_grpcio(**options):
+def channel_to_grpcio(compression=None, **options):
     handlers = grpc.method_handlers_generic_handler("a.B", {"C": grpc.stream_stream_rpc_method_handler(echo)})
     options = [(f"grpc.{name}", value) for name, value in options.items()]
     with ThreadPoolExecutor(4) as threads:
-        server = grpc.server(threads, [handlers], options=options)
+        server = grpc.server(threads, [handlers], options=options, compression=compression)
         pool = LinkPool(Address("127.0.0.1", server.add_insecure_port("127.0.0.1:0")), 10)
         server.start()
         try:
@@ -60,3 +61,14 @@ async def test_a_closed_loop_loses_nothing_while_connections_are_recycled():
         for call in calls:
             assert set(call.statuses) == {None}
             assert call.messages == [b"request"] * len(call.statuses)
+
+
+@pytest.mark.parametrize("compression", [grpc.Compression.Gzip, grpc.Compression.Deflate])
+@on_uvloop
+async def test_compressed_replies_are_inflated(compression):
+    bodies = [random.Random(size).randbytes(size).hex().encode() for size in (0, 500, 40_000, 1_000_000)]
+    with channel_to_grpcio(compression) as channel:
+        calls = [Owner(channel, body) for body in bodies]
+        assert await ended(*calls) == [[None]] * len(bodies)
+        assert [call.messages for call in calls] == [[body] for body in bodies]
+        assert channel.pool.received_bytes < 0.7 * sum(map(len, bodies))

@@ -1,7 +1,11 @@
 """What a server must not send over HTTP/2 or gRPC."""
 
+import gzip
+import random
+
 import pytest
 
+from loadgen.wire import grpc
 from loadgen.wire.framing import ProtocolError
 from loadgen.wire.http2 import Http2
 from tests.wire import frames as f
@@ -12,8 +16,17 @@ MESSAGE = f.frame(f.DATA, 0, 1, f.message(b"reply"))
 UNFINISHED = f.frame(f.HEADERS, 0, 1, b"\x88")
 
 
-def hear(data, greeting=None):
+GZIP_HEAD = f.headers(1, [*f.HEAD, ("grpc-encoding", "gzip")])
+
+
+def compressed(data, flag=1):
+    return bytes([flag]) + len(data).to_bytes(4) + data
+
+
+def hear(data, greeting=None, **settings):
     client, stream = Http2(f.REQUEST), f.Recorder()
+    for name, value in settings.items():
+        setattr(stream, name, value)
     client.open(stream)
     client.send(stream, [f.message(b"")], 5, True)
     client.feed(memoryview((f.settings() if greeting is None else greeting) + data), 0)
@@ -55,7 +68,11 @@ FORBIDDEN = {
     "data before headers": MESSAGE,
     "data after trailers": HEAD + f.headers(1, f.OK) + MESSAGE,
     "a status before the data": f.headers(1, f.HEAD + f.OK) + MESSAGE,
-    "a compressed message": HEAD + f.frame(f.DATA, 0, 1, b"\1\0\0\0\0"),
+    "a compressed message with no encoding": HEAD + f.frame(f.DATA, 0, 1, compressed(gzip.compress(b""))),
+    "an unknown compression flag": GZIP_HEAD + f.frame(f.DATA, 0, 1, compressed(gzip.compress(b""), 2)),
+    "broken gzip": GZIP_HEAD + f.frame(f.DATA, 0, 1, compressed(b"not gzip")),
+    "gzip cut short": GZIP_HEAD + f.frame(f.DATA, 0, 1, compressed(gzip.compress(b"reply")[:-1])),
+    "bytes after the gzip": GZIP_HEAD + f.frame(f.DATA, 0, 1, compressed(gzip.compress(b"reply") + b"!")),
     "a message too large to keep": HEAD + f.frame(f.DATA, 0, 1, b"\0\xff\xff\xff\xff"),
 }
 UNSUCCESSFUL = {
@@ -91,3 +108,23 @@ def test_a_call_without_a_whole_grpc_reply_fails(name):
 def test_damaged_traffic_of_either_protocol_ends_each_request_once():
     for seed in range(1000):
         fuzz.run_case(seed)
+
+
+def test_a_message_is_not_inflated_past_the_limit(monkeypatch):
+    monkeypatch.setattr(grpc, "MAX_KEPT_BYTES", 10_000)
+    fitting, larger = (f.frame(f.DATA, 0, 1, compressed(gzip.compress(bytes(size)))) for size in (10_000, 10_001))
+    assert hear(GZIP_HEAD + fitting).messages == [bytes(10_000)]
+    with pytest.raises(ProtocolError, match="inflates to more than 10000 bytes"):
+        hear(GZIP_HEAD + larger)
+    assert hear(GZIP_HEAD + larger, keep=False).messages == [b""]
+
+
+def test_compressed_and_plain_messages_are_read_however_they_are_cut():
+    for seed in range(100):
+        draw = random.Random(seed)
+        messages, keep_bytes = [draw.randbytes(draw.randrange(200)) for _ in range(4)], draw.choice([50, 1000])
+        data = b"".join(draw.choice([f.message(each), compressed(gzip.compress(each))]) for each in messages)
+        size = draw.randrange(1, 300)
+        frames = b"".join(f.frame(f.DATA, 0, 1, data[start : start + size]) for start in range(0, len(data), size))
+        stream = hear(GZIP_HEAD + frames + TRAILERS, keep_bytes=keep_bytes)
+        assert (stream.messages, stream.statuses) == ([each[:keep_bytes] for each in messages], [None])

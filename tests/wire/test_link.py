@@ -133,7 +133,7 @@ async def test_a_link_knows_whether_the_peer_closed_before_the_request_reached_i
         if not read_first:
             ask(link, request)
         await until(lambda: heard)
-        assert (link.undelivered_bytes >= len(request)) == (not read_first)
+        assert (link.peer_closed, link.undelivered) == (True, not read_first)
 
 
 @pytest.mark.parametrize("orderly", [True, False])

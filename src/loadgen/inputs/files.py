@@ -12,6 +12,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from loadgen import units
 from loadgen.errors import LoadgenError
 from loadgen.inputs import limits
 from loadgen.inputs.shapes import Shape, ShapeRules, fits
@@ -101,7 +102,7 @@ def _read_json(path: Path, flat: list[RawStep], nested: list[list[RawStep]], war
 
 
 def _parse_json(path: Path) -> Any:
-    text = read_bytes(path, limits.FILE_BYTES)
+    text = _not_numpy(path, read_bytes(path, limits.FILE_BYTES))
     if len(text) > limits.JSON_VALUES and sum(map(text.count, b",[{")) > limits.JSON_VALUES:
         raise LoadgenError(f'{path} is over the limit of {limits.JSON_VALUES:,} values. Use "b64" or .npy files.')
     try:
@@ -151,7 +152,7 @@ def _read_folder(folder: Path, signature: Signature) -> RawStep:
         raise LoadgenError(f"cannot read {folder}: {error.strerror}.") from None
     for path in paths:
         if path.name in names:
-            _add(step, {path.name: read_bytes(path, limits.FILE_BYTES)}, signature)
+            _add(step, {path.name: _not_numpy(path, read_bytes(path, limits.FILE_BYTES))}, signature)
         elif path.name.startswith(".") or path.name.lower() in CLUTTER:
             continue
         elif path.suffix.lower() in NUMPY:
@@ -162,6 +163,14 @@ def _read_folder(folder: Path, signature: Signature) -> RawStep:
                 f"Remove it, or name it one of {sorted(names)}, with no extension but .npy for an array."
             )
     return step
+
+
+def _not_numpy(path: Path, data: bytes) -> bytes:
+    """The data of a file that has no numpy extension. Read as raw values, a numpy header would be sent as a tensor."""
+    archive = data.startswith(b"PK\3\4") and data[30 : 30 + int.from_bytes(data[26:28], "little")].endswith(b".npy")
+    if archive or data.startswith(np.lib.format.MAGIC_PREFIX):
+        raise LoadgenError(f"{path} is a numpy file.\nName it {path.name}{'.npz' if archive else '.npy'}.")
+    return data
 
 
 def _add(step: RawStep, tensors: dict[str, Any], signature: Signature) -> None:
@@ -318,6 +327,11 @@ def _flat_shape(value: Value, patterns: list[Shape], spec: TensorSpec, rules: Sh
             return shape
     wanted = f"{'a multiple of ' * (-1 in pattern)}{row:,} for {spec.datatype}{show_shape(pattern)}"
     flag = " (from --shape)" * (spec.name in rules.given)
+    if spec.datatype == "BYTES" and spec.name in rules.given:
+        raise ValueError(
+            f"it has {units.count(value.count, 'string')}, expected {wanted}{flag}.\n"
+            f"A BYTES shape counts strings, not their bytes. Give {rules.flag_for_count(spec, value.count)}"
+        )
     raise ValueError(f"it has {value.count:,} values ({len(value.data):,} bytes), expected {wanted}{flag}")
 
 

@@ -81,6 +81,16 @@ class ShapeRules:
             what += f", {'with' if self.whole else 'without'} the batch dimension"
         return f"{problem}.\nGive {what}: {' '.join(map(self._flag, specs))}"
 
+    def flag_for_count(self, spec: TensorSpec, count: int) -> str:
+        """The --shape for an item of so many values, which all go along its last variable dimension."""
+        sizes = [1 if size < 0 else size for size in spec.shape or (-1,)]
+        variable = [place for place, size in enumerate(spec.shape or (-1,)) if size < 0]
+        if variable and count % (row := math.prod(sizes) or 1) == 0:
+            sizes[variable[-1]] = count // row
+        elif variable:
+            return self._flag(spec)
+        return "--shape " + shlex.quote(f"{spec.name}:{','.join(map(str, sizes))}")
+
     def _flag(self, spec: TensorSpec) -> str:
         shape = (self.batch_size, *spec.shape[1:]) if self.whole and self.batches(spec) else spec.shape
         image = len(shape) > 2 and shape.count(-1) == 2 and (-1, -1) in (shape[-2:], shape[-3:-1])

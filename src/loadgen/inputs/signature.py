@@ -1,7 +1,7 @@
 """What a model takes and gives, from its KServe metadata and, where the server has one, its Triton config."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import msgspec
@@ -35,6 +35,16 @@ class Signature:
     max_queue_delay_us: int | None = None  # Of the dynamic batcher, like the preferred sizes.
     preferred_batch_sizes: tuple[int, ...] = ()
     steps: tuple[tuple[str, str], ...] = ()  # An ensemble's models: each one's name, and version or "".
+    string_ids: bool = False  # The model takes its sequence ids as strings.
+
+    def calling(self, others: "Sequence[Signature]") -> "Signature":
+        """With what a model takes on from those that it passes its requests to."""
+        return replace(
+            self,
+            sequences=any(each.sequences for each in (self, *others)),
+            string_ids=any(each.string_ids for each in (self, *others)),
+            response_cache=any(each.response_cache for each in (self, *others)),
+        )
 
 
 def parse_signature(metadata: Document, config: Document | None) -> Signature:
@@ -80,9 +90,18 @@ def _parse(metadata: Document, answer: Document | None) -> Signature:
         platform=_field(metadata, "platform", str, ""),
         scheduler=chosen[0] if chosen else "none",
         sequences="sequence" in chosen,
+        string_ids=_takes_string_ids(_field(config, "sequence_batching", dict, {})),
         decoupled=_field(_field(config, "model_transaction_policy", dict, {}), "decoupled", bool, False),
         response_cache=_field(_field(config, "response_cache", dict, {}), "enable", bool, False),
         steps=tuple((name, "" if version < 0 else str(version)) for name, version in steps),
+    )
+
+
+def _takes_string_ids(batcher: Document) -> bool:
+    return any(
+        (control.get("kind"), control.get("data_type")) == ("CONTROL_SEQUENCE_CORRID", "TYPE_STRING")
+        for tensor in _field(batcher, "control_input", list[dict[str, Any]], [])
+        for control in _field(tensor, "control", list[dict[str, Any]], [])
     )
 
 

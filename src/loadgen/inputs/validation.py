@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from loadgen.inputs.shapes import fits
+from loadgen.inputs.shapes import Shape, fits
 from loadgen.inputs.signature import Signature, TensorSpec
 from loadgen.inputs.tensors import DTYPES, FLOATS, Array, item_bytes, show_shape, to_array
 from loadgen.inputs.workload import Request, Tensor
@@ -15,6 +15,7 @@ SHOWN_DIFFERENCES, SHOWN_BYTES = 3, 40
 
 
 def check_reply(signature: Signature, request: Request, outputs: Sequence[Tensor]) -> str | None:
+    """What the reply lacks: an output, or an output's values."""
     specs = {spec.name: spec for spec in signature.outputs}
     names = [output.name for output in outputs]
     missing = [name for name in specs if name not in names]
@@ -26,7 +27,7 @@ def check_reply(signature: Signature, request: Request, outputs: Sequence[Tensor
         return f"the reply lacks output {_listed(missing)} (it has {_listed(names)})"
     for output in outputs:
         spec = specs.get(output.name)
-        if problem := (spec and _against_spec(signature, request, spec, output)) or _against_shape(output):
+        if problem := (spec and _lacks_values(signature, request, spec, output)) or _against_shape(output):
             return f"output {output.name!r}{problem}"
     return None
 
@@ -35,9 +36,35 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names)) or "none"
 
 
-def _against_spec(signature: Signature, request: Request, spec: TensorSpec, output: Tensor) -> str | None:
-    if spec.datatype and output.datatype != spec.datatype:
-        return f" is {output.datatype}, but the model declares {spec.datatype}"
+def reply_warning(signature: Signature, request: Request, outputs: Sequence[Tensor]) -> str | None:
+    """How a reply that passes `check_reply` still differs from the signature. Triton passes such replies on."""
+    specs = {spec.name: spec for spec in signature.outputs}
+    for output in outputs:
+        if (spec := specs.get(output.name)) is None:
+            continue
+        if spec.datatype and output.datatype != spec.datatype:
+            difference = f" is {output.datatype}, but the model declares {spec.datatype}"
+        elif (pattern := _unmet_shape(signature, request, spec, output)) is not None:
+            difference = _other_shape(output, pattern)
+        else:
+            continue
+        return f"output {output.name!r} of model {signature.name!r}{difference}. It is measured as it comes."
+    return None
+
+
+def _other_shape(output: Tensor, pattern: Shape) -> str:
+    return f" has the shape {show_shape(output.shape)}, but the model's signature makes it {show_shape(pattern)}"
+
+
+def _lacks_values(signature: Signature, request: Request, spec: TensorSpec, output: Tensor) -> str | None:
+    pattern = _unmet_shape(signature, request, spec, output)
+    if pattern is not None and math.prod(output.shape) < math.prod(size for size in pattern if size > 0):
+        return _other_shape(output, pattern)
+    return None
+
+
+def _unmet_shape(signature: Signature, request: Request, spec: TensorSpec, output: Tensor) -> Shape | None:
+    """The shape that the signature gives this output, unless the output has it."""
     pattern = spec.shape
     if signature.max_batch_size is None:
         # The metadata is written by hand, and MLServer answers [n,1] for [n]. Only whole rows are asked for.
@@ -49,9 +76,7 @@ def _against_spec(signature: Signature, request: Request, spec: TensorSpec, outp
             # A decoupled model may answer for part of the batch at a time.
             pattern = (-1 if signature.decoupled else _batch_size(signature, request), *pattern)
         fitting = fits(output.shape, pattern)
-    if fitting:
-        return None
-    return f" has the shape {show_shape(output.shape)}, but the model's signature makes it {show_shape(pattern)}"
+    return None if fitting else pattern
 
 
 def _batch_size(signature: Signature, request: Request) -> int:

@@ -76,7 +76,8 @@ def _from_object(given: dict[str, Any], datatype: str, count: int | None) -> Val
     if shape is None:
         return value
     if value.count != count:
-        raise ValueError(f'it has {value.count:,} values, expected {count:,} for its "shape" {show_shape(shape)}')
+        hint = ". A BYTES shape counts strings, not their bytes" * (datatype == "BYTES")
+        raise ValueError(f'it has {value.count:,} values, expected {count:,} for its "shape" {show_shape(shape)}{hint}')
     if value.shape and [size for size in value.shape if size != 1] != [size for size in shape if size != 1]:
         raise ValueError(f'its lists nest as {show_shape(value.shape)}, expected its "shape" {show_shape(shape)}')
     return replace(value, shape=shape)

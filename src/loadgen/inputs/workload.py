@@ -1,6 +1,6 @@
 """Requests as plain values, built once and the same for every way of sending them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
@@ -22,6 +22,7 @@ class Tensor:
     shape: tuple[int, ...]  # As it is sent, with any batch dimension.
     chunks: tuple[bytes, ...] = ()  # One for each item of a batch, so that requests can share the steps of a file.
     place: Place | None = None  # Where the data is instead, when it is in shared memory.
+    in_json: bool = field(default=False, compare=False)  # Of an output: its values came as JSON, and not as bytes.
 
     @property
     def size(self) -> int:

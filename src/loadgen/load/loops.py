@@ -167,6 +167,7 @@ class Loop:
         samples.pending_first_responses = array("q", [*compress(self._first_response, sent)])
         samples.tallies.update(self._sender.tallies(), idle_ns=self._idle_ns)
         samples.finished, samples.broken, self._idle_ns = self.idle.is_set(), self._checker.broken, 0
+        samples.warnings = self._checker.warnings
         self._new_samples(samples.zero_ns, samples.until_ns)
         return samples
 

@@ -10,7 +10,7 @@ from typing import BinaryIO
 from loadgen.errors import BAD_REPLY, MISMATCH, Failure
 from loadgen.inputs.signature import Signature
 from loadgen.inputs.tensors import item_bytes, split_elements
-from loadgen.inputs.validation import check_reply, validate
+from loadgen.inputs.validation import check_reply, reply_warning, validate
 from loadgen.inputs.workload import Tensor
 from loadgen.load.feeds import Send
 from loadgen.load.spool import Row, write_row
@@ -53,6 +53,17 @@ class Inspector:
             return Failure(MISMATCH, problem)
         return None
 
+    def warning(self, request: int, outputs: list[Tensor]) -> str | None:
+        """What is odd about a reply that has passed `look`."""
+        if not self._job.plan.data.check_reply:
+            return None
+        return reply_warning(self._signature, self._job.requests[request], outputs)
+
+    def format_warning(self, outputs: list[Tensor]) -> str | None:
+        if self._job.plan.transport.output_format == "binary" and any(output.in_json for output in outputs):
+            return "the server answers in JSON although binary outputs are asked for, so the figures are for JSON"
+        return None
+
 
 class ReplyChecker:
     """Gathers the replies that a loop keeps, and passes them to the inspector and the spool."""
@@ -62,6 +73,7 @@ class ReplyChecker:
     ) -> None:
         self.pending: dict[int, list[tuple[int, Reply]]] = {}  # The responses of requests that have not ended.
         self.broken: Failure | None = None  # The first reply did not pass, so measuring would be pointless.
+        self.warnings: tuple[str, ...] = ()  # About a first reply that passed.
         self._sender, self._inspector, self._spool = sender, inspector, spool
         self._validates, self._checks_first = validates, checks_first
         self._update_reading()
@@ -87,6 +99,10 @@ class ReplyChecker:
                 self._checks_first = False
                 self._update_reading()
                 self.broken = failure if failure and failure.cause == BAD_REPLY else None
+                if responses and self.broken is None:
+                    outputs = responses[0][1]()
+                    found = self._inspector.warning(request, outputs), self._inspector.format_warning(outputs)
+                    self.warnings = tuple(filter(None, found))
             if failure is not None:
                 return failure
         if self._spool is not None:

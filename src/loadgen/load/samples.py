@@ -49,6 +49,7 @@ class Samples:
     timer_lags: "array[int]" = field(default_factory=_rows)
     finished: bool = False  # Nothing is in flight, and nothing more will be sent.
     broken: Failure | None = None  # What was wrong with the first reply.
+    warnings: tuple[str, ...] = ()  # What was odd about it.
 
     def unchanged(self) -> "Samples":
         """The samples that stand in for a lost worker's next ones."""

@@ -13,6 +13,11 @@ def aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
+def input_place(region: str, offset: int, size: int) -> Place:
+    """An empty input starts one byte on, because Triton's bounds check refuses 0 bytes at offset 0."""
+    return Place(region, offset + (not size), size)
+
+
 def slice_bytes(sizes: Mapping[str, int]) -> int:
     return sum(map(aligned, sizes.values()))
 
@@ -42,6 +47,6 @@ def lay_out(requests: Sequence[Request], region: str) -> tuple[tuple[Request, ..
         for tensor in request.inputs:
             if tensor.chunks not in offsets:
                 offsets[tensor.chunks], size = size, size + aligned(max(1, tensor.size))
-            inputs.append(replace(tensor, chunks=(), place=Place(region, offsets[tensor.chunks], tensor.size)))
+            inputs.append(replace(tensor, chunks=(), place=input_place(region, offsets[tensor.chunks], tensor.size)))
         placed.append(replace(request, inputs=tuple(inputs)))
     return tuple(placed), {offset: chunks for chunks, offset in offsets.items()}, size

@@ -178,8 +178,11 @@ def _traits(flags: Flags) -> Traits:
 def _check_service(flags: Flags, traits: Traits) -> None:
     """Refuses or drops the flags that need something which this kind of service lacks."""
     for other in KINDS.values():
-        if misplaced := [name for name in other.options if name in flags and name not in traits.options]:
-            raise LoadgenError(f"{spell(misplaced[0])} needs --service-kind {other.kind}.")
+        misplaced = [name for name in other.options if name in flags and name not in traits.options]
+        # perf_analyzer ignores its own flags of another kind, so scripts have them. A load mode cannot be ignored.
+        if needed := [name for name in misplaced if BY_NAME[name].ours or {name} in LOAD_MODES]:
+            raise LoadgenError(f"{spell(needed[0])} needs --service-kind {other.kind}.")
+        flags.ignore(f"without --service-kind {other.kind}", *misplaced)
     if missing := [spell(name) for name in traits.required_options if name not in flags]:
         raise LoadgenError(f"--service-kind {traits.kind} needs {' and '.join(missing)}.")
     unfit = []

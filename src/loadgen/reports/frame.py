@@ -29,6 +29,7 @@ _INTEGER_COLUMNS = (
     "cache_misses",
     "prompt_tokens",
     "output_tokens",
+    "resent_requests",
     *(f"{fate}_requests" for fate in _FATES),
 )
 _TEXT_COLUMNS = (
@@ -128,6 +129,7 @@ def _row(run: Run, level: Level) -> dict[str, object]:
         **{f"{fate}_requests": getattr(ledger, fate, None) for fate in _FATES},
         "warm_up_s": ledger and level.warm_up_s,
         "lower_bounds": " ".join(_lower_bounds(level, statistics)),
+        "resent_requests": ledger and level.resent,
     }
     for columns in metrics.values():  # A metric with no place above goes last, so that no older column moves.
         row |= columns

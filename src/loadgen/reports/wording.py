@@ -95,13 +95,13 @@ def timer(run: Run) -> str:
     elif how.client == "tritonclient":
         start, end = "before tritonclient builds a request", "when it has parsed the reply"
         work = "Each request is built anew from arrays."
-    elif traits.tokens:
+    elif traits.counts_tokens(plan.service):
         start, end, work = "a request's first byte", "its reply's last byte", "Making the prompt is not timed."
     else:
         start, end = "a request's first byte", "its reply's last byte"
         built = "Requests, JSON and all," if how.input_format == "json" and how.shared_memory == "none" else "Requests"
         work = f"{built} are built beforehand, and decoding replies is not timed."
-    if run.model.decoupled and traits.tokens:
+    if run.model.decoupled and traits.counts_tokens(plan.service):
         # Result files without a ledger were timed to the last chunk that held text.
         by_content = any(level.requests and level.ledger is None for level in run.levels)
         end = "its last chunk with content" if by_content else "its finish reason"
@@ -191,7 +191,7 @@ def error_total(level: Level) -> str:
 
 
 def left_out(levels: Sequence[Level]) -> str:
-    """The requests that the figures of these levels do not cover. Empty for a result file without ledgers."""
+    """The requests that these levels' figures do not cover, and those sent again. Empty for a file without ledgers."""
     ledgers = [level.ledger for level in levels if level.ledger]
     if not ledgers:
         return ""
@@ -204,7 +204,10 @@ def left_out(levels: Sequence[Level]) -> str:
         parts.append(f"{warm_up:,} as warm-up" + (f" ({length})" if warm_up_s else ""))
     if cool_down:
         parts.append(f"{cool_down:,} as cool-down")
-    return f"Left out of the figures: {' and '.join(parts) or 'none'}, of {count(sent, 'request')} sent"
+    words = f"Left out of the figures: {' and '.join(parts) or 'none'}, of {count(sent, 'request')} sent"
+    if resent := sum(level.resent for level in levels):
+        words += f". Sent again because the server had closed the connection first: {resent:,}"
+    return words
 
 
 def unanswered(level: Level) -> str:

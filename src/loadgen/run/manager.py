@@ -156,6 +156,8 @@ class ConcurrencyManager:
         self._progress.tick(self._level, window, ledger.errors.total(), state)
         if self._model.pool.fault:
             raise _CutShortError("failed", self._model.pool.fault)
+        for warning in (warning for samples in self._load.reports for warning in samples.warnings):
+            self._progress.warn(warning, warning)
         if broken := next((samples.broken for samples in self._load.reports if samples.broken), None):
             await self._load.drain(_FAILED_DRAIN_S)
             raise broken_reply(self._plan.model, broken)

@@ -121,6 +121,7 @@ class PreparedModel:
             signature.decoupled,
             first_variation=first_number() if plan.data.vary else None,
             shape_tensors=frozenset(spec.name for spec in signature.inputs if spec.is_shape_tensor),
+            string_ids=signature.string_ids,
         )
         try:
             job = await self.target.prepare(job, self.most_slots, self._probe)
@@ -169,6 +170,9 @@ class PreparedModel:
         await asyncio.sleep(min(0.1, answer.latency_us / 1e7))
         server = await snapshots.figures(before, await snapshots.at_rest(before, 1), range(1, 1), 0)
         queue_us = server.queue_us if server and not server.doubt else None
-        self.model = replace(self.model, first_request_us=answer.latency_us, first_request_queue_us=queue_us)
+        if not self.checked:
+            self.model = replace(self.model, first_request_us=answer.latency_us, first_request_queue_us=queue_us)
+        for warning in answer.warnings:
+            self._warn(warning)
         self.checked = True
         return answer.outputs

@@ -19,6 +19,7 @@ _INTERRUPTED_DRAIN_S = 5.0  # Triton can crash when a client leaves with a reque
 class Answer:
     latency_us: float = 0.0
     outputs: list[Tensor] = field(default_factory=list)  # From all the responses to the request.
+    warnings: tuple[str, ...] = ()
 
 
 class _Listener:
@@ -70,7 +71,9 @@ async def probe(job: Job, signature: Signature, sequence_id: int, clock: Clock) 
                     sender.cancel(0)
                     failure = Failure(TIMEOUT, f"no answer within {timeout_s:g} s")
             if failure is None:
-                return Answer((at_ns - sent_ns) / 1000, _outputs(job, inspector, request, listener.replies))
+                outputs = _outputs(job, inspector, request, listener.replies)
+                warning = inspector.warning(request, outputs)
+                return Answer((at_ns - sent_ns) / 1000, outputs, (warning,) if warning else ())
             failures.append(failure)
             if failure.cause in (TIMEOUT, CONNECTION):
                 break

@@ -119,6 +119,7 @@ class LevelSummary:
             attempts=ledger.sent,
             ledger=ledger,
             given_up=counts["given_up"],
+            resent=sum(span.activity.counts["resent"] for span in (*self._warm_up, self._whole, *self._cool_down)),
             warm_up_s=self._blank.warm_up_s + outcome.start_ns / 1e9,
             trace_played=ledger.measured / self._shape.trace_requests if self._shape.trace_requests else None,
             duration_s=self._duration_s,

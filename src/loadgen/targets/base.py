@@ -16,7 +16,7 @@ from loadgen.inputs.signature import Document, Signature
 from loadgen.inputs.vary import Variation
 from loadgen.inputs.workload import Place, Request, Tensor, Workload
 from loadgen.memory.layout import Slices
-from loadgen.plan import Endpoint, Plan
+from loadgen.plan import Endpoint, Parameter, Plan
 from loadgen.result import ServerFigures
 from loadgen.wire.framing import Buffer
 
@@ -28,10 +28,6 @@ class SequenceStep(NamedTuple):
     id: int
     start: bool
     end: bool
-
-    @property
-    def parameters(self) -> dict[str, int | bool]:
-        return {"sequence_id": self.id, "sequence_start": self.start, "sequence_end": self.end}
 
 
 @dataclass(frozen=True)
@@ -49,10 +45,18 @@ class Job:
     shape_tensors: frozenset[str] = frozenset()
     worker: int = 0
     workers: int = 1
+    string_ids: bool = False  # Sequence ids are sent as strings.
 
     def global_slot(self, slot: int) -> int:
         """A slot's number among those of all workers."""
         return self.worker + slot * self.workers
+
+    def sequence_id(self, step: SequenceStep) -> int | str:
+        """A string has the 128 characters that Triton allows, since release 2.51 refuses any that is shorter."""
+        return f"{step.id:0128}" if self.string_ids else step.id
+
+    def sequence_parameters(self, step: SequenceStep) -> dict[str, Parameter]:
+        return {"sequence_id": self.sequence_id(step), "sequence_start": step.start, "sequence_end": step.end}
 
     def output_places(self, slot: int) -> dict[str, Place | None]:
         if self.output_slices is None:
@@ -106,7 +110,7 @@ class Sender(Protocol):
 
     def tallies(self) -> Counter[str]:
         """Sums since the last call, where they are known: send_ns, recv_ns, sent_bytes, received_bytes,
-        copy_in_ns, copy_out_ns and register_ns."""
+        copy_in_ns, copy_out_ns, register_ns and resent."""
 
     async def close(self) -> None: ...
 

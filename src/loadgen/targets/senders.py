@@ -30,8 +30,8 @@ class SocketSender:
     def tallies(self) -> Counter[str]:
         pool = self.pool
         tallies = Counter(send_ns=pool.send_ns, recv_ns=pool.recv_ns)
-        tallies.update(sent_bytes=pool.sent_bytes, received_bytes=pool.received_bytes)
-        pool.send_ns = pool.recv_ns = pool.sent_bytes = pool.received_bytes = 0
+        tallies.update(sent_bytes=pool.sent_bytes, received_bytes=pool.received_bytes, resent=pool.resent)
+        pool.send_ns = pool.recv_ns = pool.sent_bytes = pool.received_bytes = pool.resent = 0
         return tallies
 
     async def close(self) -> None:
@@ -39,7 +39,6 @@ class SocketSender:
 
 
 _DIALS_AT_ONCE = 64  # Far below any listen backlog.
-_KEEP_ALIVE_TRIAL_S = 0.25
 
 
 class HttpConnection:
@@ -90,67 +89,38 @@ class HttpConnection:
 
 
 class HttpSlot(HttpConnection):
+    """A sender's connection, which tells an idle connection's end from a dropped request.
+
+    A request goes once more if the server closed the waiting connection before the request had reached it, since the
+    server cannot then have acted on it (RFC 9112, section 9.3.1). Any other loss is a failure.
+    """
+
     def __init__(self, sender: SocketSender, number: int) -> None:
         super().__init__(sender.pool)
         self._sender, self._number = sender, number
-
-    def on_failure(self, failure: Failure, at_ns: int) -> None:
-        self._sender.sink.done(self._number, at_ns, failure)
-
-
-class KeepAliveTrial:
-    """Finds out whether a server really keeps its connections, by leaving one idle for a moment after a success.
-
-    llama-server closes a connection after each stream without saying so. A request written to it meanwhile is lost,
-    and looks just like one that the server has read and dropped, which must count as a failure.
-    """
-
-    def __init__(self, pool: LinkPool) -> None:
-        self.passed = False
-        self._pool = pool
-        self._running = False
-
-    def retire(self, link: Link[Http1]) -> None:
-        """Takes a used connection that cannot be trusted with another request yet."""
-        if self._running or link.framing.status != 200:
-            link.close()
-        else:
-            self._running = True
-            self._pool.in_background(self._watch(link))
-
-    async def _watch(self, link: Link[Http1]) -> None:
-        await asyncio.sleep(_KEEP_ALIVE_TRIAL_S)
-        self.passed, self._running = not link.framing.spent, False
-        link.close()
-
-
-class KeepAliveSlot(HttpSlot):
-    """A slot that tells an idle connection's end from a dropped request.
-
-    A request goes again only if the server had closed the idle connection before any of it arrived (RFC 9112, section
-    9.3.1). Connections are reused only once the server has passed the trial.
-    """
-
-    def __init__(self, sender: SocketSender, number: int, trial: KeepAliveTrial) -> None:
-        super().__init__(sender, number)
-        self._trial = trial
+        self._repeatable: tuple[Sequence[Buffer], int, bool] | None = None  # A request on a connection that waited.
 
     def write(self, parts: Sequence[Buffer], size: int, keep: bool) -> None:
-        link = self._link if self._link and not self._link.framing.spent else None
-        if link is not None and link.framing.status and not self._trial.passed:
-            self._trial.retire(link)
-            self._link = link = None
-        self._request, self._idle_link = (parts, size, keep), link
-        super().write(parts, size, keep)
+        link = self._link
+        if link is None or link.framing.spent:
+            self._repeatable = None
+            super().write(parts, size, keep)
+        else:
+            self._repeatable = parts, size, keep
+            link.framing.request(parts, size, keep)
+            self._pool.unflushed.add(link)
 
     def on_failure(self, failure: Failure, at_ns: int) -> None:
-        link = self._idle_link
-        if failure.cause == CONNECTION and link is not None:
-            if link.undelivered_bytes >= self._request[1]:
-                self.write(*self._request)
-                return
-            self._trial.passed = False  # A server that was slow to close may have passed by mistake.
-        super().on_failure(failure, at_ns)
+        if failure.cause == CONNECTION and self._repeatable is not None and self._closed_before_arrival():
+            self._pool.resent += 1
+            self.write(*self._repeatable)
+        else:
+            self._sender.sink.done(self._number, at_ns, failure)
+
+    def _closed_before_arrival(self) -> bool:
+        if (link := self._link) is None or not link.peer_closed or link.framing.reply_begun:
+            return False
+        return link.undelivered or link.framing.unsent
 
 
 S = TypeVar("S", bound=HttpSlot)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from loadgen.plan import Protocol
+from loadgen.plan import Protocol, Service
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,8 +17,12 @@ class Traits:
     tensors: bool = False  # Requests are tensors, with shapes, a batch size and parameters.
     path: bool = False  # Requests go to `Service.path`, which --endpoint sets.
     tokens: bool = False  # Replies are a language model's, and their tokens are counted.
+    token_paths: tuple[str, ...] = ()  # The endings of the paths where that is so. Other paths' replies are not read.
     streams: bool = False  # A request can have several responses.
     sequences: bool = False  # Requests can form sequences or chats.
     regions: bool = False  # Tensors can travel in shared memory, and the other transport options apply.
     counters: bool = False  # The server may have a model config and statistics, in Triton's form.
     preload: tuple[tuple[Protocol, str], ...] = ()  # By protocol: a slow import of the sender, which workers do early.
+
+    def counts_tokens(self, service: Service) -> bool:
+        return service.path.partition("?")[0].endswith(self.token_paths)

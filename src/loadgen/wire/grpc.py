@@ -2,6 +2,7 @@
 
 import asyncio
 import struct
+import zlib
 from collections.abc import Sequence
 from time import monotonic_ns
 from urllib.parse import unquote
@@ -21,6 +22,7 @@ _STATUS_NAMES = (
     "unauthenticated"
 )
 _CAUSES = {b"%d" % code: f"grpc_{name}" for code, name in enumerate(_STATUS_NAMES.split())}
+_WINDOWS = {b"gzip": 31, b"deflate": 15}  # zlib's wbits for each grpc-encoding. gRPC's deflate has a zlib header.
 
 
 def request_headers(
@@ -42,11 +44,38 @@ def _is_grpc(head: Headers) -> bool:
     return head.get(b":status") == b"200" and head.get(b"content-type", b"").startswith(b"application/grpc")
 
 
+class _Inflater:
+    """Inflates one message as it arrives, and keeps its first `keep_bytes`. Raises ProtocolError."""
+
+    def __init__(self, window: int, keep_bytes: int) -> None:
+        self._zlib = zlib.decompressobj(window)
+        self._keep_bytes = keep_bytes
+        self._inflated = bytearray()
+
+    def feed(self, data: memoryview) -> None:
+        room = self._keep_bytes + 1 - len(self._inflated)
+        if room <= 0 or self._zlib.unused_data:
+            return
+        try:
+            self._inflated += self._zlib.decompress(data, room)
+        except zlib.error as error:
+            raise ProtocolError(f"a compressed message that is broken ({error})") from None
+        if len(self._inflated) > MAX_KEPT_BYTES:
+            raise ProtocolError(f"a compressed message that inflates to more than {MAX_KEPT_BYTES} bytes")
+
+    def message(self) -> bytes:
+        if len(self._inflated) <= self._keep_bytes and (not self._zlib.eof or self._zlib.unused_data):
+            raise ProtocolError("a compressed message whose data does not end where the message does")
+        del self._inflated[self._keep_bytes :]
+        return bytes(self._inflated)
+
+
 class GrpcStream(Stream):
     """Turns a stream's frames into `on_message` for each message, then one `on_status`."""
 
     __slots__ = (
         "_head",
+        "_inflater",
         "_is_grpc",
         "_known_head",
         "_message",
@@ -76,6 +105,7 @@ class GrpcStream(Stream):
         self._prefix = b""
         self._missing = 0
         self._message: bytearray | None = None
+        self._inflater: _Inflater | None = None  # Set during a compressed message that is kept.
 
     def on_message(self, message: bytes, at_ns: int) -> None:
         """`message` is empty unless `keep` is set."""
@@ -139,24 +169,40 @@ class GrpcStream(Stream):
                     compressed, self._missing = _read_prefix(data, position)
                     position += _PREFIX_BYTES
                 if compressed:
-                    raise ProtocolError("a compressed message, which was not asked for")
+                    self._begin_compressed(compressed)
                 if self.keep and self._missing > MAX_KEPT_BYTES:
                     raise ProtocolError(f"a message of {self._missing} bytes, more than {MAX_KEPT_BYTES}")
             end = position + self._missing
             if end > size:
                 self._missing = end - size
-                if self.keep:
+                if self._inflater is not None:
+                    self._inflater.feed(data[position:])
+                elif self.keep:
                     self._message = self._message or bytearray()
                     self._message += data[position : position + self.keep_bytes - len(self._message)]
                 return
             self._missing = 0
             message = b""
-            if self._message:
+            if self._inflater is not None:
+                self._inflater.feed(data[position:end])
+                message, self._inflater = self._inflater.message(), None
+            elif self._message:
                 message, self._message = b"".join((self._message, data[position:end]))[: self.keep_bytes], None
             elif self.keep:
                 message = bytes(data[position:end])[: self.keep_bytes]
             position = end
             self.on_message(message, at_ns)
+
+    def _begin_compressed(self, flag: int) -> None:
+        """A message that is only counted is not inflated."""
+        encoding = (self._head or {}).get(b"grpc-encoding", b"identity")
+        if flag != 1:
+            raise ProtocolError(f"a message with the compression flag {flag}")
+        if encoding not in _WINDOWS:
+            name = encoding[:40].decode(errors="replace")
+            raise ProtocolError(f"a compressed message with the grpc-encoding {name!r}, not gzip or deflate")
+        if self.keep:
+            self._inflater = _Inflater(_WINDOWS[encoding], self.keep_bytes)
 
     def on_end(self, at_ns: int) -> None:
         status = self._trailers.get(b"grpc-status") if self._trailers else None
@@ -245,8 +291,10 @@ class Call(GrpcStream):
         if not (link and unprocessed and self._repeatable and self._head is None):
             self.on_status(failure, at_ns)
         elif 0 < link.framing.last_processed < self.id:  # The peer took earlier calls, so this one's turn will come.
+            self.pool.resent += 1
             self._channel.place(self)
         elif self.refusals < len(_RETRY_PAUSES_S):
+            self.pool.resent += 1
             self._retrying = self.pool.in_background(self._retry())
         else:
             self.on_status(failure, at_ns)

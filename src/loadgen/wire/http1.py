@@ -138,6 +138,16 @@ class Http1:
             self._unsent.add(parts, size)
             self._begun = 1
 
+    @property
+    def unsent(self) -> bool:
+        """Whether part of the latest request has not been taken for writing."""
+        return self._small is not None or bool(self._unsent.size)
+
+    @property
+    def reply_begun(self) -> bool:
+        """Whether part of a reply to the latest request has been read, and not its end."""
+        return self._head is not None or bool(self._partial or self._interim_replies)
+
     def abandon(self) -> None:
         """Forgets the open request, which leaves the connection unusable."""
         self._open, self.spent = False, True

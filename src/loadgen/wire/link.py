@@ -5,7 +5,6 @@ import fcntl
 import os
 import socket
 import ssl
-import sys
 import termios
 from collections.abc import Coroutine
 from contextlib import suppress
@@ -64,6 +63,7 @@ class LinkPool:
         self.send_ns = 0
         self.recv_ns = 0
         self.sent_bytes = self.received_bytes = 0  # Before any encryption.
+        self.resent = 0  # Requests that went again, because the peer had closed their connection without taking them.
         self._timeout_s = timeout_s
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -115,7 +115,8 @@ class Link(asyncio.BufferedProtocol, Generic[F]):
         self.framing = framing
         self.settled = asyncio.Event()  # The framing is ready, or never will be.
         self.failure: Failure | None = None
-        self.undelivered_bytes = 0  # Bytes that had not reached the peer when it closed its side.
+        self.peer_closed = False  # In an orderly way, and not by a reset.
+        self.undelivered = False  # When it did, bytes that had been written had not reached it.
         self._pool = pool
         self._transport: asyncio.Transport | None = None
         self._turn_bytes = _TLS_TURN_BYTES if pool.address.tls else _TURN_BYTES
@@ -216,12 +217,16 @@ class Link(asyncio.BufferedProtocol, Generic[F]):
             # The peer's FIN acknowledges all that had reached it. Only Linux tells how much that leaves (tcp(7)).
             with suppress(OSError, ValueError):
                 queued = fcntl.ioctl(self._transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
-                self.undelivered_bytes = int.from_bytes(queued, sys.byteorder)
+                self.undelivered = any(queued)
+            self.peer_closed = True
+            self.undelivered |= self._paused
         # The transport would first wait for its unsent bytes to go, which they may never do.
         self.framing.eof(monotonic_ns())
         self.connection_lost(None)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        if isinstance(exc, BrokenPipeError):  # A write after the peer's FIN. A reset alone is ConnectionResetError.
+            self.peer_closed = self.undelivered = True
         reason = describe(exc) if exc else "closed by the server"
         self._fail(Failure(CONNECTION, f"the connection to {self._pool.address.authority} was lost ({reason})"))
 

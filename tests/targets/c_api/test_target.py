@@ -13,7 +13,7 @@ import pytest
 
 from loadgen.errors import LoadgenError
 from loadgen.targets.c_api.library import Library, find_layout
-from tests.support import MODELS, SCRIPTS, Model, echo
+from tests.support import MODELS, SCRIPTS, STRING_SEQUENCES, Model, echo
 
 
 @pytest.fixture
@@ -114,3 +114,10 @@ def test_an_installation_is_known_by_its_library(tmp_path):
     assert (layout.home, layout.packages) == (tmp_path, None)
     with pytest.raises(LoadgenError, match="cannot load Triton's library"):
         Library(layout)
+
+
+def test_a_model_with_a_string_correlation_id_gets_strings(loadgen, served):
+    flags = served(named=replace(MODELS["seq_recorder"], config=STRING_SEQUENCES))
+    outcome = loadgen(*flags, "-m", "named", "--sequence-id-range", "5:50", "--request-count", 2)
+    assert outcome.code == 0, outcome.err
+    assert [record["correlation_id"] for record in records(loadgen, "named")] == ["5".zfill(128)] * 2

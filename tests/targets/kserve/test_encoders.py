@@ -129,7 +129,7 @@ def test_an_http_request_is_the_one_that_tritonclient_builds(data, binary_in, bi
         sdk_inputs(tritonclient.http, inputs, binary_data=binary_in),
         [tritonclient.http.InferRequestedOutput(name, binary_out) for name in outputs],
         parameters=own,
-        **step.parameters if step else {},
+        **{"sequence_id": step.id, "sequence_start": step.start, "sequence_end": step.end} if step else {},
     )
     expected = json.loads(theirs[:their_split])
     if not binary_out:  # False is the default, which we leave out.

@@ -113,7 +113,7 @@ def test_what_has_no_effect_is_named(build):
         ('"a"', {"sessions": True}, 'has no "session_id"'),
         ('"a"', {"mode": "schedule"}, 'has no "timestamp"'),
         (None, {"sessions": True, "path": "v1/completions"}, "holds chats"),
-        (None, {"path": "v1/chat"}, "of no kind"),
+        (None, {"path": "v1/chat"}, "cannot be generated"),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(build, text, options, words):

@@ -19,7 +19,6 @@ import uvloop
 from loadgen.analysis.figures import show
 from loadgen.analysis.parsing import parse_threshold
 from loadgen.plan import Connection, Data, Endpoint, Plan, Service, Transport
-from loadgen.targets import senders
 from loadgen.targets.base import Job, SequenceStep
 from loadgen.targets.openai import replies
 from loadgen.targets.openai import target as openai
@@ -236,17 +235,22 @@ def test_a_whole_reply_is_counted_or_refused(server, path, body, expected):
         assert (heard.outcomes, heard.counts, heard.responses) == ([None], [expected], 0)
 
 
-@pytest.mark.parametrize("streaming", [True, False])
-def test_a_server_that_closes_after_each_reply_gets_each_request_once(server, streaming):
+def test_a_server_that_closes_after_each_stream_gets_each_request_once(server, monkeypatch):
+    monkeypatch.setattr(openai, "_KEEP_ALIVE_TRIAL_S", 60)
     server.closes = True
-    assert ask(server, *[GOOD if streaming else [WHOLE]] * 20, streaming=streaming).outcomes == [None] * 20
+    assert ask(server, *[GOOD] * 20).outcomes == [None] * 20
     assert len(server.seen) == 20
+
+
+def test_whole_replies_share_one_connection_from_the_start(server):
+    assert ask(server, *[[WHOLE]] * 5, streaming=False).outcomes == [None] * 5
+    assert len({seen["connection"] for seen in server.seen}) == 1
 
 
 @pytest.mark.parametrize("abort", [DROP, RESET], ids=["closed", "reset"])
 @pytest.mark.parametrize("trial_s", [0, 60], ids=["connections reused", "not yet reused"])
 def test_each_request_that_the_server_aborts_is_a_failure_and_is_not_sent_again(server, monkeypatch, abort, trial_s):
-    monkeypatch.setattr(senders, "_KEEP_ALIVE_TRIAL_S", trial_s)
+    monkeypatch.setattr(openai, "_KEEP_ALIVE_TRIAL_S", trial_s)
     outcomes = ask(server, *[GOOD, GOOD, GOOD, GOOD, [abort]] * 6).outcomes
     assert [outcome and outcome.cause for outcome in outcomes] == [None, None, None, None, "connection"] * 6
     assert len(server.seen) == 30
@@ -396,3 +400,35 @@ def test_nothing_listening_is_said_plainly(loadgen):
 def test_thresholds_take_token_figures(text, expected):
     threshold = parse_threshold(text)
     assert (threshold.figure, threshold.statistic, threshold.limit) == expected
+
+
+BODIES = [{"query": "moons", "texts": ["Io", "Titan"], "Model": "x"}, {"inputs": "é", "max_tokens": 3}, [1, 2]]
+
+
+def test_any_other_endpoint_is_posted_the_bodies_as_they_are(server, loadgen):
+    (loadgen.folder / "in.json").write_text(json.dumps({"data": [{"payload": [body]} for body in BODIES]}))
+    server.script = lambda body: [0.01, b'[{"index": 0, "score": 0.5}]']
+    found = level(loadgen, server, "--endpoint", "rank", "--input-data", "in.json", "--request-count", 6)
+    assert [(seen["path"], seen["body"]) for seen in server.seen] == [("/rank", body) for body in BODIES * 2]
+    assert (found["requests"], found["tokens"]) == (6, None)
+    assert found["latency_us"]["min"]["value"] >= 9_900
+
+
+@pytest.mark.parametrize(
+    ("streaming", "script", "responses", "cause"),
+    [
+        (False, [b"\xff not JSON"], 0, None),
+        (False, [202, b"{}"], 0, None),
+        (False, [b'{"error": null, "scores": []}'], 0, None),
+        (False, [b'{"error": "asleep"}'], 0, "refused"),
+        (False, [422, b'{"error": "no texts"}'], 0, "http_422"),
+        (True, [event({"token": "a"}), b": alive\n\n", event({"token": "b"}), DONE], 2, None),
+        (True, [event({"token": "a"}), event({"error": "out of memory"})], 1, "refused"),
+        (True, [b'{"text": "whole"}'], 0, "bad_reply"),
+    ],
+)
+def test_another_endpoints_reply_succeeds_unless_it_says_not(server, tmp_path, streaming, script, responses, cause):
+    (tmp_path / "in.jsonl").write_text(json.dumps(BODIES[0]))
+    heard = ask(server, script, streaming=streaming, path="generate", files=(str(tmp_path / "in.jsonl"),))
+    assert (heard.responses, heard.outcomes[0] and heard.outcomes[0].cause, heard.counts) == (responses, cause, [])
+    assert server.seen[0]["body"] == BODIES[0]

@@ -74,6 +74,7 @@ _CALLS: dict[str, tuple[Any, ...]] = {
     "InferenceRequestCancel": (_P,),
     "InferenceRequestSetFlags": (_P, c_uint32),
     "InferenceRequestSetCorrelationId": (_P, c_uint64),
+    "InferenceRequestSetCorrelationIdString": (_P, c_char_p),
     "InferenceRequestSetPriorityUInt64": (_P, c_uint64),
     "InferenceRequestSetTimeoutMicroseconds": (_P, c_uint64),
     "InferenceRequestSetStringParameter": (_P, c_char_p, c_char_p),

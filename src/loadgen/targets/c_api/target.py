@@ -169,7 +169,10 @@ class CApiSender:
             for function, arguments in self._settings:
                 getattr(api, function)(made, *arguments)
             if step is not None:
-                api.InferenceRequestSetCorrelationId(made, step.id)
+                if self._job.string_ids:
+                    api.InferenceRequestSetCorrelationIdString(made, str(self._job.sequence_id(step)).encode())
+                else:
+                    api.InferenceRequestSetCorrelationId(made, step.id)
                 api.InferenceRequestSetFlags(made, c.SEQUENCE_START * step.start | c.SEQUENCE_END * step.end)
             pending = PendingRequest(made, (inputs, tail), partial(self._receive, slot, sent))
             self._server.infer(pending)

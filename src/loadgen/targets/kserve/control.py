@@ -201,12 +201,8 @@ async def describe_model(control: Control, name: str, version: str, depth: int =
         config = None
     signature = parse_signature(metadata, config)
     steps = [await describe_model(control, *step, depth + 1) for step in signature.steps if depth < _MAX_DEPTH]
-    signature = replace(
-        signature,
-        sequences=signature.sequences or any(step.signature.sequences for step in steps),
-        decoupled=signature.decoupled or any(step.signature.decoupled for step in steps),
-        response_cache=signature.response_cache or any(step.signature.response_cache for step in steps),
-    )
+    decoupled = signature.decoupled or any(step.signature.decoupled for step in steps)
+    signature = replace(signature.calling([step.signature for step in steps]), decoupled=decoupled)
     return ModelTree(name, version, signature, tuple(steps))
 
 

@@ -17,7 +17,7 @@ from typing import Protocol, cast
 from loadgen.errors import Failure
 from loadgen.inputs.tensors import item_bytes, split_elements
 from loadgen.inputs.workload import Place, Request, Tensor
-from loadgen.memory.layout import Slices
+from loadgen.memory.layout import Slices, input_place
 from loadgen.memory.regions import Region, attach
 from loadgen.targets.base import Job, Reply, Sender, SequenceStep, Sink, TokenUsage, VariedRequests
 from loadgen.targets.kserve.request_regions import RegionPair, RequestRegions, RequestSlices
@@ -177,7 +177,8 @@ def _placed(request: Request, places: Mapping[str, Place]) -> Request:
     inputs = []
     for tensor in request.inputs:
         place, size = places[tensor.name], tensor.place.size if tensor.place else tensor.size
-        inputs.append(Tensor(tensor.name, tensor.datatype, tensor.shape, place=Place(place.region, place.offset, size)))
+        place = input_place(place.region, place.offset, size)
+        inputs.append(Tensor(tensor.name, tensor.datatype, tensor.shape, place=place))
     return Request(tuple(inputs))
 
 

@@ -119,7 +119,7 @@ class Messages:
     def frame(self, request: int, suffix: bytes, step: SequenceStep | None) -> tuple[Sequence[Buffer], int]:
         """The whole message with gRPC's prefix, and its size."""
         if step is not None:
-            suffix += self._encoder.parameters(step.parameters)
+            suffix += self._encoder.parameters(self._job.sequence_parameters(step))
         if self.varies:
             suffix = self._varied.tail(request) + suffix
         if self._packed:

@@ -120,13 +120,13 @@ class Messages:
         self._relocated[slot] = self._encoder.outputs(outputs)
         self._bodies[index] = self._body(index, request)
 
-    def _ending(self, more: dict[str, int | bool]) -> bytes:
+    def _ending(self, more: dict[str, Parameter]) -> bytes:
         return self._encoder.parameters(self._job.plan.data.parameters | more, bool(self._job.outputs))
 
     def frame(self, request: int, outputs: bytes, step: SequenceStep | None) -> tuple[Sequence[Buffer], int]:
         """The whole request, head included, and its size."""
         body = self._bodies[request]
-        rest, tail = outputs + (self._end if step is None else self._ending(step.parameters)), b""
+        rest, tail = outputs + (self._end if step is None else self._ending(self._job.sequence_parameters(step))), b""
         if self.varies and self._as_json:
             rest = self._json_tail(request) + rest
         elif self.varies:
@@ -178,7 +178,8 @@ def decode(body: bytes, json_size: bytes | None) -> list[Tensor]:
                 chunks, position = (body[position : position + size],), position + size
             elif output.get("data") is not None:
                 chunks = _raw(name, datatype, output["data"])
-            tensors.append(Tensor(name, datatype, tuple(map(int, output["shape"])), chunks))
+            in_json = size is None and bool(output.get("data"))
+            tensors.append(Tensor(name, datatype, tuple(map(int, output["shape"])), chunks, in_json=in_json))
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
         raise ValueError(f"it is not a KServe inference response: {body[:60]!r}") from None
     return tensors

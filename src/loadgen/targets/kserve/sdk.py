@@ -5,6 +5,7 @@ import ssl
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from itertools import count
@@ -106,7 +107,9 @@ def _decode_http(result: Any, in_memory: bool) -> list[Tensor]:
         return [
             Tensor(each["name"], each["datatype"], tuple(each["shape"]))
             if in_memory
-            else from_array(each["name"], each["datatype"], result.as_numpy(each["name"]))
+            else replace(
+                from_array(each["name"], each["datatype"], result.as_numpy(each["name"])), in_json="data" in each
+            )
             for each in result.get_response()["outputs"]
         ]
     except Exception as error:  # The SDK checks nothing, so a broken body may raise anything.
@@ -178,7 +181,7 @@ class _Sdk:
             "outputs": self._outputs[slot] or None,
             "parameters": self._parameters or None,
             **self._arguments,
-            **(step.parameters if step else {}),
+            **(self.job.sequence_parameters(step) if step else {}),
         }
 
     def reply(self, result: Any) -> Reply:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from loadgen.errors import LoadgenError
@@ -40,7 +41,8 @@ class KServeTarget(Target):
             (await read_server_metadata(control), await describe_model(control, plan.model, plan.version))
             for control in self._controls
         ]
-        self._signature = signature = model.signature
+        called = [await describe_model(self._controls[0], *named) for named in plan.measurement.composing_models]
+        self._signature = signature = model.signature.calling([each.signature for each in called])
         workload = build_workload(signature, plan.data, plan.seed, plan.load.mode == "schedule")
         check_fit(plan, signature, workload, self.warn)
 
@@ -49,7 +51,6 @@ class KServeTarget(Target):
             raise LoadgenError("this server has no shared memory.\nLeave out --shared-memory.")
         if plan.connection.protocol == "http" and "binary_tensor_data" in extensions and not traits_of(plan).in_process:
             self.plan = _with_formats(plan, "binary")
-        called = [await describe_model(self._controls[0], *named) for named in plan.measurement.composing_models]
         counters = StatisticsReader(self._controls, model, called) if "statistics" in extensions else None
         return Description(signature, workload, server, counters)
 
@@ -60,6 +61,11 @@ class KServeTarget(Target):
                 await control.trace(plan.trace)
         if plan.connection.protocol == "http" and not (transport.input_format and transport.output_format):
             job = await self._find_formats(job, probe)
+        elif plan.connection.protocol == "http" and _wants_binary_reply(plan):
+            if plan.measurement.rule != "count":
+                job = await self._confirm_binary_outputs(job, await probe(job), probe)
+            else:  # No request may be spent on finding out whether the outputs must be listed.
+                job = replace(job, outputs=tuple(spec.name for spec in self._signature.outputs))
         if transport.shared_memory == "none":
             return job
         sizes = output_sizes(plan, self._signature)
@@ -78,11 +84,28 @@ class KServeTarget(Target):
             )
         try:
             self.plan = _with_formats(asked, "binary")
-            await probe(replace(job, plan=self.plan))
+            outputs = await probe(replace(job, plan=self.plan))
         except RefusedError:
             self.plan = _with_formats(asked, "json")
-            await probe(replace(job, plan=self.plan))
+            outputs = await probe(replace(job, plan=self.plan))
             self.warn("the server takes no binary tensors over HTTP, so they are sent as JSON")
+        return await self._confirm_binary_outputs(replace(job, plan=self.plan), outputs, probe)
+
+    async def _confirm_binary_outputs(self, job: Job, outputs: list[Tensor], probe: Probe) -> Job:
+        """Makes the plan's output format that of the server's replies. `outputs` are those of a first one.
+
+        OpenVINO Model Server answers in binary only for outputs that the request lists. The reply gives their names,
+        because some servers' metadata also has outputs that they compute only when asked.
+        """
+        if not _wants_binary_reply(self.plan) or not any(output.in_json for output in outputs):
+            return job
+        if not job.outputs:
+            listing = replace(job, outputs=tuple(output.name for output in outputs))
+            with suppress(RefusedError):
+                if not any(output.in_json for output in await probe(listing)):
+                    return listing
+        self.warn("the server answers in JSON although binary outputs are asked for, so JSON outputs are measured")
+        self.plan = replace(self.plan, transport=replace(self.plan.transport, output_format="json"))
         return replace(job, plan=self.plan)
 
     async def _sample_outputs(self, job: Job, probe: Probe) -> list[Tensor]:
@@ -106,6 +129,10 @@ class KServeTarget(Target):
         from loadgen.targets.kserve.grpc import StreamSender, UnarySender  # gRPC is slow to import.
 
         return StreamSender(job) if transport.streaming else UnarySender(job)
+
+
+def _wants_binary_reply(plan: Plan) -> bool:
+    return plan.transport.output_format == "binary" and plan.transport.shared_memory == "none"
 
 
 def _with_formats(plan: Plan, default: TensorFormat) -> Plan:

@@ -2,6 +2,9 @@
 
 from loadgen.targets.traits import Traits
 
+# By the ending of an endpoint's path: where its request bodies hold their text.
+PROMPT_FIELDS = {"chat/completions": "messages", "completions": "prompt", "embeddings": "input"}
+
 TRAITS = Traits(
     kind="openai",
     target=f"{__name__}.target:OpenAiTarget",
@@ -10,6 +13,7 @@ TRAITS = Traits(
     options=("endpoint", "prompt_tokens", "output_tokens", "session_concurrency"),
     path=True,
     tokens=True,
+    token_paths=tuple(PROMPT_FIELDS),
     streams=True,
     sequences=True,
 )

@@ -18,10 +18,10 @@ from loadgen.inputs.files import read_bytes, without_repeats
 from loadgen.inputs.workload import Request, Tensor, Workload
 from loadgen.plan import Plan, Service
 from loadgen.secrecy import url_without_secrets
+from loadgen.targets.openai import PROMPT_FIELDS
 
 PLACEHOLDER = "(generated)"  # Ends the text of a generated body, until the sender puts a new prompt there.
 
-_FIELDS = {"chat/completions": "messages", "completions": "prompt", "embeddings": "input"}
 _PROMPT_KEYS = ("prompt", "text", "input")
 _KEYS = {*_PROMPT_KEYS, "messages", "model", "stream", "max_tokens", "payload", "session_id", "delay", "timestamp"}
 _FORM = 'Expected "a prompt", {"prompt": "..."} or a request body on each line, or {"data": [{"payload": [BODY]}]}.'
@@ -56,18 +56,12 @@ def text_tensor(name: str, text: bytes) -> Tensor:
     return Tensor(name, "BYTES", (1,), (len(text).to_bytes(4, "little") + text,))
 
 
-def prompt_field(service: Service) -> str:
-    """Where this endpoint's bodies hold their text."""
+def prompt_field(service: Service) -> str | None:
+    """Where this endpoint's bodies hold their text. None for any other endpoint, whose bodies are posted unchanged."""
     path = service.path.partition("?")[0]
     if "://" in path:  # It is not quoted, since it may hold credentials.
         raise LoadgenError("--endpoint takes a path, not a URL.\nGive the address with -u, and the rest here.")
-    for ending, field in _FIELDS.items():
-        if path.endswith(ending):
-            return field
-    raise LoadgenError(
-        f"--endpoint {url_without_secrets(service.path)!r} is of no kind that loadgen can read.\n"
-        "Give a path such as v1/chat/completions, v1/completions or v1/embeddings."
-    )
+    return next((field for ending, field in PROMPT_FIELDS.items() if path.endswith(ending)), None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +82,11 @@ def build_prompts(plan: Plan) -> tuple[Workload, bool]:
         )
     if files:
         entries = [_entry(origin, value, plan, field) for name in files for origin, value in _read(Path(name))]
+    elif field is None:
+        raise LoadgenError(
+            f"requests for --endpoint {url_without_secrets(service.path)!r} cannot be generated.\n"
+            "Give their bodies with --input-data, or use v1/chat/completions, v1/completions or v1/embeddings."
+        )
     else:
         body = {"prompt": PLACEHOLDER} | ({} if field == "input" else {"max_tokens": _MOST_TOKENS})
         entries = [_entry("", body | {"session_id": 0}, plan, field)] * (_TURNS if service.sessions else 1)
@@ -122,10 +121,12 @@ def _chats(entries: list[_Entry]) -> list[list[Request]]:
     return [[*turns[:-1], replace(turns[-1], pause_ms=0)] for turns in chats.values()]  # No turn follows the last.
 
 
-def _warnings(plan: Plan, field: str, entries: list[_Entry]) -> Iterator[str]:
+def _warnings(plan: Plan, field: str | None, entries: list[_Entry]) -> Iterator[str]:
     service, files = plan.service, plan.data.files
     if field == "input" and (plan.transport.streaming or service.output_tokens):
         yield "--streaming and --output-tokens have no effect on embeddings"
+    if field is None and service.output_tokens:
+        yield "--output-tokens has no effect on this endpoint, whose bodies are posted as they are"
     if files and service.prompt_tokens != Service.prompt_tokens:
         yield "--prompt-tokens has no effect with prompts from a file"
     if not files and service.prompt_tokens < _UNIQUE_TOKENS:
@@ -175,24 +176,28 @@ def _json_values(path: Path) -> Iterator[tuple[int, Any]]:
         yield line, value
 
 
-def _entry(origin: str, value: Any, plan: Plan, field: str) -> _Entry:
-    step = {"prompt": value} if isinstance(value, str) else value
+def _entry(origin: str, value: Any, plan: Plan, field: str | None) -> _Entry:
+    step = {"prompt": value} if isinstance(value, str) and field else value
     if not isinstance(step, dict):
         raise LoadgenError(f"{origin} is {reprlib.repr(value)}.\n{_FORM}")
     at_ms, pause_ms = (_milliseconds(origin, key, step.pop(key, None)) for key in ("timestamp", "delay"))
     session = _only(step.pop("session_id", None))
-    body = _only(step.get("payload", step))
-    if not isinstance(body, dict):
+    body: Any = _only(step.get("payload", step))
+    if not isinstance(body, dict if field else dict | list):
         raise LoadgenError(f'{origin}: "payload" is {reprlib.repr(body)}, expected one request body.\n{_FORM}')
-    if odd := next((key for key in (*step, *body) if key not in _KEYS and key.strip().lower() in _KEYS), None):
-        raise LoadgenError(f'{origin} has the key {reprlib.repr(odd)}: write "{odd.strip().lower()}".')
-    body = _complete(origin, body, plan, field)
+    if field is None:
+        model, streamed = plan.model, plan.transport.streaming or (isinstance(body, dict) and body.get("stream"))
+    else:
+        if odd := next((key for key in (*step, *body) if key not in _KEYS and key.strip().lower() in _KEYS), None):
+            raise LoadgenError(f'{origin} has the key {reprlib.repr(odd)}: write "{odd.strip().lower()}".')
+        body = _complete(origin, body, plan, field)
+        model, streamed = str(body["model"]), body.get("stream")
     try:
         text = json.dumps(body, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
     except (ValueError, RecursionError) as error:
         raise LoadgenError(f"{origin or '-m'} cannot be sent as JSON: {error}.") from None
     request = Request((text_tensor("payload", text),), origin=origin, at_ms=at_ms, pause_ms=pause_ms or 0)
-    return _Entry(request, str(body["model"]), bool(body.get("stream")), None if session is None else str(session))
+    return _Entry(request, model, bool(streamed), None if session is None else str(session))
 
 
 def _only(value: Any) -> Any:

@@ -13,6 +13,7 @@ from loadgen.wire.sse import EventParser
 
 MAX_STREAM_BYTES, MAX_STREAM_CHUNKS = 256 << 20, 1_000_000
 MAX_CHOICES = 1024
+_MAX_ERROR_BYTES = 64 << 10  # A longer reply is taken for a result, and is not parsed.
 EVIDENCE_BYTES = 3000  # How much of a reply that makes no sense is kept for the error message.
 
 
@@ -69,6 +70,14 @@ def error_message(body: bytes) -> str:
         if isinstance(found, str):
             return found
     return body.decode(errors="replace")
+
+
+def reports_error(body: bytes) -> bool:
+    """Whether a reply or an event of an unknown endpoint is a JSON object with an error."""
+    if len(body) <= _MAX_ERROR_BYTES and b'"error"' in body:
+        with suppress(ValueError, RecursionError):
+            return bool(msgspec.json.decode(body, type=dict[str, Any]).get("error"))
+    return False
 
 
 @dataclass(slots=True)

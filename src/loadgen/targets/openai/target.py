@@ -1,22 +1,26 @@
 """The target and the sender for a language model behind an OpenAI-compatible endpoint."""
 
+import asyncio
 from functools import partial
 from typing import Any
 from urllib.parse import quote
 
 import msgspec
 
-from loadgen.errors import BAD_REPLY, REFUSED, Failure
+from loadgen.errors import BAD_REPLY, CONNECTION, REFUSED, Failure
 from loadgen.inputs.signature import Signature, TensorSpec
 from loadgen.inputs.workload import Tensor
 from loadgen.targets.base import Description, Job, Reply, Sender, SequenceStep, Target
 from loadgen.targets.connection import http_head, refusal
 from loadgen.targets.openai.prompts import PLACEHOLDER, build_prompts, prompt_field, random_prompt, text_tensor
-from loadgen.targets.openai.replies import EVIDENCE_BYTES, ReplyError, ReplyReader, error_message
-from loadgen.targets.senders import HttpSender, KeepAliveSlot, KeepAliveTrial
+from loadgen.targets.openai.replies import EVIDENCE_BYTES, ReplyError, ReplyReader, error_message, reports_error
+from loadgen.targets.senders import HttpSender, HttpSlot
 from loadgen.wire.framing import Buffer, ProtocolError
-from loadgen.wire.http1 import Head
+from loadgen.wire.http1 import Head, Http1
+from loadgen.wire.link import Link, LinkPool
+from loadgen.wire.sse import EventParser
 
+_KEEP_ALIVE_TRIAL_S = 0.25
 _SHOWN = 300  # How many characters of a broken reply an error message quotes.
 _HINTS = {401: "Give a valid key with --api-key-env NAME.", 404: "Check -u, --endpoint and -m."}
 _STRICT_HINT = '--output-tokens adds "ignore_eos". For this server, put "max_tokens" in --input-data instead.'
@@ -40,21 +44,128 @@ def _tensors(response: bytes, payload: bytes) -> list[Tensor]:
     return [text_tensor("response", response), *([text_tensor("payload", payload)] if payload else [])]
 
 
-class _OpenAiSlot(KeepAliveSlot):
+class _KeepAliveTrial:
+    """Finds out whether a server keeps its connections after a stream, by leaving one idle for a moment.
+
+    llama-server closes a connection after each stream without saying so. A request that reaches it just before that is
+    lost, and looks just like one that the server has read and dropped, which must count as a failure.
+    """
+
+    def __init__(self, pool: LinkPool) -> None:
+        self.passed = False
+        self._pool = pool
+        self._running = False
+
+    def retire(self, link: Link[Http1]) -> None:
+        """Takes a used connection that cannot be trusted with another request yet."""
+        if self._running or link.framing.status != 200:
+            link.close()
+        else:
+            self._running = True
+            self._pool.in_background(self._watch(link))
+
+    async def _watch(self, link: Link[Http1]) -> None:
+        await asyncio.sleep(_KEEP_ALIVE_TRIAL_S)
+        self.passed, self._running = not link.framing.spent, False
+        link.close()
+
+
+class _Slot(HttpSlot):
+    """What all endpoints share: the reuse of connections, and the words of a failure."""
+
     _sender: "OpenAiSender"
 
     def __init__(self, sender: "OpenAiSender", number: int) -> None:
-        super().__init__(sender, number, sender.trial)
+        super().__init__(sender, number)
         self.on_piece = self._on_piece if sender.job.decoupled else None
         self.history = b""  # The chat's messages so far, each with a comma after it.
         self._error: ReplyError | None = None
+
+    def ask(self, head: bytes, body: bytes, asked: int | None, turn: bytes | None) -> None:
+        raise NotImplementedError
+
+    def _on_piece(self, piece: Buffer, at_ns: int) -> None:
+        raise NotImplementedError
+
+    def _post(self, head: bytes, body: bytes) -> None:
+        link, trial = self._link, self._sender.trial
+        if trial and not trial.passed and link and link.framing.status and not link.framing.spent:
+            trial.retire(link)
+            self._link = None
+        self.write((head, body), len(head) + len(body), keep=True)
+
+    def _refused(self, status: int, body: bytes, at_ns: int) -> None:
+        words = refusal(status, error_message(body), self._sender.url)
+        hint = _STRICT_HINT if "ignore_eos" in words and self._sender.forces_length else _HINTS.get(status)
+        self.on_failure(Failure(f"http_{status}", f"{words.rstrip('.')}. {hint}" if hint else words), at_ns)
+
+    def _broken(self, error: ProtocolError, at_ns: int) -> None:
+        self._error = error if isinstance(error, ReplyError) else None
+        self.on_failure(Failure(BAD_REPLY, f"the server sent {error}"), at_ns)
+
+    def on_failure(self, failure: Failure, at_ns: int) -> None:
+        error, self._error = self._error, None
+        if error is not None:
+            text = error_message(error.evidence) if error.cause == REFUSED else error.evidence.decode(errors="replace")
+            words = " ".join(self._sender.job.plan.hide(text[:EVIDENCE_BYTES]).split())[:_SHOWN]
+            failure = Failure(error.cause, f"{error.problem}: {words}" if words else error.problem)
+        elif failure.cause == CONNECTION and self._sender.trial and self._unanswered_on_used_connection():
+            self._sender.trial.passed = False  # A server that was slow to close may have passed by mistake.
+        super().on_failure(failure, at_ns)
+
+    def _unanswered_on_used_connection(self) -> bool:
+        if (link := self._link) is None or not link.framing.status:
+            return False
+        return not link.framing.reply_begun and not self._closed_before_arrival()
+
+
+class _PostingSlot(_Slot):
+    """For an endpoint whose replies loadgen does not know. Each event of a stream is a response."""
+
+    def ask(self, head: bytes, body: bytes, asked: int | None, turn: bytes | None) -> None:
+        self._keep, self._events, self._responded = self._sender.reading, EventParser(), False
+        self._post(head, body)
+
+    def _reply(self, response: bytes) -> Reply | None:
+        return partial(_tensors, response, b"") if self._keep else None
+
+    def _on_piece(self, piece: Buffer, at_ns: int) -> None:
+        for name, data in self._events.feed(piece):
+            if name == b"error" or reports_error(data):
+                self._error = ReplyError(REFUSED, "the server reported an error", data)
+                raise self._error
+            if name != b"ping" and data.strip() not in (b"", b"[DONE]"):
+                self._responded = True
+                self._sender.sink.response(self._number, at_ns, self._reply(b"data: %b\n\n" % data))
+
+    def on_reply(self, head: Head, body: bytes, first_ns: int, at_ns: int) -> None:
+        self._pool.recv_ns += at_ns - first_ns
+        if not 200 <= head.status < 300:
+            self._refused(head.status, body, at_ns)
+            return
+        streamed = self._sender.job.decoupled
+        try:
+            if streamed:
+                self._on_piece(b"\n\n", at_ns)  # The last event may lack its blank line.
+                if not self._responded:
+                    raise ReplyError(BAD_REPLY, "the reply is not a stream of server-sent events")
+            elif reports_error(body):
+                raise ReplyError(REFUSED, "the server reported an error", body)
+        except ProtocolError as error:
+            self._broken(error, at_ns)
+        else:
+            self._sender.sink.done(self._number, at_ns, None if streamed else self._reply(body))
+
+
+class _TokenSlot(_Slot):
+    """For completions and embeddings, whose replies are checked and whose tokens are counted."""
 
     def ask(self, head: bytes, body: bytes, asked: int | None, turn: bytes | None) -> None:
         """Sends a request. In a chat, `turn` holds the messages that join the history if they are answered."""
         self._answer, self._turn, self._keep = ReplyReader(asked, turn is not None), turn, self._sender.reading
         self._unreported = bytearray()  # Chunks of the choices that are not timed, which join the next response.
         self._payload = body if self._keep and self._sender.rewrites else b""
-        self.write((head, body), len(head) + len(body), keep=True)
+        self._post(head, body)
 
     def _reply(self, response: bytes) -> Reply | None:
         """A response to keep. A request's first also holds the body that was sent, if the sender rewrote it."""
@@ -82,9 +193,7 @@ class _OpenAiSlot(KeepAliveSlot):
         self._pool.recv_ns += at_ns - first_ns
         sender, answer = self._sender, self._answer
         if head.status != 200:
-            words = refusal(head.status, error_message(body), sender.url)
-            hint = _STRICT_HINT if "ignore_eos" in words and sender.forces_length else _HINTS.get(head.status)
-            self.on_failure(Failure(f"http_{head.status}", f"{words.rstrip('.')}. {hint}" if hint else words), at_ns)
+            self._refused(head.status, body, at_ns)
             return
         try:
             if sender.job.decoupled:
@@ -93,8 +202,7 @@ class _OpenAiSlot(KeepAliveSlot):
             else:
                 usage = answer.read_whole(body, sender.embeds, at_ns)
         except ProtocolError as error:
-            self._error = error if isinstance(error, ReplyError) else None
-            self.on_failure(Failure(BAD_REPLY, f"the server sent {error}"), at_ns)
+            self._broken(error, at_ns)
             return
         if self._turn is not None:
             said = msgspec.json.encode({"role": "assistant", "content": "".join(answer.text or ())})
@@ -102,31 +210,24 @@ class _OpenAiSlot(KeepAliveSlot):
         sender.sink.tokens(self._number, usage)
         sender.sink.done(self._number, at_ns, self._reply(body) if body else None)
 
-    def on_failure(self, failure: Failure, at_ns: int) -> None:
-        error, self._error = self._error, None
-        if error is not None:
-            text = error_message(error.evidence) if error.cause == REFUSED else error.evidence.decode(errors="replace")
-            words = " ".join(self._sender.job.plan.hide(text[:EVIDENCE_BYTES]).split())[:_SHOWN]
-            failure = Failure(error.cause, f"{error.problem}: {words}" if words else error.problem)
-        super().on_failure(failure, at_ns)
 
-
-class OpenAiSender(HttpSender[_OpenAiSlot]):
+class OpenAiSender(HttpSender[_Slot]):
     def __init__(self, job: Job) -> None:
         service, prefix = job.plan.service, job.endpoint.prefix
         if service.path.startswith("v1/"):
             prefix = prefix.removesuffix("/v1")  # Providers give their address with it.
         path = f"{prefix}/{quote(service.path, safe='/?=&%:@')}"
-        super().__init__(job, path, partial(_OpenAiSlot, self))
-        self.trial = KeepAliveTrial(self.pool)
+        field = prompt_field(service)
+        super().__init__(job, path, partial(_TokenSlot if field else _PostingSlot, self))
+        self.trial = _KeepAliveTrial(self.pool) if job.decoupled else None
         self._head = http_head(job.plan.connection, job.endpoint, path, binary=False)
         self._generated_tokens = 0 if job.plan.data.files else service.prompt_tokens
         self._bodies = [request.inputs[0].data[4:] for request in job.requests]
-        self._asked = [_asked_tokens(body) for body in self._bodies]
+        self._asked = [_asked_tokens(body) if field else None for body in self._bodies]
         self._turns = [_turn(body) for body in self._bodies] if service.sessions else []
-        self.embeds = prompt_field(service) == "input"
+        self.embeds = field == "input"
         self.rewrites = bool(self._generated_tokens or service.sessions)
-        self.forces_length = service.output_tokens is not None
+        self.forces_length = field is not None and service.output_tokens is not None
 
     def send(self, slot: int, request: int, step: SequenceStep | None) -> None:
         state, body, turn = self._slots[slot], self._bodies[request], None
