@@ -110,6 +110,8 @@ class LevelSummary:
             )
         throughput = _scaled(self._throughput, plan.data.batch_size)
         good = counts["good"] / max(1, counts["succeeded"])
+        # Random arrivals may run above the rate that was asked for, and that surplus is not the server's to claim.
+        offered = rate * plan.data.batch_size if rate and plan.load.mode == "rate" else throughput.value
         streamed = self._model.decoupled
         return replace(
             self._blank,
@@ -125,7 +127,9 @@ class LevelSummary:
             duration_s=self._duration_s,
             requests=ledger.succeeded,
             throughput=throughput,
-            goodput=throughput.value * good if any(limit.caps_a_time for limit in plan.load.slo) else None,
+            goodput=min(throughput.value, offered) * good
+            if any(limit.caps_a_time for limit in plan.load.slo)
+            else None,
             latency_us=self._times("latency"),
             first_response_us=self._times("first_response") if streamed else None,
             response_gap_us=self._times("response_gap") if streamed else None,
