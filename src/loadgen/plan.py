@@ -153,6 +153,7 @@ class Load:
     repeats: int = 1
     burst: bool = False  # Each level is `start` requests released at once.
     max_in_flight_given: bool = False  # By the user. A search may raise only the default.
+    levels: tuple[float, ...] = ()  # Of a list or a multiplying range, ascending. They take the place of `step`.
 
 
 @dataclass(frozen=True)

@@ -119,7 +119,7 @@ MISTAKES = {
     "--request-intervals a --request-rate-range 5": "cannot be used together",
     "--concurrency-range 1:4 --binary-search": "-l MS",
     "--concurrency-range 4:2 --binary-search -l 5": "END is at least its START",
-    "--concurrency-range 1:4 --request-count 9": "one level",
+    "--concurrency-range 1:40 --request-count 9": "concurrency of 40",
     "--concurrency-range 4 --request-count 3": "too few",
     "--duration 1 -p 100": "--duration and -p cannot",
     "--fixed-schedule": "--input-data",

@@ -1,6 +1,8 @@
 """Whether two runs did the same work, so that a difference between them means something."""
 
+from dataclasses import replace
 from decimal import Decimal
+from itertools import pairwise
 from pathlib import PurePath
 
 from loadgen.analysis.figures import each_target, is_search
@@ -108,7 +110,12 @@ def _workload(run: Run) -> dict[str, object]:
 
 
 def _levels(load: Load) -> str:
-    """One spelling for ranges that hold the same levels, such as 40:100:25 and 40:90:25."""
+    """One spelling for ranges that hold the same levels, such as 40:100:25, 40:90:25 and 40,65,90."""
+    if load.levels:
+        steps = {Decimal(str(high)) - Decimal(str(low)) for low, high in pairwise(load.levels)}
+        if len(steps) > 1:
+            return ",".join(f"{each:.12g}" for each in load.levels)
+        load = replace(load, step=float(min(steps, default=1)))
     if load.end is None:
         return f"{load.start:.12g}:0:{load.step:.12g}"
     start, end, step = (Decimal(str(value)) for value in (load.start, load.end, load.step))

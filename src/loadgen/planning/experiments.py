@@ -23,7 +23,7 @@ def burst_plan(flags: Flags) -> Plan:
 
 def route_plans(flags: Flags) -> dict[str, Plan | str]:
     """For "http", "grpc" and "c-api": the plan that such routes start from, or why there is none."""
-    if ":" in flags.get("concurrency_range", ""):
+    if {":", ","} & set(flags.get("concurrency_range", "")):
         raise LoadgenError("loadgen explain holds one load.\nGive --concurrency-range a single number.")
     plans: dict[str, Plan | str] = {
         "http": "give the HTTP address with -u",

@@ -13,7 +13,7 @@ from typing import Any
 from loadgen.analysis.parsing import parse_metric, parse_share, parse_threshold
 from loadgen.errors import LoadgenError
 from loadgen.options import BY_NAME, GROUPS, MOST_IN_FLIGHT, REFUSED_KINDS
-from loadgen.plan import Endpoint, Load, Plan, Protocol, Service
+from loadgen.plan import Endpoint, Load, LoadMode, Plan, Protocol, Service
 from loadgen.planning import values
 from loadgen.planning.flags import CONCURRENCY, LOAD_MODES, STOPPING_RULES, WINDOW_RULE, Flags, spell
 from loadgen.targets import KINDS
@@ -291,6 +291,10 @@ def _load(flags: Flags) -> Load:
         flags.refuse_together(search, "repeat", "versus", "baseline")
         if search in flags and not ranged:
             raise LoadgenError(f"{spell(search)} searches a --concurrency-range or a --request-rate-range.")
+        if search in flags and load.levels:
+            raise LoadgenError(
+                f"{spell(search)} chooses its own loads, so it takes no list or factor.\nGive START:END."
+            )
     flags.refuse_together("versus", "baseline", "profile_export_file")
     limited = bool(flags.get("latency_threshold"))
     if "binary_search" in flags and (not limited or load.end is None or load.end < load.start):
@@ -298,7 +302,7 @@ def _load(flags: Flags) -> Load:
     if load.end is None and not limited and "slo" not in flags:
         raise LoadgenError("a range that ends in 0 goes on until a latency limit.\nGive one with -l MS.")
     searched = "slo" in flags or "binary_search" in flags
-    if ranged and not searched and ((load.end or 0) - load.start) / load.step > _MOST_LEVELS:
+    if ranged and not (searched or load.levels) and ((load.end or 0) - load.start) / load.step > _MOST_LEVELS:
         raise LoadgenError(f"the range has more than {_MOST_LEVELS:,} levels.\nGive a larger STEP.")
     if load.mode != "rate":
         flags.ignore("without a request rate", "request_distribution")
@@ -316,7 +320,7 @@ def _load(flags: Flags) -> Load:
 
 def _levels(flags: Flags) -> Load:
     if "request_rate_range" in flags:
-        return Load("rate", *values.parse_range("--request-rate-range", flags["request_rate_range"], False, _MOST_RATE))
+        return _range("rate", "--request-rate-range", flags["request_rate_range"], _MOST_RATE)
     if "session_concurrency" in flags:
         return Load("concurrency", flags["session_concurrency"])
     if "request_intervals" in flags:
@@ -333,11 +337,27 @@ def _levels(flags: Flags) -> Load:
     if "slo" in flags and not CONCURRENCY & flags.keys():
         return Load("rate", end=None)
     text = flags.get("concurrency_range", f"{flags.get('first_concurrency', 1)}:{flags.get('last_concurrency', 1)}")
-    return Load("concurrency", *values.parse_range("--concurrency-range", text, True, MOST_IN_FLIGHT))
+    return _range("concurrency", "--concurrency-range", text, MOST_IN_FLIGHT)
+
+
+def _range(mode: LoadMode, flag: str, text: str, most: float) -> Load:
+    levels, endless = values.parse_levels(flag, text, mode == "concurrency", most)
+    if levels:
+        return Load(mode, levels[0], None if endless else levels[-1], levels=levels)
+    return Load(mode, *values.parse_range(flag, text, mode == "concurrency", most))
 
 
 def _has_several_levels(load: Load) -> bool:
-    return load.end is None or load.start + load.step <= load.end
+    return load.end is None or len(load.levels) > 1 or load.start + load.step <= load.end
+
+
+def _check_count(count: int, load: Load) -> None:
+    """Each level of a closed loop needs a request for each of its slots."""
+    if load.end is None:
+        raise LoadgenError("--request-count needs a --concurrency-range with an END, of at most that count.")
+    top = load.end if load.binary_search else load.end - (load.end - load.start) % load.step
+    if count < (most := max(load.start, top)):
+        raise LoadgenError(f"--request-count {count} is too few to hold a concurrency of {most}.\nGive more.")
 
 
 def _check_ray(flags: Flags) -> None:
@@ -358,10 +378,8 @@ def _measurement(flags: Flags, load: Load) -> Fields:
         flags.ignore(f"with {spell(mode)}", *(name for names in STOPPING_RULES for name in sorted(names)))
         rule = "count"
     elif count := flags.get("request_count"):
-        if _has_several_levels(load):
-            raise LoadgenError("--request-count measures one level.\nGive a single concurrency or rate, not a range.")
-        if load.mode == "concurrency" and count < load.start:
-            raise LoadgenError(f"--request-count {count} is too few to hold a concurrency of {load.start}.\nGive more.")
+        if load.mode == "concurrency":
+            _check_count(count, replace(load, binary_search="binary_search" in flags))
         rule = "count"
     elif WINDOW_RULE & flags.keys():
         rule = flags.get("measurement_mode", "time_windows")

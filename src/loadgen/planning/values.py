@@ -3,10 +3,12 @@
 import math
 import re
 from collections.abc import Iterable
+from itertools import count, takewhile
 
 from loadgen.errors import LoadgenError
 from loadgen.plan import Parameter
 
+_LEAST_FACTOR = 1.01
 _RESERVED_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end", "binary_data_output")
 
 
@@ -23,6 +25,34 @@ def parse_range(flag: str, text: str, whole: bool, most: float) -> tuple[float, 
     if max(start, end) > most or start < 1e-6:
         raise LoadgenError(f"{flag} {text} is out of range: the limits are {1 if whole else 1e-6:g} and {most:,.0f}.")
     return start, end or None, step
+
+
+def parse_levels(flag: str, text: str, whole: bool, most: float) -> tuple[tuple[float, ...], bool]:
+    """The loads of a list (1,4,16) or a multiplying range (1:64:x2), and whether that range has no end.
+
+    Any other text has no loads.
+    """
+    if "," in text:
+        numbers = [part.strip() for part in text.split(",")]
+        # The pattern refuses 1,000, which is more likely a thousand than a list.
+        pattern = r"[1-9][0-9]*" if whole else r"(?!0[0-9])[0-9]*\.?[0-9]+(e-?[0-9]+)?"
+        if not all(re.fullmatch(pattern, each) and float(each) for each in numbers):
+            kind = "whole numbers of 1 or more" if whole else "numbers above 0"
+            raise LoadgenError(f"{flag} {text!r} is not a list.\nGive {kind}, such as 1,4,16. A thousand is 1000.")
+        loads = tuple(parse_range(flag, each, whole, most)[0] for each in numbers)
+        if loads != (ascending := tuple(sorted(set(loads)))):
+            raise LoadgenError(f"{flag} {text} must ascend.\nGive {','.join(f'{each:.12g}' for each in ascending)}.")
+        return loads, False
+    if not (parts := re.fullmatch(r"([^:]*:[^:]*):[xX](.*)", text)):
+        return (), False
+    start, end, _ = parse_range(flag, parts[1], whole, most)
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", parts[2]) or (factor := float(parts[2])) < _LEAST_FACTOR:
+        raise LoadgenError(f"{flag} {text!r} needs a factor of {_LEAST_FACTOR} or more.\nGive one such as 1:64:x2.")
+    if end is not None and end < start:
+        raise LoadgenError(f"{flag} {text} ends below its start.\nGive START:END:xFACTOR, such as 1:64:x2.")
+    products = (start * factor**power for power in count())
+    rounded = (round(each) if whole else float(f"{each:.12g}") for each in products)
+    return tuple(dict.fromkeys(takewhile(lambda load: load <= (end or most), rounded))), end is None
 
 
 def parse_id_range(text: str) -> tuple[int, int | None]:

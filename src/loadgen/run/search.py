@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from decimal import Decimal
+from itertools import count
 
 from loadgen.analysis.gates import passes
 from loadgen.plan import Load
@@ -11,11 +12,10 @@ MeasureLevel = Callable[[float], Awaitable[Level]]  # Measures one level, and se
 
 
 async def sweep(load: Load, hold: MeasureLevel) -> None:
-    """Holds the start, then each step up to the end or to the first level past the limit."""
-    at = _decimal(load.start)
-    while (await hold(_number(load, at))).within_limit is not False:
-        at += _decimal(load.step)
-        if load.end is not None and at > _decimal(load.end):
+    """Holds each load in turn, up to the end or to the first level past the limit."""
+    steps = (_number(load, _decimal(load.start) + number * _decimal(load.step)) for number in count())
+    for number, at in enumerate(load.levels or steps):
+        if (number and load.end is not None and at > load.end) or (await hold(at)).within_limit is False:
             return
 
 
