@@ -123,6 +123,7 @@ class ClientFigures:
     loop_lag_us: float | None = None  # How late the slowest worker's timers ran, at the median.
     bound: bool = False  # A worker was at its limit, and no other could be added.
     network_us: float | None = None  # The mean latency less send lag, these two and the server's queue and compute.
+    network_too_small: bool = False  # Those parts add up to the mean latency or more, so `network_us` is not known.
     longest_pause_s: float = 0.0  # For which a worker did not run, as when it is stopped or the host is busy.
     paused_s: float = 0.0  # All such pauses of a tenth of a second or more.
 
@@ -245,6 +246,16 @@ class Level:
 
 
 @dataclass(frozen=True)
+class ShapeMix:
+    """How the shapes of the requests differ."""
+
+    ranges: dict[str, str]  # Of each input that has several shapes, such as "INT64[1,5..48]".
+    must_match: tuple[str, ...]  # Those of them that need one shape within a batch: they lack allow_ragged_batch.
+    distinct: int  # How many combinations of shapes those inputs have.
+    run_length: float | None  # The mean number of requests in a row with one combination. None if there is only one.
+
+
+@dataclass(frozen=True)
 class Model:
     """The model as the server describes it, and what was sent to it."""
 
@@ -261,6 +272,7 @@ class Model:
     preferred_batch_sizes: tuple[int, ...] = ()
     statistics: bool = False  # Whether the server keeps counters.
     inputs: dict[str, str] = field(default_factory=dict)  # Of the first request, such as "FP16[1,3,384,640]".
+    shape_mix: ShapeMix | None = None  # None where each input has one shape.
     data_streams: int | None = None  # This and the next are for data files.
     data_steps: int | None = None  # Of the first stream.
     first_request_us: float | None = None  # Of the one that was checked before the load.

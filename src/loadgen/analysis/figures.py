@@ -134,10 +134,16 @@ def wire_bytes(level: Level) -> float | None:
     return None if sent is None or received is None else sent + received
 
 
+def network_too_small(level: Level) -> bool:
+    """Whether the other parts leave nothing of the mean latency. Older result files mark that with a time of 0."""
+    return level.client.network_too_small or level.client.network_us == 0
+
+
 def split_us(level: Level) -> dict[str, float]:
     """The mean latency in parts that add up to it. Empty unless the server's figures are whole and trusted."""
     client, server = level.client, level.server
-    if server is None or server.doubt or client.network_us is None or "mean" not in level.latency_us:
+    whole = client.network_us is not None or client.network_too_small
+    if server is None or server.doubt or not whole or "mean" not in level.latency_us:
         return {}
     parts = {
         "send lag": level.pacing.lag_us["mean"].value if level.pacing else 0.0,

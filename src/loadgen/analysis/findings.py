@@ -166,7 +166,7 @@ def _queue_bound(run: Run, level: Level) -> Found:
 
 def _transport_bound(run: Run, level: Level) -> Found:
     server, client, how = level.server, level.client, run.plan.transport
-    if not server or server.request_us is None or client.network_us is None or level.status == "overloaded":
+    if not server or server.request_us is None or not figures.split_us(level) or level.status == "overloaded":
         return None
     outside_us, size = _since_sent_us(level) - server.request_us, wire_bytes(level)
     if how.shared_memory == "none" and how.output_format == "json":

@@ -18,6 +18,7 @@ class TensorSpec:
     shape: tuple[int, ...]  # -1 is a variable size. Without the batch dimension where max_batch_size is above 0.
     optional: bool = False
     is_shape_tensor: bool = False
+    allow_ragged_batch: bool = False
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,7 @@ def _specs(metadata: Document, config: Document, side: str, batched: bool) -> tu
             tuple(-1 if size is None else max(size, -1) for size in shape[batched:]),
             optional=_field(settings, "optional", bool, False),
             is_shape_tensor=_field(settings, "is_shape_tensor", bool, False),
+            allow_ragged_batch=_field(settings, "allow_ragged_batch", bool, False),
         )
     return tuple(specs.values())
 

@@ -6,7 +6,15 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from loadgen.analysis.conclusions import listed
-from loadgen.analysis.figures import compute_us, mean_batch, named_targets, steps, target_of, wire_bytes
+from loadgen.analysis.figures import (
+    compute_us,
+    mean_batch,
+    named_targets,
+    network_too_small,
+    steps,
+    target_of,
+    wire_bytes,
+)
 from loadgen.plan import percentile_key
 from loadgen.reports import wording
 from loadgen.reports.wording import time, value_of
@@ -65,10 +73,14 @@ def levels(run: Run, latest: int | None = None) -> Grid:
         if key == chosen:
             margins = [wording.margin(level.latency_us[key]) if key in level.latency_us else "" for level in rows]
             columns.append(Column("", margins, drop_order=7))
+    network = times("network", [level.client.network_us or None for level in rows], 9)
+    for row, level in enumerate(rows):
+        if network_too_small(level) or not network.cells[row].strip("0."):
+            network.cells[row] = "*"
     columns += [
         times("queue", [level.server.queue_us if level.server else None for level in rows], 3),
         times("compute", [compute_us(level.server) for level in rows], 3),
-        times("network", [level.client.network_us for level in rows], 9),
+        network,
         Column("batch", _aligned([mean_batch(level.server) for level in rows], 1), "mean", drop_order=4),
         Column("client CPU", _aligned([level.client.cpu_us_per_request for level in rows], 1), "us/req", drop_order=10),
         Column("errors", [share(level.error_rate) if level.error_rate else "" for level in rows], drop_order=1),
@@ -84,6 +96,8 @@ def levels(run: Run, latest: int | None = None) -> Grid:
         footnotes.append(f"~ has too few samples for an interval: {worst[1]} needs up to {worst[0]:,} more requests")
     if any(cell.startswith(">") for column in columns for cell in column.cells):
         footnotes.append("> is a lower bound: unanswered requests count at the age that they had reached")
+    if "*" in network.cells:
+        footnotes.append(wording.NO_NETWORK)
     return Grid("", [*_keys(run, rows), *filter(_filled, columns), status], footnotes)
 
 

@@ -13,6 +13,10 @@ from loadgen.targets import traits_of
 from loadgen.units import UNKNOWN, count, duration, number, quantity, share
 
 CHUNKS = "The server counts no tokens, so each chunk stands for one."
+NO_NETWORK = (
+    "Where queue and compute fill the latency, the network (*) is too small to tell: "
+    "the server's counters cover slightly other requests"
+)
 # The metrics that have their own place in the reports. Any other in the metric table gets a plain table and chart.
 _LAID_OUT = {
     "throughput",
@@ -136,11 +140,16 @@ def setting(run: Run) -> list[str]:
         parts += [f"{name}: {transport(each)}" for name, each in named.items()]
     elif not run.routes:
         parts += dict.fromkeys(map(transport, targets))
-    if traits.tensors and all(each.model.inputs == run.model.inputs for each in targets):
-        parts += [f"{name}={tensor}" for name, tensor in run.model.inputs.items()]
+    if traits.tensors and all(shapes(each.model) == shapes(run.model) for each in targets):
+        parts += [f"{name}={tensor}" for name, tensor in shapes(run.model).items()]
     if traits.tensors and len({each.plan.data.batch_size for each in targets}) == 1:
         parts.append(f"batch {run.plan.data.batch_size}")
     return list(filter(None, parts))
+
+
+def shapes(model: Model) -> dict[str, str]:
+    """Each input's datatype and shape, or its range of shapes where the requests differ."""
+    return model.inputs | (model.shape_mix.ranges if model.shape_mix else {})
 
 
 def batcher(model: Model) -> str:

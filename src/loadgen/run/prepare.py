@@ -9,6 +9,7 @@ from pathlib import Path
 
 from loadgen.errors import CONNECTION, TIMEOUT, LoadgenError
 from loadgen.inputs.intervals import read_intervals
+from loadgen.inputs.shape_mix import shape_mix
 from loadgen.inputs.vary import first_number
 from loadgen.inputs.workload import Tensor
 from loadgen.load.clock import Clock
@@ -68,6 +69,7 @@ class PreparedModel:
             preferred_batch_sizes=signature.preferred_batch_sizes,
             statistics=self.counters is not None,
             inputs={tensor.name: str(tensor) for tensor in self.workload.requests[0].inputs},
+            shape_mix=shape_mix(self.workload.requests, signature),
             data_streams=None if self.workload.steps is None else len(self.workload.streams),
             data_steps=self.workload.steps,
         )

@@ -322,5 +322,7 @@ def _with_server(level: Level, model: Model, server: ServerFigures | None) -> Le
     if server is not None and server.request_us is not None and mean and not mean.at_least and not model.decoupled:
         lag_us = level.pacing.lag_us["mean"].value if level.pacing else 0
         timed_us = (client.send_us, client.recv_us, client.copy_in_us, client.copy_out_us, client.register_us)
-        network_us = max(0.0, mean.value - sum(filter(None, timed_us), lag_us) - min(server.busy_us, server.request_us))
+        network_us = mean.value - sum(filter(None, timed_us), lag_us) - min(server.busy_us, server.request_us)
+        if network_us <= 0:  # The server's counters cover slightly other requests than the latency does.
+            network_us, client = None, replace(client, network_too_small=True)
     return replace(level, server=server, client=replace(client, network_us=network_us))

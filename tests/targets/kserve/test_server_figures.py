@@ -58,7 +58,8 @@ def test_parallel_steps_give_no_negative_time(triton, loadgen):
     assert [step.model for step in level.server.steps] == ["join", "left", "right"]
     assert level.server.compute_infer_us >= 30_000
     assert level.server.overhead_us >= 0
-    assert 0 <= level.client.network_us <= level.latency_us["mean"].value - 20_000  # The slower step sleeps that long.
+    assert level.client.network_too_small or level.client.network_us > 0
+    assert (level.client.network_us or 0) <= level.latency_us["mean"].value - 20_000  # The slower step's sleep.
     assert not re.search(r"-\d+ usec|,-\d", outcome.out + (loadgen.folder / "e.csv").read_text())
 
 

@@ -82,8 +82,8 @@ def _level_row(run: Run, level: Level) -> Row:
     send, wait, recv = client_times(level)
     times = {f"{'Avg' if key == 'mean' else key} latency": each.value for key, each in level.latency_us.items()}
     times |= {"Client Send": send, "Client Recv": recv, "request/response": send + recv, "response wait": wait}
-    if level.client.network_us is not None and server_times(level.server):
-        times[_NETWORK] = level.client.network_us
+    if (level.client.network_us is not None or level.client.network_too_small) and server_times(level.server):
+        times[_NETWORK] = level.client.network_us or 0
     row = _row(run, level, level.throughput.value, times, level.server)
     if level.responses_per_s is not None:
         row["Response Throughput"] = real(level.responses_per_s)

@@ -1,0 +1,41 @@
+"""What reports say of a network time that is too small to tell, and of inputs with several shapes."""
+
+from dataclasses import replace
+
+import pytest
+
+from loadgen.analysis.figures import split_us
+from loadgen.reports import tables, wording
+from loadgen.reports.perf_analyzer.csv import _level_row
+from loadgen.result import ClientFigures, ServerFigures, ShapeMix
+from loadgen.run.summary import _with_server
+from tests.analysis.builders import level, run
+
+SERVER = ServerFigures("m", "1", 2000, 2000, 2000, 10_200, 0, 6000, 0, 4200, 0)
+
+
+def network(*levels):
+    grid = tables.levels(run(*levels))
+    (column,) = (each for each in grid.columns if each.name == "network")
+    return column.cells, any("too small to tell" in note for note in grid.footnotes)
+
+
+def test_parts_that_pass_the_mean_latency_leave_no_network_time_but_perf_analyzers_zero():
+    over, under = (_with_server(level(latency_us=us), run().model, SERVER) for us in (10_000, 10_700))
+    assert (over.client.network_us, under.client.network_us) == (None, 500)
+    assert network(over, replace(under, concurrency=2)) == (["*", "0.50"], True)
+    assert network(under) == (["0.50"], False)
+    assert sum(split_us(over).values()) == 10_000
+    assert _level_row(run(over), over)["Network+Server Send/Recv"] == "0"
+
+
+@pytest.mark.parametrize("us", [0.0, 2.0])
+def test_no_network_time_is_shown_as_zero(us):
+    levels = (level(concurrency=n, client=ClientFigures(network_us=each)) for n, each in ((1, us), (2, 500)))
+    assert network(*levels) == (["*", "0.50"], True)
+
+
+def test_the_header_has_the_range_of_an_input_with_several_shapes():
+    measured = run(level(), inputs={"ids": "INT64[1,9]", "flag": "BOOL[1,1]"})
+    model = replace(measured.model, shape_mix=ShapeMix({"ids": "INT64[1,5..48]"}, ("ids",), 3, 1))
+    assert "ids=INT64[1,5..48] flag=BOOL[1,1]" in " ".join(wording.setting(replace(measured, model=model)))
