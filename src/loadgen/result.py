@@ -52,6 +52,7 @@ class Breaches:
     samples: int
     over: int  # Unanswered requests included.
     by_send_lag: int = 0  # Of those over, the ones that were over only because loadgen sent them late.
+    with_cool_down: bool = False  # Whether the limit is broken once the cool-down's requests are counted too.
 
 
 @dataclass(frozen=True)
@@ -150,6 +151,7 @@ class Tokens:
     output_per_s_per_user: float | None  # One over the mean time per token.
     time_per_token_us: Times  # For each request, (last - first) / (tokens - 1).
     asked: int | None = None  # Output tokens, where every request named a length.
+    empty: int = 0  # Streams that ended with no token.
 
 
 @dataclass(frozen=True)

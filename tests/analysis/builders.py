@@ -28,4 +28,6 @@ def run(*levels, inputs=None, capacity=None, error=None, host="", **plan):
 
 def tokens(length, asked=None):
     """Of the 2,000 replies of a usual level."""
-    return Tokens("usage", 2000 * length, 2000, around(100 * length), None, {}, asked and 2000 * asked)
+    return Tokens(
+        "usage", 2000 * length, 2000, around(100 * length), None, {}, asked and 2000 * asked, 2000 * (not length)
+    )

@@ -82,7 +82,7 @@ def check_cohort(cohort, requests):
     succeeded = [each for each in requests if each.fate == "succeeded"]
     unanswered = [each for each in requests if each.fate in ("timed_out", "given_up")]
     slow = [each for each in succeeded if each.age_ns > 400 * MS]
-    late = [each for each in succeeded if (each.first_ns or 0) > 100 * MS]
+    late = [each for each in succeeded if each.first_ns is None or each.first_ns > 100 * MS]
     halting = [each for each in succeeded if fmean(each.gaps_ns or [0]) > 60 * MS]
     counts = {
         "succeeded": len(succeeded),
@@ -103,7 +103,7 @@ def check_cohort(cohort, requests):
     times = {
         "latency": [each.age_ns for each in succeeded + unanswered],
         ("unanswered", "latency"): [each.age_ns for each in unanswered],
-        ("latency", 1): [each.age_ns for each in succeeded if each.worker % 2],
+        ("latency", 1): [each.age_ns for each in succeeded + unanswered if each.worker % 2],
         # The first response of a stream that never ends well must not lower the figure.
         "first_response": [each.first_ns for each in succeeded if each.responses_ns]
         + [each.age_ns for each in unanswered if not each.responses_ns],

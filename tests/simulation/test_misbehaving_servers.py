@@ -10,7 +10,17 @@ from loadgen.analysis.compare import compare
 from loadgen.analysis.gates import ExitCode, gate_code
 from loadgen.plan import Gates
 from tests.simulation.harness import busy_host, simulate, stopped
-from tests.simulation.servers import LanguageModel, Server, between, exponential, fixed, lognormal, nth, sometimes
+from tests.simulation.servers import (
+    LanguageModel,
+    Server,
+    between,
+    exponential,
+    fixed,
+    lognormal,
+    nth,
+    scaled,
+    sometimes,
+)
 
 PASSED, FAILED, UNDECIDED = ExitCode.OK, ExitCode.GATE_FAILED, ExitCode.UNDECIDED
 RULES = pytest.mark.parametrize("rule", ["", "--duration 12", "-p 3000"], ids=["precision", "duration", "windows"])
@@ -64,6 +74,65 @@ def test_a_slow_stretch_after_a_healthy_one_is_no_warm_up(rule, seed):
     server = Server(between(1, 9, lognormal(0.5, 0.1), lognormal(0.02, 0.3)), seed=seed)
     done = simulate(server, f"--request-rate-range 100 --require p99<200ms {rule}")
     assert done.code == FAILED and done.level.warm_up_s < 1
+
+
+@pytest.mark.parametrize(
+    "time",
+    [
+        nth(0, fixed(0.2), between(0, 1, fixed(0.024), between(1, 9, fixed(0.5), fixed(0.02)))),
+        between(0, 9, scaled(fixed(0.03), lambda at_s: 1 + 2 * at_s), fixed(0.02)),
+    ],
+    ids=["after a slightly slow start", "a ramp"],
+)
+def test_a_slow_stretch_that_grows_is_no_warm_up(time):
+    assert simulate(Server(time), "--request-rate-range 100 --duration 25 --require p99<200ms").code == FAILED
+
+
+def test_a_hang_that_is_seen_in_the_cool_down_keeps_the_gate_from_passing():
+    done = simulate(Server(between(11.5, 99, fixed(40), fixed(1))), "--concurrency-range 8 --require mean<1.1s")
+    assert done.code == UNDECIDED and "started just after" in done.run.checks[0].message
+
+
+def test_one_slow_repeat_is_not_averaged_away():
+    server = Server(between(0, 5, fixed(0.06), fixed(0.02)))
+    assert simulate(server, "--request-rate-range 50 --repeat 6 --duration 5 --require p90<45ms").code == UNDECIDED
+
+
+def test_a_slow_server_that_refuses_some_requests_at_once_is_not_dead():
+    server = Server(lambda rng, request: 0.001 if len(server.log) % 5 == 0 else 3, failing=lambda n: n % 5 == 4)
+    done = simulate(server, "--concurrency-range 32 --max-error-rate 50% --duration 20")
+    assert done.run.error is None and done.level.error_rate == pytest.approx(0.2, abs=0.01)
+
+
+@pytest.mark.parametrize("sequences", [False, True])
+@pytest.mark.parametrize("rate", [0.05, 1, 2])
+def test_a_low_rate_is_measured_exactly(rate, sequences):
+    level = simulate(Server(fixed(0.01), sequences=sequences), f"--request-rate-range {rate} --duration 5").level
+    assert level.throughput.value == pytest.approx(rate, rel=0.001)
+
+
+def test_an_endpoints_times_hold_its_unanswered_requests():
+    servers = [Server(fixed(0.01)), Server(nth(9, fixed(math.inf), fixed(0.01)))]
+    sound, frozen = simulate(servers, "--concurrency-range 2 --request-count 300 --timeout 9").level.endpoints
+    assert frozen.latency_us["mean"].at_least and not sound.latency_us["mean"].at_least
+
+
+def test_errors_of_the_warm_up_are_compared_too():
+    servers = Server(fixed(0.02)), Server(fixed(0.02), failing=lambda number: number < 150 and number % 4)
+    base, new = (simulate(server, "--request-rate-range 100 --discard 2") for server in servers)
+    assert compared(base, new)[1]["errors"] == "regressed"
+
+
+def test_a_stream_with_no_token_is_over_any_limit_on_the_first():
+    server = LanguageModel(lambda rng: (0.01, 0, 0) if rng.random() < 0.33 else (0.05, 9, 0.01))
+    done = simulate(server, "--request-rate-range 50 --require ttft.p90<500ms")
+    assert (done.code, done.findings) == (FAILED, ["short-replies"])
+
+
+def test_the_answer_of_a_search_leaves_out_the_try_that_our_cap_held_back():
+    flags = "--slo p90<100ms --request-rate-range 300 --require p50<50ms --max-duration 4"
+    done = simulate(Server(fixed(0.02), sequences=True), flags)
+    assert done.code == PASSED and "p90 latency is 20 ms" in done.run.conclusions[0]
 
 
 def test_a_slow_start_is_left_out_and_the_level_says_how_much():

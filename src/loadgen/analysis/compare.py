@@ -6,7 +6,7 @@ shared among the comparisons on one side (Bonferroni), and no interval is narrow
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, variance
 from typing import Literal
@@ -71,7 +71,7 @@ def _compare(
             f"in {name}, {each.cause}" for name, plan, side in pairs for one in side for each in doubts(plan, one)
         )
         doubt = next(doubted, None)
-        changes += [_unless(doubt, _change(label, key, *sides, names, rule)) for key in metrics]
+        changes += [_inconclusive_if(doubt, _change(label, key, *sides, names, rule)) for key in metrics]
         always = _error_change(label, *sides, tolerance), _length_change(label, *sides, tolerance)
         changes += [each for each in always if each and (each.metric in asked or _worth_a_row(each))]
     notes = []
@@ -90,7 +90,7 @@ def _compare(
     return Comparison(*names, tolerance, tuple(changes), tuple(notes))
 
 
-def _unless(doubt: str | None, change: Change) -> Change:
+def _inconclusive_if(doubt: str | None, change: Change) -> Change:
     return replace(change, verdict="inconclusive", reason=doubt, more_repeats=None) if doubt else change
 
 
@@ -99,11 +99,26 @@ def _worth_a_row(change: Change) -> bool:
 
 
 def _error_change(label: str, base: list[Level], new: list[Level], tolerance: float) -> Change | None:
-    """Errors regress when they are surely more. They are the same when they are surely not many more."""
-    counts = [
-        (sum(one.error_counts[0] + one.given_up for one in side), sum(one.error_counts[1] for one in side))
-        for side in (base, new)
+    """Of the measured requests, unless all requests together, warm-up included, have regressed."""
+    measured = [
+        _totals((one.error_counts[0] + one.given_up, one.error_counts[1]) for one in side) for side in (base, new)
     ]
+    in_all = [
+        _totals((min(sum(one.errors.values()), one.attempts), one.attempts) for one in side) for side in (base, new)
+    ]
+    change, whole = (_share_change(label, counts, tolerance) for counts in (measured, in_all))
+    if whole and whole.verdict == "regressed" and not (change and change.verdict == "regressed"):
+        return replace(whole, reason="with the warm-up and cool-down")
+    return change
+
+
+def _totals(counts: Iterable[tuple[int, int]]) -> tuple[int, int]:
+    pairs = list(counts)
+    return sum(errors for errors, _ in pairs), sum(requests for _, requests in pairs)
+
+
+def _share_change(label: str, counts: list[tuple[int, int]], tolerance: float) -> Change | None:
+    """Errors regress when they are surely more. They are the same when they are surely not many more."""
     if not all(requests for _, requests in counts):
         return None
     before, after = (intervals.share(*each) for each in counts)
@@ -169,7 +184,9 @@ def _change(
         return replace(unknown, reason=reason)
     change = _judged(unknown, logs, rule.paired and bool(both), rule)
     if change.verdict != "regressed" and any(found.at_least for found in _estimates(new, metric)):
-        return _unless(f"requests went unanswered in {names[1]}, so its {metric} is only a lower bound", change)
+        return _inconclusive_if(
+            f"requests went unanswered in {names[1]}, so its {metric} is only a lower bound", change
+        )
     return change
 
 

@@ -13,6 +13,7 @@ from loadgen.result import Level
 _PAUSE_S, _PAUSED_SHARE = 0.5, 0.005
 _LATE_SEND_US, _LATE_TIMER_US = 1000, 20_000
 _FORCED_LENGTH, _CAPPED_LENGTH = 0.9, 0.25  # The least share of the tokens asked for. A mere cap may go unreached.
+_EMPTY_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -47,16 +48,24 @@ def _doubts(plan: Plan, level: Level) -> Iterator[Doubt]:
     if pacing and pacing.cap and level.status not in ("stable", "counted"):
         cause = f"requests waited for loadgen's cap of {pacing.cap:,} in flight, while the server had room"
         yield Doubt("capped", cause, f"Raise {cap_flag(level)}.")
-    if (tokens := level.tokens) and (tokens.asked or (level.first_response_us is not None and not tokens.output)):
-        least = _CAPPED_LENGTH if plan.service.output_tokens is None else _FORCED_LENGTH
-        if not tokens.output or tokens.output < least * (tokens.asked or 0):
-            cause = f"replies held {number(round(tokens.output / level.requests, 1))} tokens on average"
-            cause += f", where {number(round(tokens.asked / level.requests, 1))} were asked for" if tokens.asked else ""
-            lever = "Short replies are quick ones. Check that the server honours max_tokens and ignore_eos."
-            yield Doubt("short-replies", cause, lever, ours=False)
+    if shortfall := _short_replies(plan, level):
+        lever = "Short replies are quick ones. Check that the server honours max_tokens and ignore_eos."
+        yield Doubt("short-replies", shortfall, lever, ours=False)
     if level.trace_played is not None and level.trace_played < 1 and level.status == "counted":
         cause = f"only {level.trace_played:.0%} of the trace was played"
         yield Doubt("partial-trace", cause, "Raise --request-count, or leave it out.", ours=False)
+
+
+def _short_replies(plan: Plan, level: Level) -> str | None:
+    if (tokens := level.tokens) is None:
+        return None
+    least = _CAPPED_LENGTH if plan.service.output_tokens is None else _FORCED_LENGTH
+    if tokens.asked and tokens.output < least * tokens.asked:
+        held, asked = (number(round(total / level.requests, 1)) for total in (tokens.output, tokens.asked))
+        return f"replies held {held} tokens on average, where {asked} were asked for"
+    if tokens.empty > _EMPTY_SHARE * level.requests:
+        return f"{tokens.empty:,} of {level.requests:,} replies held no token"
+    return None
 
 
 def cap_flag(level: Level) -> str:

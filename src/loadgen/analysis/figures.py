@@ -40,7 +40,8 @@ def at_capacity(run: Run) -> list[Level]:
     return [
         level
         for level in run.levels
-        if any(
+        if level.within_limit is not False  # A try that loadgen itself held back was repeated.
+        and any(
             load is not None and math.isclose(load, answer.get(kind, math.nan))
             for kind, load in (("concurrency", level.concurrency), ("rate", level.rate))
         )

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import Literal
 
+from loadgen import units
 from loadgen.analysis import figures
 from loadgen.analysis.doubts import cap_flag, doubts
 from loadgen.analysis.figures import SETTLED, name, show
@@ -57,6 +58,8 @@ def _excuse(plan: Plan, threshold: Threshold, level: Level, outcome: str) -> str
         if outcome == "passed" and least_rate and doubt.code == "client-bound":
             continue  # The server did reach that rate, and may be faster still.
         return f"{doubt.cause}. {doubt.lever}"
+    if outcome == "passed" and (breaches := level.breaches.get(threshold.text)) and breaches.with_cool_down:
+        return "requests that started just after that were slow enough to break the limit. Measure for longer."
     if outcome != "passed" and _over_by_send_lag(threshold, level):
         if level.pacing and level.pacing.cap:
             return f"it is over only by the wait for loadgen's cap of {level.pacing.cap:,}. Raise {cap_flag(level)}."
@@ -95,9 +98,12 @@ def _alone(threshold: Threshold, level: Level) -> Judgement:
     if level.status == "overloaded" and not met:
         return "failed", f"{words}, {_against(threshold, False)}"
     if unanswered and threshold.caps_a_time:
-        words += f", and {unanswered:,} of {level.error_counts[1]:,} requests were never answered"
+        words += f" ({unanswered:,} of {level.error_counts[1]:,} requests were never answered)"
         if threshold.tail is None:
-            return "failed", f"{words}, which counts as slower than any limit"
+            return "failed", f"{words}, and an unanswered request is slower than any limit"
+    if level.tokens and level.tokens.empty and threshold.figure == "first_response":
+        words += f" ({level.tokens.empty:,} of {level.requests:,} replies had no token)"
+        unanswered += level.tokens.empty
 
     outcome, message = _by_interval(threshold, found, level, words)
     breaches = level.breaches.get(threshold.text)
@@ -107,7 +113,7 @@ def _alone(threshold: Threshold, level: Level) -> Judgement:
     if breaks(threshold, breaches, _CLUMPED_ODDS if found.high is not None and not unanswered else 1):
         return "failed", f"{words}; {show('errors', over.value)} were {_against(threshold, False)}"
     if outcome == "passed" and unanswered and (over.high or 0) > threshold.tail:
-        return "undecided", f"{words}, which may be too many"
+        return "undecided", f"{words}, and up to {show('errors', over.high or 0)} may be over the limit"
     return outcome, message
 
 
@@ -128,7 +134,7 @@ def _by_interval(threshold: Threshold, found: Estimate, level: Level, words: str
         return "failed", f"{words}, {_against(threshold, False)}"
     needed = figures.samples_for(threshold.statistic)
     lack = f"it needs {needed:,}" if level.requests < needed else "measure for longer"
-    return "undecided", f"{words}, with no interval from {level.requests:,} samples: {lack}"
+    return "undecided", f"{words}, with no interval from {units.count(level.requests, 'sample')}: {lack}"
 
 
 def _repeated(threshold: Threshold, repeats: Sequence[Level]) -> Judgement:
@@ -148,6 +154,12 @@ def _repeated(threshold: Threshold, repeats: Sequence[Level]) -> Judgement:
     reach = max(figures.t_quantile(count - 1, _TAIL) * stdev(values), fmean(widths) / 2) / math.sqrt(count)
     mean = Estimate(fmean(values), max(0.0, fmean(values) - reach), fmean(values) + reach)
     outcome, message = _judge(threshold, mean, f"95% interval between {count} runs")
+    # The mean of the runs' percentiles is not the percentile of all their requests.
+    if outcome == "passed" and threshold.tail is not None:
+        pooled = [level.breaches[threshold.text] for level in repeats if threshold.text in level.breaches]
+        over, samples = sum(one.over for one in pooled), sum(one.samples for one in pooled)
+        if over > threshold.tail * samples or any(_alone(threshold, level)[0] == "failed" for level in repeats):
+            return "undecided", f"{message}, but the worst run had {show(threshold.figure, max(values))}"
     return outcome, message + (_advice(threshold, mean, count, "repeats") * (outcome == "undecided"))
 
 

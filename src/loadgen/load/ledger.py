@@ -15,6 +15,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +43,7 @@ class RequestLedger:
         self._latest: list[Samples] = []  # Each worker's.
         self._last_ends_ns: list[int] = []
         self.now_ns = 0
+        self.draining = False  # The load has been stopped, so what starts now is off its schedule.
         self.errors: Counter[str] = Counter()
         self.messages: dict[str, str] = {}
 
@@ -98,13 +100,12 @@ class RequestLedger:
     def spans(self, end_ns: int = NEVER) -> list[Span]:
         """The closed spans up to that time, each with the start that follows it."""
         following_ns = self.open_span.first_start_ns
-        following_ns = self.open_span.start_ns if following_ns == NEVER else following_ns
         spans = []
         for span in reversed(self._spans[:-1]):
-            first_ns = min(span.first_start_ns, following_ns)
             if span.end_ns <= end_ns:
-                spans.append(replace(span, first_start_ns=first_ns, next_start_ns=following_ns))
-            following_ns = first_ns
+                next_ns = span.end_ns if following_ns == NEVER else following_ns
+                spans.append(replace(span, first_start_ns=min(span.first_start_ns, next_ns), next_start_ns=next_ns))
+            following_ns = min(span.first_start_ns, following_ns)
         return spans[::-1]
 
     def plan_edges(self, edges_ns: Iterator[int]) -> None:
@@ -116,6 +117,8 @@ class RequestLedger:
         at_ns = self.now_ns + 1 if at_ns is None else at_ns
         self.open_span.end_ns = at_ns
         self._spans.append(Span(at_ns))
+        for samples in self._latest:
+            self._note_first_start(samples)
 
     def compact(self) -> None:
         """Bounds the memory of a long level, by joining spans that are too late to be a warm-up."""
@@ -137,7 +140,8 @@ class RequestLedger:
             self._enter_successes(samples)
             self._enter_others(samples, _table(samples.failed, 5), "failed")
             self._enter_others(samples, _table(samples.timed_out, 5), "unanswered")
-            self._note_first_start(samples)
+            if not self.draining:
+                self._note_first_start(samples)
         return tick
 
     def enter_unconnected(self, failure: Failure) -> None:
@@ -196,7 +200,8 @@ class RequestLedger:
         places = np.searchsorted(edges[first:last], starts, side="right") + first if last > first else None
         for place in [first] if places is None else np.unique(places).tolist():
             span, rows = self._spans[place], slice(None) if places is None else places == place
-            span.first_start_ns = min(span.first_start_ns, int(starts[rows].min()))
+            if not self.draining or span.first_start_ns == NEVER:
+                span.first_start_ns = min(span.first_start_ns, int(starts[rows].min()))
             span.cohort.last_end_ns = max(span.cohort.last_end_ns, int(ends[rows].max()))
             span.cohort.counts["in_flight_ns"] += int((ends[rows] - starts[rows]).sum())
             yield span.cohort, rows
@@ -219,6 +224,7 @@ class RequestLedger:
         if samples.usage:
             prompt, output, asked, times["time_per_token"] = _table(samples.usage, 4).T
             counts |= {"prompt_tokens": np.maximum(prompt, 0), "uncounted": prompt == UNKNOWN, "output_tokens": output}
+            counts["empty"] = counts["responses"] == 0 if samples.streams else np.zeros(len(starts), bool)
             counts |= {"asked_tokens": np.maximum(asked, 0), "unasked": asked == UNKNOWN}
         for endpoint in range(self._endpoints) if self._endpoints > 1 else ():
             chosen = (
@@ -226,7 +232,7 @@ class RequestLedger:
             ) == endpoint
             counts |= {("requests", endpoint): chosen, ("succeeded", endpoint): chosen}
             times["latency", endpoint] = np.where(chosen, ends - starts, UNKNOWN)
-        counts |= self._against_limits(times, gaps, gap_owners)
+        counts |= self._against_limits(times, gaps, gap_owners, counts.get("empty", False))
 
         for cohort, rows in self._by_span(starts, ends):
             cohort.counts.update({key: int(values[rows].sum()) for key, values in counts.items()})
@@ -235,9 +241,12 @@ class RequestLedger:
             _add(cohort, "response_gap", gaps if isinstance(rows, slice) else gaps[rows[gap_owners]])
 
     def _against_limits(
-        self, times: dict[Hashable, Column], gaps: Column, gap_owners: Column
+        self, times: dict[Hashable, Column], gaps: Column, gap_owners: Column, empty: Any
     ) -> dict[Hashable, NDArray[np.generic]]:
-        """For each request, its samples of each limited time, how many are over the limit, and whether it is good."""
+        """For each request, its samples of each limited time, how many are over the limit, and whether it is good.
+
+        An `empty` stream of tokens never had its first token, so it is over any limit on that time.
+        """
         counts: dict[Hashable, NDArray[np.generic]] = {}
         requests = len(times["latency"])
         good = np.ones(requests, bool)
@@ -251,10 +260,11 @@ class RequestLedger:
                 met = met if limit.tail is None else over <= limit.tail * samples
                 counts |= {("samples", text): samples, ("over", text): over}
             elif (values := times.get(limit.figure)) is not None:
-                met = values <= limit_ns
-                counts |= {("samples", text): values != UNKNOWN, ("over", text): ~met}
+                never = np.logical_and(empty, limit.figure == "first_response")
+                met = (values <= limit_ns) & ~never
+                counts |= {("samples", text): (values != UNKNOWN) | never, ("over", text): ~met}
                 for lag in ("send_lag", "own_lag") if "send_lag" in times and limit.figure != "time_per_token" else ():
-                    counts[lag, text] = ~met & (values - times[lag] <= limit_ns)
+                    counts[lag, text] = (values > limit_ns) & (values - times[lag] <= limit_ns)
             else:
                 continue
             good &= met if limit in self._slo else True
@@ -271,7 +281,10 @@ class RequestLedger:
                 cohort.counts["errors", endpoint] += 0 if "given_up" in fates else requests
             if "unanswered" not in fates:
                 continue
-            for name, values in (("latency", ages), ("first_response", ages[first_responses == 0])):
+            times: dict[Hashable, Column] = {"latency": ages, "first_response": ages[first_responses == 0]}
+            if self._endpoints > 1:
+                times |= {("latency", endpoint): ages[endpoints == endpoint] for endpoint in range(self._endpoints)}
+            for name, values in times.items():
                 _add(cohort, name, values)
                 _add(cohort, ("unanswered", name), values)
             if samples.next_due_ns is not None or lags.any():

@@ -106,6 +106,7 @@ class RunningLoad:
         if self._ended:
             return 0
         if self._started:
+            self.ledger.draining = True
             await self._pool.stop()
             deadline_s = self.now_s + limit_s
             while self._collecting or (not self.ledger.finished and self.now_s < deadline_s):

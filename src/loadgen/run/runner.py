@@ -27,7 +27,7 @@ from loadgen.run.record import Observer, Record
 from loadgen.run.search import bisect, sweep
 from loadgen.targets.base import RefusedError
 
-_GLANCE = Measurement("time_windows", window_ms=250, max_windows=3)  # For a search's first guess.
+_FIRST_GUESS = Measurement("time_windows", window_ms=250, max_windows=3)  # For a search's first guess.
 _PASSING_DOUBTS = ("client-paused", "late-sends")  # They may be gone at a second try.
 _SEED_STRIDE = 1_000_003  # Keeps a search's arrivals apart from those of nearby seeds.
 
@@ -43,9 +43,9 @@ def _cancelled() -> bool:
     return task is not None and task.cancelling() > 0
 
 
-def _after(blank: Level, earlier: Level) -> Level:
+def _next_try(planned: Level, earlier: Level) -> Level:
     """A level to be measured again, whose earlier try counts as its warm-up and keeps its errors."""
-    fresh = replace(blank, attempts=0, errors={}, warm_up_s=earlier.warm_up_s + earlier.duration_s)
+    fresh = replace(planned, attempts=0, errors={}, warm_up_s=earlier.warm_up_s + earlier.duration_s)
     return with_warm_up(fresh, earlier.attempts, earlier.errors, earlier.error_samples)
 
 
@@ -69,10 +69,8 @@ class Runner:
         self._models: dict[str | None, PreparedModel] = {}
         self._clock = clock or Clock()
         self._searched = 0  # Levels of a search so far. Each draws arrivals of its own.
-        self._sustained = (
-            0,
-            0.0,
-        )  # The highest concurrency tried, and the rate that it proved.
+        self._proven_rate = 0.0  # The most that a closed loop has shown the server to sustain.
+        self._proof_concurrency = 0  # The highest that such a loop has had.
         self.warn = self._record.warn
 
     @property
@@ -134,7 +132,7 @@ class Runner:
 
     def _keep_refusal(self, variant: str | None, error: RefusedError) -> None:
         messages = {cause: self._record.hide(message) for cause, message in error.messages.items()}
-        level = self._blank(variant, 0, self._first_load(variant))
+        level = self._unmeasured(variant, 0, self._first_load(variant))
         self._record.announce(level, streamed=True)
         reason, attempts = failure_reason(error.counts, messages), sum(error.counts.values())
         level = replace(level, reason=reason, errors=error.counts, error_samples=messages, attempts=attempts)
@@ -148,7 +146,7 @@ class Runner:
         if load.slo or load.binary_search:
             batch_size = model.plan.data.batch_size
             answer = await (
-                find_capacity(load, self._try, self._glance, batch_size) if load.slo else bisect(load, self._try)
+                find_capacity(load, self._try, self._closed_loop, batch_size) if load.slo else bisect(load, self._try)
             )
             self._record.update(capacity=None if answer is None else {load.mode: answer})
             return
@@ -156,7 +154,7 @@ class Runner:
             load = replace(load, end=model.most_slots)
         for repeat in range(load.repeats):
             if self._together:
-                await self._hold([self._blank(name, repeat, self._first_load(name)) for name in self._models])
+                await self._hold([self._unmeasured(name, repeat, self._first_load(name)) for name in self._models])
             elif load.mode in ("concurrency", "rate"):
                 await sweep(load, partial(self._hold_each, repeat))
             else:
@@ -165,7 +163,7 @@ class Runner:
     async def _hold_each(self, repeat: int, load: float) -> Level:
         """The order swaps with each repeat, so that a slow drift of the machine favours neither model."""
         variants = list(self._models)[:: -1 if repeat % 2 else 1]
-        levels = [await self._hold([self._blank(variant, repeat, load)]) for variant in variants]
+        levels = [await self._hold([self._unmeasured(variant, repeat, load)]) for variant in variants]
         return min(levels, key=lambda level: level.within_limit is not False)
 
     async def _try(self, load: float) -> Level:
@@ -194,31 +192,31 @@ class Runner:
         if level.rate is None or in_flight < 1 or not plan.load.slo:
             return level
         concurrency = min(int(3 * in_flight) + 1, model.most_slots)
-        if level.rate >= self._sustained[1] and concurrency > self._sustained[0]:
+        if level.rate >= self._proven_rate and concurrency > self._proof_concurrency:
             faster = Threshold("throughput", None, ">", level.rate * batch_size, "throughput")
             measurement = Measurement(max_duration_s=plan.measurement.max_duration_s)
-            closed = await self._glance(concurrency, measurement, (faster,))
+            closed = await self._closed_loop(concurrency, measurement, (faster,))
             found = closed.throughput
             least = math.inf if closed.client.bound else (found.low or 0.8 * found.value) / batch_size
-            self._sustained = concurrency, max(self._sustained[1], least)
-        if level.rate < self._sustained[1]:
+            self._proof_concurrency, self._proven_rate = concurrency, max(self._proven_rate, least)
+        if level.rate < self._proven_rate:
             return level
-        reason = f"a closed loop showed the server to sustain only {self._sustained[1]:.4g} requests a second"
+        reason = f"a closed loop showed the server to sustain only {self._proven_rate:.4g} requests a second"
         self._record.amend(level := replace(level, status="unstable", reason=reason, within_limit=False))
         return level
 
-    async def _glance(
-        self, concurrency: int, measurement: Measurement = _GLANCE, slo: tuple[Threshold, ...] = ()
+    async def _closed_loop(
+        self, concurrency: int, measurement: Measurement = _FIRST_GUESS, slo: tuple[Threshold, ...] = ()
     ) -> Level:
         """A closed loop that guides a search, and is no level of the run."""
         (variant, model), *_ = self._models.items()
         plan = replace(model.plan, measurement=measurement, load=replace(model.plan.load, slo=slo), gates=Gates())
-        return await self._hold([self._blank(variant, 0, min(concurrency, model.most_slots), closed=True)], plan)
+        return await self._hold([self._unmeasured(variant, 0, min(concurrency, model.most_slots), closed=True)], plan)
 
     def _first_load(self, variant: str | None) -> float:
         return own_rate(self._models[variant]) or self._plans[variant].load.start
 
-    def _blank(self, variant: str | None, repeat: int, load: float, closed: bool = False) -> Level:
+    def _unmeasured(self, variant: str | None, repeat: int, load: float, closed: bool = False) -> Level:
         closed = closed or self._plans[variant].load.mode in ("concurrency", "periodic")
         return Level(
             concurrency=int(load) if closed else None,
@@ -232,16 +230,16 @@ class Runner:
             latency_us={},
         )
 
-    async def _hold(self, blanks: Sequence[Level], glance: Plan | None = None) -> Level:
+    async def _hold(self, wanted: Sequence[Level], guide: Plan | None = None) -> Level:
         """Holds these levels at once, and all again whenever one needs more workers. Returns the first."""
-        for blank in blanks:
-            self._record.announce(blank, streamed=glance is None and not self._together)
+        for planned in wanted:
+            self._record.announce(planned, streamed=guide is None and not self._together)
         while True:
-            measured = await self._measure(blanks, glance)
+            measured = await self._measure(wanted, guide)
             levels = [level for level, _ in measured]
             ended = _cancelled() or any(level.status == "failed" for level in levels)
             short = [self._models[level.variant] for level in levels if self._lacks_workers(level)]
-            if ended or not (short or glance):
+            if ended or not (short or guide):
                 self._keep(measured)
             for _, rows in measured:
                 deque(rows.rows, maxlen=0)  # The next level's rows must not follow these.
@@ -249,25 +247,25 @@ class Runner:
                 return levels[0]
             for model in short:
                 await model.pool.grow()
-            blanks = [_after(blank, level) for blank, level in zip(blanks, levels, strict=True)]
+            wanted = [_next_try(planned, level) for planned, level in zip(wanted, levels, strict=True)]
 
-    async def _measure(self, blanks: Sequence[Level], glance: Plan | None) -> _Measured:
+    async def _measure(self, wanted: Sequence[Level], guide: Plan | None) -> _Measured:
         for model in self._models.values():  # They may share a server.
             await model.outwait_backlog()
-        barrier, found = LevelBarrier(blank.variant for blank in blanks), {}
+        barrier, found = LevelBarrier(planned.variant for planned in wanted), {}
 
-        async def measure(place: int, blank: Level) -> None:
-            model = self._models[blank.variant]
+        async def measure(place: int, planned: Level) -> None:
+            model = self._models[planned.variant]
             # With one seed, Poisson loads would send at the very same moments.
-            plan = replace(glance or model.plan, seed=model.plan.seed + place + self._searched * _SEED_STRIDE)
-            manager = ConcurrencyManager(model, plan, blank, self._record, barrier)
+            plan = replace(guide or model.plan, seed=model.plan.seed + place + self._searched * _SEED_STRIDE)
+            manager = ConcurrencyManager(model, plan, planned, self._record, barrier)
             level = await manager.measure()
             spooled: Iterator[Row] = chain.from_iterable(map(read_rows, model.pool.spools))
             rows = Rows(spooled, model.workload.requests, manager.zero_ns)
             found[place] = replace(level, within_limit=within_limit(plan, level)), rows
 
         with suppress(asyncio.CancelledError):  # The managers have ended their levels, and the task remembers it.
-            tasks = (measure(*each) for each in enumerate(blanks))
+            tasks = (measure(*each) for each in enumerate(wanted))
             if error := next(filter(None, await asyncio.gather(*tasks, return_exceptions=True)), None):
                 raise error
         return [found[place] for place in sorted(found)]

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
 from loadgen.metrics import METRICS
-from loadgen.plan import Plan
+from loadgen.plan import Plan, Threshold
 from loadgen.result import (
     Breaches,
     ClientFigures,
@@ -24,7 +24,7 @@ from loadgen.run.snapshots import CounterSnapshots, Snapshot
 from loadgen.stats import intervals
 from loadgen.stats.histogram import Histogram
 from loadgen.stats.saturation import overloaded, worker_bound
-from loadgen.stats.spans import NEVER, Activity, Span, backlog_growth_s, join, regroup
+from loadgen.stats.spans import NEVER, Activity, Cohort, Span, backlog_growth_s, join, regroup
 from loadgen.stats.stabilizers import LoadShape
 from loadgen.targets import traits_of
 
@@ -173,11 +173,11 @@ class LevelSummary:
         found = intervals.rate([each.succeeded for each in stretches], [each.duration_s for each in stretches])
         if self._outcome.status not in ("counted", *_CUT_SHORT):
             rate = self._activity.rate
-            return _moved(found, rate), self._activity.duration_s
+            return _covering(found, rate), self._activity.duration_s
         if self._outcome.status in _CUT_SHORT:
             return Estimate(successes / self._activity.wall_s if successes else 0.0), self._activity.wall_s
         duration_s = (self._cohort.last_end_ns - (whole.start_ns if self._blank.rate else whole.first_start_ns)) / 1e9
-        return _moved(found, successes / duration_s), duration_s
+        return _covering(found, successes / duration_s), duration_s
 
     def _per_s(self, counted: str) -> Estimate:
         """The rate of something that successful requests have a number of, such as tokens."""
@@ -185,7 +185,7 @@ class LevelSummary:
         if not self._steady and self._outcome.status != "counted":
             return Estimate(value)
         counts = [span.cohort.counts[counted] for span in self._measured]
-        return _moved(intervals.rate(counts, [span.duration_s for span in self._measured]), value)
+        return _covering(intervals.rate(counts, [span.duration_s for span in self._measured]), value)
 
     def _times(self, key: Hashable, spans: Sequence[Span] | None = None) -> Times:
         histograms = (span.cohort.time(key) for span in spans or self._measured)
@@ -205,6 +205,7 @@ class LevelSummary:
             output_per_s_per_user=1e9 / per_token.mean if per_token.total else None,
             time_per_token_us=self._times("time_per_token"),
             asked=None if counts["unasked"] else counts["asked_tokens"],
+            empty=counts["empty"],
         )
 
     def _capped(self) -> bool:
@@ -230,15 +231,15 @@ class LevelSummary:
         return Pacing(sent_per_s, late_share, lag_us, own_lag_us, self._slots if self._capped() else None)
 
     def _breaches(self) -> dict[str, Breaches]:
-        counts, found = self._cohort.counts, {}
-        for limit in (*self._plan.load.slo, *self._plan.gates.requirements):
-            if limit.caps_a_time:
-                samples = counts["samples", limit.text]
-                # An unanswered request stands for as many gaps as a usual one has.
-                unanswered = counts["unanswered"] * max(1, round(samples / max(1, counts["succeeded"])))
-                by_lag = counts["send_lag" if self._capped() else "own_lag", limit.text]
-                found[limit.text] = Breaches(samples + unanswered, counts["over", limit.text] + unanswered, by_lag)
-        return found
+        limits = [limit for limit in (*self._plan.load.slo, *self._plan.gates.requirements) if limit.caps_a_time]
+        longer = Cohort.merged([self._cohort, *(span.cohort for span in self._cool_down if limits)])
+        lag = "send_lag" if self._capped() else "own_lag"
+        return {
+            limit.text: Breaches(
+                *_over(limit, self._cohort), self._cohort.counts[lag, limit.text], _is_broken(limit, longer)
+            )
+            for limit in limits
+        }
 
     def _client(self) -> ClientFigures:
         activity, in_process = self._activity, traits_of(self._plan).in_process
@@ -305,11 +306,28 @@ class LevelSummary:
         )
 
 
+def _over(limit: Threshold, cohort: Cohort) -> tuple[int, int]:
+    """The samples of the limited time, and those over the limit."""
+    counts = cohort.counts
+    samples = counts["samples", limit.text]
+    # An unanswered request stands for as many gaps as a usual one has.
+    unanswered = counts["unanswered"] * max(1, round(samples / max(1, counts["succeeded"])))
+    return samples + unanswered, counts["over", limit.text] + unanswered
+
+
+def _is_broken(limit: Threshold, cohort: Cohort) -> bool:
+    if limit.tail is not None:
+        samples, over = _over(limit, cohort)
+        return over > limit.tail * samples
+    times = cohort.time(limit.figure)
+    return bool(cohort.counts["unanswered"]) or times.total > limit.limit * 1000 * times.count
+
+
 def _scaled(found: Estimate, factor: float) -> Estimate:
     return Estimate(found.value * factor, found.low and found.low * factor, found.high and found.high * factor)
 
 
-def _moved(found: Estimate, value: float) -> Estimate:
+def _covering(found: Estimate, value: float) -> Estimate:
     """An estimate of this value, whose interval covers both it and the one that was found another way."""
     if found.low is None or found.high is None:
         return Estimate(value)

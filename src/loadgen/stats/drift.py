@@ -13,6 +13,7 @@ from loadgen.stats.intervals import STUDENT_T, Floats
 from loadgen.stats.spans import Span
 
 _SURGE = 3.0  # So many times slower than what came before is an event of its own, and no part of a warm-up.
+_RELAPSE = 1.3
 _OUTLASTS_NS = 250_000_000
 _DEVIATIONS_PER_MAD = 1.48  # Makes a standard deviation of a median absolute deviation.
 _TOLERATED = 3  # A change of up to this many times the precision leaves a level stable.
@@ -43,11 +44,13 @@ def warm_up(lead_in: Sequence[Span], blocks: Sequence[Span], precision: float) -
     usual = np.median(latency[half:])
     noise = _DEVIATIONS_PER_MAD * np.median(abs(latency[half:] - usual))
     slow = usual + max(math.log1p(precision), 2 * noise)
-    slowest = max((math.log1p(span.latency.highest) for span in lead_in if span.latency.count), default=latency[0])
+    # It must die away: the first replies were about as slow, and no block is much slower than one before it.
+    first_ns = max((span.latency.highest for span in lead_in), default=0)
+    ceiling = math.log(_SURGE * first_ns) if first_ns else math.inf
     for place, value in enumerate(latency[:half]):
-        if not slow < value <= slowest + math.log(_SURGE):
+        if not slow < value <= ceiling:
             return place
-        slowest = max(slowest, value)
+        ceiling = min(ceiling, value + math.log(_RELAPSE) + 4 * noise)
     return half
 
 

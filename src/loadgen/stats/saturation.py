@@ -44,8 +44,8 @@ class FailureWatch:
             return "silent"
         lenient = self._succeeded and CONNECTION not in self.errors and self._failing_s < self._timeout_s
         least = _LEAST_LATER_REFUSALS if lenient else _LEAST_REFUSALS
-        # A request older than the failures may still succeed: a slow model's full queue refuses at once.
-        if self._failing_s >= _REFUSED_S and self.errors.total() >= least and oldest_s < self._failing_s:
+        # A request about as old as the failures may still succeed: a slow model's full queue refuses at once.
+        if self._failing_s >= _REFUSED_S and self.errors.total() >= least and oldest_s < self._failing_s / 2:
             return "refused"
         return None
 

@@ -158,20 +158,20 @@ class DurationStabilizer(Stabilizer):
         return ends_ns[-1] if len(ends_ns) >= _LEAST_BLOCKS_AT_LIMIT and self._reached(ends_ns[-1]) else None
 
     def judge(self, spans: Sequence[Span]) -> Verdict | None:
-        return self._verdict(*self.split(spans), strict=False)
+        return self._verdict(*self.split(spans), provisional=False)
 
     def _reached(self, end_ns: int, time_s: float | None = None) -> bool:
         """Whether a span ends at the tick nearest to that time, by default the limit, or later."""
         return (end_ns - self._start_ns) / 1e9 + TICK_S / 2 >= (self._limit_s if time_s is None else time_s)
 
-    def _verdict(self, left_out: Sequence[Span], measured: Sequence[Span], strict: bool) -> Verdict:
-        """A `strict` verdict only prolongs the level, so less evidence of a change will do."""
+    def _verdict(self, left_out: Sequence[Span], measured: Sequence[Span], provisional: bool) -> Verdict:
+        """A `provisional` verdict only prolongs the level, so less evidence of a change will do."""
         blocks, reasons = regroup(measured, _MOST_BLOCKS), [imbalance(self._shape, left_out, measured)]
         starts_s = np.array([block.start_ns / 1e9 for block in blocks])
         # An open loop's throughput is its schedule's, unless it is overloaded.
         figures = drift.series(blocks, self._statistic, with_throughput=self._shape.concurrency is not None)
         for name, values in () if self._shape.long_trace else figures.items():
-            if change := drift.change(values, starts_s, self._precision, self._limit_s, final=not strict):
+            if change := drift.change(values, starts_s, self._precision, self._limit_s, final=not provisional):
                 reasons.append(f"{name} {change}")
         reason = "; ".join(filter(None, reasons)) or None
         return Verdict("unstable" if reason else "stable", measured[0].start_ns, measured[-1].end_ns, reason)
@@ -218,13 +218,13 @@ class PrecisionStabilizer(DurationStabilizer):
         left_out, measured = self.split(spans)
         self._looked_ns = spans[-1].end_ns
         if self._is_last(self._looked_ns):
-            return self._verdict(left_out, measured, strict=False)
+            return self._verdict(left_out, measured, provisional=False)
         elapsed_s, measured_s = ((self._looked_ns - at_ns) / 1e9 for at_ns in (self._start_ns, measured[0].start_ns))
         least_s = max(_LEAST_MEASURED_S, measured[0].start_ns / 1e9 if self._measurement.discard_s is None else 0)
         if len(measured) < _LEAST_BLOCKS or measured_s < least_s:
             self._state = "warming up"
             return None
-        verdict = self._verdict(left_out, measured, strict=self._gated or elapsed_s < _LENIENT_S)
+        verdict = self._verdict(left_out, measured, provisional=self._gated or elapsed_s < _LENIENT_S)
         self._state = "still changing" if verdict.reason else "measuring"
         self._look_s = elapsed_s * _LOOK_GROWTH
         if self._gated and measured_s < GATE_S - TICK_S:
