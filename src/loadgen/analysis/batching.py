@@ -1,0 +1,67 @@
+"""The time that a model takes for a batch, fitted as a line to Triton's own times for each batch size."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from statistics import fmean
+
+from loadgen.result import Level, Run, ServerFigures
+
+_LEAST_BATCHES = 3  # Of one size. The mean of fewer may be a single stall.
+_LEAST_SPREAD = 1.5  # The largest size over the smallest. Between closer sizes, noise sets the slope.
+_MOST_MISFIT = 0.25  # The mean distance of a batch's time from the line, as a share of that time.
+
+
+@dataclass(frozen=True)
+class BatchCost:
+    """A batch takes `fixed_us + rows * per_row_us` to compute. Neither time is negative."""
+
+    fixed_us: float
+    per_row_us: float
+    least_rows: int  # This and the next are the range of sizes that the line was fitted to.
+    most_rows: int
+
+    def time_us(self, rows: float) -> float:
+        return self.fixed_us + rows * self.per_row_us
+
+    def gain(self, rows: float, larger: float) -> float:
+        """How many times as many rows a second the model computes in batches of `larger` as in batches of `rows`."""
+        return (larger / self.time_us(larger)) / (rows / self.time_us(rows))
+
+
+def batch_cost(measured: Run | Iterable[Level | ServerFigures]) -> BatchCost | None:
+    """The line for one model, from its run, some of its levels, or its figures as a step of an ensemble.
+
+    None where the batches had too few sizes or lie on no line, and for a run of several targets.
+    """
+    if isinstance(measured, Run):
+        if not measured.routes and len({level.variant for level in measured.levels}) > 1:
+            return None
+        measured = measured.levels
+    batches = Counter[int]()
+    total_us = defaultdict[int, float](float)
+    for server in (each.server if isinstance(each, Level) else each for each in measured):
+        if server is None or server.doubt or server.steps:  # An ensemble's steps form the batches.
+            continue
+        for rows, times in server.batch_sizes.items():
+            if mean_us := server.batch_compute_us.get(rows):
+                batches[rows] += times
+                total_us[rows] += times * mean_us
+    sizes = sorted(rows for rows, times in batches.items() if rows > 0 and times >= _LEAST_BATCHES)
+    if not sizes or sizes[-1] < _LEAST_SPREAD * sizes[0]:
+        return None
+    counts, times_us = [batches[rows] for rows in sizes], [total_us[rows] / batches[rows] for rows in sizes]
+    cost = BatchCost(*_fit(sizes, times_us, counts), sizes[0], sizes[-1])
+    misfit = fmean([abs(cost.time_us(rows) / us - 1) for rows, us in zip(sizes, times_us, strict=True)], counts)
+    return cost if misfit <= _MOST_MISFIT else None
+
+
+def _fit(sizes: list[int], times_us: list[float], counts: list[int]) -> tuple[float, float]:
+    """The intercept and slope of least squares, neither below 0. Noise is taken to grow in proportion to the time."""
+    weights = [count / us**2 for count, us in zip(counts, times_us, strict=True)]
+    mean_rows, mean_us = fmean(sizes, weights), fmean(times_us, weights)
+    squares = fmean([rows**2 for rows in sizes], weights)
+    products = fmean([rows * us for rows, us in zip(sizes, times_us, strict=True)], weights)
+    slope = max(0.0, (products - mean_rows * mean_us) / (squares - mean_rows**2))
+    intercept = mean_us - slope * mean_rows
+    return (intercept, slope) if intercept >= 0 else (0.0, products / squares)
