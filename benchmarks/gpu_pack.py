@@ -25,8 +25,9 @@ PYTHON = "3.12"
 MOST_BYTES = 60_000_000
 PLATFORMS = [f"--platform=manylinux_2_{minor}_x86_64" for minor in range(35, 4, -1)]
 PLATFORMS += [f"--platform=manylinux{alias}_x86_64" for alias in ("2014", "2010", "1")]
-# CuPy brings numpy. The rest are for charts, comparisons, downloads and lint, which no GPU check uses.
+# CuPy brings numpy. The rest are for charts, comparisons, downloads, lint and .proto files, which no GPU check uses.
 LEFT_OUT = {"numpy", "scipy", "pandas", "matplotlib", "pip", "ruff", "mypy", "import-linter"}
+LEFT_OUT |= {"grpcio-reflection", "grpcio-tools"}
 RUN = """#!/bin/sh
 # Runs `make test-gpu`'s command from this pack. PYTHON names another interpreter than python3.
 pack=$(cd "$(dirname "$0")" && pwd)

@@ -103,7 +103,7 @@ GROUPS: dict[str, list[Option]] = {
     "Model and server": [
         Option("-m --model", "NAME", "The model to measure.", "model", ours=True),
         Option("-x --model-version", "VERSION", "Its version. Default: the latest.", "version", ours=True),
-        Option("-u --url", "ADDRESS", "host:port or a URL; several with commas. Default: localhost:8000, or 8001 for gRPC.", ours=True, hide=url_without_secrets),
+        Option("-u --url", "ADDRESS", "host:port or a URL; several with commas. Default: localhost:8000, or 8001 for KServe's gRPC, or 8500 for tfserving.", ours=True, hide=url_without_secrets),
         _choice("-i --protocol", "http|grpc", "Default: {default}, or what the URL says.", "connection.protocol", ours=True),
         Option("-H --header", "NAME:VALUE", "A header for every call. Repeatable. Its value is never written out.", ours=True, multiple=True, hide=_hide_header),
         _real("--timeout", "SECONDS", "Bounds each request and each control call. Default: {default}.", "connection.timeout_s", most=1e6, ours=True),
@@ -171,6 +171,11 @@ GROUPS: dict[str, list[Option]] = {
         _whole("--output-tokens", "N", "How many tokens to ask for.", "service.output_tokens", most=10**7, ours=True),
         _whole("--session-concurrency", "N", "Hold this many chats of several turns.", most=MOST_IN_FLIGHT),
         Option("--api-key-env", "NAME", "The environment variable that holds the key.", ours=True),
+    ],
+    "TensorFlow Serving, and any gRPC service": [
+        Option("--model-signature-name", "NAME", "For --service-kind tfserving. Default: {default}.", "service.signature_name"),
+        Option("--grpc-method", "PACKAGE.SERVICE/METHOD", "For --service-kind dynamic_grpc, which runs each message_generator of --input-data as a command.", "service.method"),
+        Option("--proto", "FILE", "The method's .proto file or descriptor set. Default: ask the server, if a message is written as JSON.", "service.proto_file", ours=True, path=True),
     ],
     "Transport": [
         _choice("--shared-memory", "none|system|cuda", "Where the tensors lie. Default: {default}, on the wire.", "transport.shared_memory"),
@@ -248,11 +253,6 @@ _OF_SUBCOMMANDS = [
 BY_NAME = {str(option.name): option for option in (*OPTIONS, *_OF_SUBCOMMANDS)}
 
 # perf_analyzer's other flags, with what to do instead.
-_KSERVE = "Serve the model over KServe v2 (Triton, MLServer and KServe all can), or keep perf_analyzer for it."
 REFUSED = {
     "--enable-mpi": "To load several models at once, list them in a --profile.",
-    "--model-signature-name": f"It is for TensorFlow Serving. {_KSERVE}",
-    "--grpc-method": "It is for arbitrary gRPC services. Use ghz for those.",
-    "--proto": "It is for arbitrary gRPC services. Use ghz for those.",
 }
-REFUSED_KINDS = {"tfserving": _KSERVE, "torchserve": _KSERVE, "dynamic_grpc": "Use ghz for arbitrary gRPC services."}

@@ -97,10 +97,13 @@ class Service:
     kind: str = "triton"  # A key of `targets.KINDS`.
     server_directory: str | None = None  # This and the next are for the C API.
     model_repository: str | None = None
-    path: str = "v1/chat/completions"  # This and the rest are for OpenAI endpoints. Its query is a secret.
+    path: str = "v1/chat/completions"  # This and the next three are for OpenAI endpoints. Its query is a secret.
     prompt_tokens: int = 128  # Of generated prompts.
     output_tokens: int | None = None
     sessions: bool = False  # Each slot holds a chat of several turns.
+    signature_name: str = "serving_default"  # For TensorFlow Serving.
+    method: str = ""  # This and the next are for any gRPC service. The form is PACKAGE.SERVICE/METHOD.
+    proto_file: str | None = None
 
 
 @dataclass(frozen=True)

@@ -133,7 +133,9 @@ MISTAKES = {
     "--request-parameter a:x:int": "not a whole number",
     "--request-parameter a:1:tensor": "bool, int, uint, float, double and string",
     "--input-data zero --input-data a.json": "Choose one",
-    "--service-kind tfserving": "tfserving is not supported",
+    "--service-kind tfserving -i http": "does not speak http",
+    "--service-kind dynamic_grpc": "needs --grpc-method",
+    "--service-kind torchserve --periodic-concurrency-range 1:2": "counts streamed responses",
     "-m ''": "-m MODEL",
     **{f"{name} x": f"{name} is not supported" for name in REFUSED},
 }

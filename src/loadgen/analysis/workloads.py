@@ -83,6 +83,8 @@ def _workload(run: Run) -> dict[str, object]:
         "--vary-inputs": data.vary,
         "request parameters": data.parameters,
         "endpoint": url_without_secrets(service.path) if traits.path else None,
+        "gRPC method": service.method or None,
+        "model signature": service.signature_name,
         "prompt tokens": service.prompt_tokens if traits.tokens and not data.files else None,
         "output tokens": (service.output_tokens or "no limit") if traits.tokens else None,
         "chat sessions": service.sessions,

@@ -12,7 +12,7 @@ from typing import Any
 
 from loadgen.analysis.parsing import parse_metric, parse_share, parse_threshold
 from loadgen.errors import LoadgenError
-from loadgen.options import BY_NAME, GROUPS, MOST_IN_FLIGHT, REFUSED_KINDS
+from loadgen.options import BY_NAME, GROUPS, MOST_IN_FLIGHT
 from loadgen.plan import Endpoint, Load, LoadMode, Plan, Protocol, Service
 from loadgen.planning import values
 from loadgen.planning.flags import CONCURRENCY, LOAD_MODES, STOPPING_RULES, WINDOW_RULE, Flags, spell
@@ -48,6 +48,7 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "request_parameter": values.parse_parameters,
     "sequence_length": lambda length: length or None,
     "endpoint": lambda path: path.strip("/"),
+    "grpc_method": lambda method: method.removeprefix("/"),
     "require": lambda texts: tuple(map(parse_threshold, texts)),
     "max_error_rate": parse_share,
     "tolerance": parse_share,
@@ -66,11 +67,12 @@ def make_plans(flags: Flags) -> tuple[dict[str | None, Plan], bool]:
 
 def make_plan(given: Flags) -> Plan:
     flags = given.changed()
-    if not flags.get("model"):
-        raise LoadgenError("no model is named.\nGive -m MODEL, or try `loadgen demo`.")
     # Each of these steps drops the flags that cannot take effect, so the table's fields are read after them.
     traits = _traits(flags)
     _check_service(flags, traits)
+    flags["model"] = flags.get("model") or flags.get("grpc_method")  # A gRPC method belongs to no model.
+    if not flags["model"]:
+        raise LoadgenError("no model is named.\nGive -m MODEL, or try `loadgen demo`.")
     _check_values(flags)
     derived: Fields = {"service.sessions": "session_concurrency" in flags}
     derived |= _connection(flags, traits)
@@ -124,6 +126,10 @@ def _versus(flags: Flags) -> dict[str | None, Plan]:
         if "metrics_url" in flags:
             other = with_fields(other, {"measurement.metrics_url": _versus_metrics_url(flags, base, other)})
         names = [",".join(map(str, plan.connection.endpoints)) for plan in (base, other)]
+    elif base.service.method:
+        raise LoadgenError(
+            "a gRPC method has no models to compare.\nGive --versus an address, such as grpc://host:50051."
+        )
     else:
         model, _, version = text.partition(":")
         other = replace(base, model=model or base.model, version=version)
@@ -167,8 +173,6 @@ def _group(*titles: str) -> list[str]:
 
 def _traits(flags: Flags) -> Traits:
     kind = flags.get("service_kind", Service.kind).lower()
-    if kind not in KINDS and kind in REFUSED_KINDS:
-        raise LoadgenError(f"--service-kind {kind} is not supported. {REFUSED_KINDS[kind]}")
     if kind not in KINDS:
         *others, last = KINDS
         raise LoadgenError(f"--service-kind {kind!r} is unknown.\nGive {', '.join(others)} or {last}.")
@@ -185,16 +189,24 @@ def _check_service(flags: Flags, traits: Traits) -> None:
         flags.ignore(f"without --service-kind {other.kind}", *misplaced)
     if missing := [spell(name) for name in traits.required_options if name not in flags]:
         raise LoadgenError(f"--service-kind {traits.kind} needs {' and '.join(missing)}.")
-    unfit = []
+    if not traits.streams and "periodic_concurrency_range" in flags:
+        raise LoadgenError(f"--periodic-concurrency-range counts streamed responses, and {traits.kind} has none.")
+    if traits.protocols == (flags.get("protocol"),) and "protocol" in traits.ignored_options:
+        del flags["protocol"]  # -i names the only protocol, which calls for no warning.
+    unfit = list(traits.ignored_options)
     if traits.in_process:
         flags.refuse_together("service_kind", "versus")
         unfit += ["url", "protocol", "header", "workers", "ray_address", "collect_metrics", *_group("Transport", "TLS")]
     if not traits.regions:
-        unfit += [name for name in _group("Transport") if name not in ("streaming", "no_gather")]
+        of_grpc = ("grpc_compression_algorithm", "connections") if "grpc" in traits.protocols else ()
+        unfit += [name for name in _group("Transport") if name not in ("streaming", "no_gather", *of_grpc)]
+    if not traits.sequences:
+        unfit += _group("Sequences")
     if not traits.streams:
         unfit += ["streaming"]
     if not traits.tensors:
-        unfit += ["model_version", "shape", "batch_size", "string_length", "string_data"]
+        unfit += [] if traits.versions else ["model_version"]
+        unfit += ["shape", "batch_size", "string_length", "string_data"]
         unfit += ["request_parameter", "vary_inputs"]
     if not traits.counters:
         unfit += ["bls_composing_models"]
@@ -224,7 +236,8 @@ def _check_values(flags: Flags) -> None:
 def _connection(flags: Flags, traits: Traits) -> Fields:
     urls = parse_urls("-u", flags.get("url", "localhost"))
     # perf_analyzer lets http:// stand before a gRPC address, so -i has the last word.
-    protocol: Protocol = flags.get("protocol") or urls[0].protocol or next(iter(traits.protocols), "http")
+    of_url = None if traits.protocols == ("grpc",) else urls[0].protocol
+    protocol: Protocol = flags.get("protocol") or of_url or next(iter(traits.protocols), "http")
     if traits.protocols and protocol not in traits.protocols:
         raise LoadgenError(f"--service-kind {traits.kind} does not speak {protocol}.\nUse -i {traits.protocols[0]}.")
     if protocol == "http" and any(url.protocol == "grpc" for url in urls):
@@ -233,7 +246,7 @@ def _connection(flags: Flags, traits: Traits) -> Fields:
         flags.ignore("over gRPC", *_HTTPS)
     else:
         flags.ignore("over HTTP", "ssl_grpc_use_ssl", *_GRPC_TLS)
-    endpoints = tuple(dict.fromkeys(url.endpoint(protocol, "ssl_grpc_use_ssl" in flags) for url in urls))
+    endpoints = tuple(dict.fromkeys(url.endpoint(protocol, "ssl_grpc_use_ssl" in flags, traits.port) for url in urls))
     if protocol == "grpc" and any(endpoint.prefix for endpoint in endpoints):
         raise LoadgenError("a gRPC address has no path.\nGive -u host:port.")
     if not any(endpoint.secure for endpoint in endpoints):

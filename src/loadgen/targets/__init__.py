@@ -14,7 +14,7 @@ from loadgen.targets.traits import Traits
 if TYPE_CHECKING:
     from loadgen.targets.base import Job, Sender, Target
 
-_FOLDERS = ("kserve", "c_api", "openai")
+_FOLDERS = ("kserve", "c_api", "openai", "tfserving", "torchserve", "dynamic_grpc")
 
 KINDS: dict[str, Traits] = {
     traits.kind: traits for traits in (import_module(f"{__name__}.{folder}").TRAITS for folder in _FOLDERS)

@@ -43,8 +43,9 @@ class Url:
     path: str
     authorization: str | None
 
-    def endpoint(self, protocol: Protocol, secure: bool) -> Endpoint:
-        usual = 443 if self.secure else 80 if self.protocol == "http" else 8001 if protocol == "grpc" else 8000
+    def endpoint(self, protocol: Protocol, secure: bool, default_port: int | None = None) -> Endpoint:
+        default_port = default_port or (8001 if protocol == "grpc" else 8000)
+        usual = 443 if self.secure else 80 if self.protocol == "http" else default_port
         return Endpoint(self.host, self.port or usual, self.secure or secure, self.path)
 
 

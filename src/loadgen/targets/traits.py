@@ -10,11 +10,15 @@ class Traits:
     kind: str  # As --service-kind and a saved plan name it.
     target: str  # The `Target` subclass, as "module:Class". It is imported when a run needs it.
     label: str = ""  # What a report calls a server that gives no name of its own.
+    heading: str = ""  # Its "Service Kind" in perf_analyzer's text, if that is not `kind` in capitals.
     protocols: tuple[Protocol, ...] = ()  # The default comes first. Empty with no network.
+    port: int | None = None  # The default, if it is not Triton's for the protocol.
     options: tuple[str, ...] = ()  # The options that this kind takes and some other does not, by keyword.
     required_options: tuple[str, ...] = ()
+    ignored_options: tuple[str, ...] = ()  # Those that have no effect here, beyond what the traits below imply.
     in_process: bool = False  # The server runs inside loadgen: no network, no workers, and its CPU is not ours.
     tensors: bool = False  # Requests are tensors, with shapes, a batch size and parameters.
+    versions: bool = False  # -x chooses a version, although requests are not tensors.
     path: bool = False  # Requests go to `Service.path`, which --endpoint sets.
     tokens: bool = False  # Replies are a language model's, and their tokens are counted.
     token_paths: tuple[str, ...] = ()  # The endings of the paths where that is so. Other paths' replies are not read.

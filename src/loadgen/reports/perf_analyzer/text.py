@@ -49,7 +49,7 @@ def header(run: Run) -> str:
     if run.model.data_streams is not None:
         steps = f" with {run.model.data_steps} step/steps" if run.model.data_steps is not None else ""
         lines.append(f" Successfully read data for {run.model.data_streams} stream/streams{steps}.")
-    settings = [f"Batch size: {run.plan.data.batch_size}", f"Service Kind: {run.plan.service.kind.upper()}"]
+    settings = [f"Batch size: {run.plan.data.batch_size}", f"Service Kind: {traits.heading or traits.kind.upper()}"]
     settings += [*_rule(run), *_search(run), "Using asynchronous calls for inference"]
     if run.model.decoupled:
         settings.append("Detected decoupled model, using the last response for measuring latency")

@@ -1,0 +1,133 @@
+"""A model on TorchServe. Each request uploads one of the files that the data names."""
+
+import json
+import os
+import secrets
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from urllib.parse import quote
+
+from loadgen.errors import Failure, LoadgenError
+from loadgen.inputs import limits
+from loadgen.inputs.build import build_workload
+from loadgen.inputs.files import read_bytes
+from loadgen.inputs.signature import Signature, TensorSpec
+from loadgen.inputs.tensors import join_elements, split_elements
+from loadgen.inputs.workload import Request, Tensor
+from loadgen.targets.base import Description, Job, Probe, Sender, SequenceStep, Target
+from loadgen.targets.connection import http_head, refusal
+from loadgen.targets.senders import HttpSender, HttpSlot
+from loadgen.wire.http1 import Head
+
+_INPUT, _OUTPUT = "TORCHSERVE_INPUT", "response"
+_FORM = f'Name the files to upload in a JSON file: {{"data": [{{"{_INPUT}": ["kitten.jpg"]}}]}}'
+# What to do about each of TorchServe's errors that shows a flag to be wrong, by the type that its reply names.
+_ADVICE = {
+    "ModelNotFoundException": "Check -m. The management API lists the models, at /models on port 8081.",
+    "ModelVersionNotFoundException": "Check -x, which is the whole version, such as 1.0.",
+    "InvalidKeyException": "Give the inference key of TorchServe's key_file.json with --api-key-env NAME.",
+    "ResourceNotFoundException": "Give the address of the inference API with -u. Its port is 8080 by default.",
+}
+
+
+class TorchServeTarget(Target):
+    async def describe(self) -> Description:
+        """The inference API has no call that describes a model, so the data says all."""
+        plan = self.plan
+        if not plan.data.files:
+            raise LoadgenError(f"TorchServe's inputs cannot be generated.\n{_FORM}")
+        signature = Signature(plan.model, (TensorSpec(_INPUT, "BYTES", (1,)),), (TensorSpec(_OUTPUT, "BYTES", (1,)),))
+        try:
+            workload = build_workload(signature, plan.data, plan.seed, plan.load.mode == "schedule")
+        except LoadgenError as error:
+            if "not valid JSON" not in str(error):  # The likely mistake is to give the upload itself.
+                raise
+            raise LoadgenError(f"{str(error).splitlines()[0]}\n{_FORM}") from None
+        read, uploads = cache(_read_upload), []
+        for request in workload.requests:
+            try:
+                uploads.append(replace(request, inputs=(read(request.inputs[0].data),)))
+            except LoadgenError as error:
+                raise LoadgenError(f"{request.origin}: {error}\n{_FORM}") from None
+        self._uploads: tuple[Request, ...] = tuple(uploads)
+        return Description(signature, workload)
+
+    async def prepare(self, job: Job, slots: int, probe: Probe) -> Job:
+        """The workers get the files' contents, while an export keeps their names."""
+        return replace(job, requests=self._uploads)
+
+    def setup_error(self, messages: Iterable[str]) -> str | None:
+        for message in messages:
+            if advice := _ADVICE.get(message.partition(":")[0]):
+                return f"TorchServe answers {message}\n{advice}"
+        return None
+
+    @staticmethod
+    def make_sender(job: Job) -> Sender:
+        return TorchServeSender(job)
+
+
+def _read_upload(name: bytes) -> Tensor:
+    """`name` is a BYTES tensor's data that holds one path."""
+    [path] = split_elements(name)
+    if not path or b"\0" in path:
+        raise LoadgenError(f"{_INPUT} is not the name of a file.")
+    content = read_bytes(Path(os.fsdecode(path)), limits.REQUEST_BYTES)
+    return Tensor(_INPUT, "UINT8", (len(content),), (content,))
+
+
+def _decode(body: bytes) -> list[Tensor]:
+    return [Tensor(_OUTPUT, "BYTES", (1,), (join_elements([body]),))]
+
+
+def _error_words(status: int, body: str, url: str) -> str:
+    """TorchServe's errors are {"code": ..., "type": ..., "message": ...}. A handler or a proxy may send any text."""
+    try:
+        error = json.loads(body)
+        body = json.dumps({"error": f"{error['type']}: {error['message']}"})
+    except (ValueError, LookupError, TypeError, RecursionError):
+        pass
+    return refusal(status, body, url)
+
+
+class _UploadSlot(HttpSlot):
+    _sender: "TorchServeSender"
+    keep = False
+
+    def on_reply(self, head: Head, body: bytes, first_ns: int, at_ns: int) -> None:
+        self._pool.recv_ns += at_ns - first_ns
+        if head.status == 200:
+            self._sender.sink.done(self._number, at_ns, partial(_decode, body) if self.keep else None)
+        else:
+            words = _error_words(head.status, body.decode(errors="replace"), self._sender.url)
+            self.on_failure(Failure(f"http_{head.status}", words), at_ns)
+
+
+class TorchServeSender(HttpSender[_UploadSlot]):
+    """Sends a file as the field "data" of a form (RFC 7578), or as the whole body if -H gives its content type."""
+
+    def __init__(self, job: Job) -> None:
+        plan, connection = job.plan, job.plan.connection
+        names = (quote(name, safe="") for name in (plan.model, plan.version) if name)
+        path = f"{job.endpoint.prefix}/predictions/{'/'.join(names)}"
+        super().__init__(job, path, partial(_UploadSlot, self))
+        before = after = b""
+        if connection.headers.get("content-type", "multipart/").lower().startswith("multipart/"):
+            boundary = secrets.token_hex(16)
+            form = {"content-type": f"multipart/form-data; boundary={boundary}"}
+            connection = replace(connection, headers=connection.headers | form)
+            before = f'--{boundary}\r\nContent-Disposition: form-data; name="data"\r\n\r\n'.encode()
+            after = f"\r\n--{boundary}--\r\n".encode()
+        head = http_head(connection, job.endpoint, path, binary=True)
+        self._requests = []
+        for request in job.requests:
+            [content] = request.inputs[0].chunks
+            start = b"%bcontent-length: %d\r\n\r\n%b" % (head, len(before) + len(content) + len(after), before)
+            self._requests.append(((start, content, after), len(start) + len(content) + len(after)))
+
+    def send(self, slot: int, request: int, step: SequenceStep | None) -> None:
+        state = self._slots[slot]
+        state.keep = self.reading
+        state.write(*self._requests[request], self.reading)
