@@ -2,9 +2,11 @@
 
 import base64
 import json
+import subprocess
 
 import pytest
 
+from benchmarks.tools import perf_analyzer
 from tests.peers.side_by_side import side_by_side, taking
 from tests.targets.dynamic_grpc.server import SERVICE, generator, word, words_server
 from tests.targets.tfserving.server import tf_serving
@@ -59,3 +61,14 @@ def test_a_grpc_service_receives_the_same_calls_from_both_tools(tmp_path, method
         flags = f"--service-kind=dynamic_grpc -u {server.url} --input-data=data.json --grpc-method={SERVICE}/{method}"
         theirs, ours = side_by_side(f"{flags} --request-count 6", tmp_path, taking(server.calls))
     assert ours.received == theirs.received == [(method, call) for call in calls] * 2
+
+
+def test_only_loadgen_notices_that_every_call_ends_in_an_error(tmp_path, loadgen):
+    (tmp_path / "data.json").write_text(json.dumps({"data": [generator(tmp_path / "out", word("fail"))]}))
+    with words_server(None) as server:
+        flags = f"--service-kind dynamic_grpc -u {server.url} --input-data data.json --grpc-method {SERVICE}/Echo"
+        flags = [*flags.split(), "--request-count", "3"]
+        theirs = subprocess.run([*perf_analyzer(), *flags], cwd=tmp_path, capture_output=True, text=True, timeout=120)
+        ours = loadgen(*flags)
+    assert (theirs.returncode, "Request count: 3" in theirs.stdout) == (0, True)
+    assert (ours.code, "planned failure" in ours.err) == (3, True)

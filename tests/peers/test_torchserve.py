@@ -98,12 +98,12 @@ def test_failures_and_wrong_answers_are_counted_and_fail_the_run(server, loadgen
 
 
 def test_a_sweep_of_rates_is_gated_and_reported(server, loadgen, tmp_path):
-    ran = measure(
-        loadgen, server, "--request-rate-range 10:20:10 --duration 1 --require mean<1us -o run.json -o run.html"
-    )
+    write(tmp_path, "small", "fail")
+    flags = "--request-rate-range 20:40:20 --request-count 20 --require errors<1% -o run.json -o run.html"
+    ran = measure(loadgen, server, flags)
     levels = json.loads((tmp_path / "run.json").read_text())["levels"]
-    assert (ran.code, [level["rate"] for level in levels]) == (1, [10, 20]), ran.err
-    assert 0 < sum(level["requests"] for level in levels) <= len(server.take_records())
+    assert (ran.code, [(level["rate"], level["requests"]) for level in levels]) == (1, [(20, 10), (40, 10)]), ran.err
+    assert len(server.take_records()) == 40
     page = (tmp_path / "run.html").read_text()
     assert "TorchServe" in page and server.key not in page
 

@@ -15,13 +15,11 @@ _FRAMING = f"Write each message after its length, which takes {_LENGTH_BYTES} by
 
 
 async def run_generator(command: str, timeout_s: float) -> bytes:
-    """All that the command writes. As under perf_analyzer, a shell runs it, and its standard error is ours."""
+    """All that the command writes. As under perf_analyzer, a shell runs it, with our standard input and error."""
     try:
         # In a session of its own, so that whatever the shell has started can be ended with it. asyncio's own call
         # would end only the shell, if it were cancelled while it starts.
-        process = subprocess.Popen(
-            command, shell=True, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, start_new_session=True
-        )
+        process = subprocess.Popen(command, shell=True, stdout=subprocess.PIPE, start_new_session=True)
     except OSError as error:
         raise LoadgenError(f"the message_generator cannot start: {error.strerror}.") from None
     reader, output, pipe, code = asyncio.StreamReader(), bytearray(), None, None
