@@ -25,9 +25,9 @@ PYTHON = "3.12"
 MOST_BYTES = 60_000_000
 PLATFORMS = [f"--platform=manylinux_2_{minor}_x86_64" for minor in range(35, 4, -1)]
 PLATFORMS += [f"--platform=manylinux{alias}_x86_64" for alias in ("2014", "2010", "1")]
-# CuPy brings numpy. The rest are for charts, comparisons, downloads, lint and .proto files, which no GPU check uses.
-LEFT_OUT = {"numpy", "scipy", "pandas", "matplotlib", "pip", "ruff", "mypy", "import-linter"}
-LEFT_OUT |= {"grpcio-reflection", "grpcio-tools"}
+# CuPy brings numpy. The rest are for charts, comparisons and downloads, which no GPU check uses.
+LEFT_OUT = {"numpy", "scipy", "pandas", "matplotlib", "pip"}
+FOR_TESTS = {"h2", "hypothesis", "psutil", "pytest", "pytest-timeout", "pytest-xdist"}  # Of the dev extra.
 RUN = """#!/bin/sh
 # Runs `make test-gpu`'s command from this pack. PYTHON names another interpreter than python3.
 pack=$(cd "$(dirname "$0")" && pwd)
@@ -45,10 +45,14 @@ def add_source(folder: Path) -> None:
             shutil.copy(ROOT / name, folder / name)
 
 
+def package_name(requirement: str) -> str:
+    return re.split(r"[^-\w]", requirement)[0]
+
+
 def add_packages(folder: Path) -> None:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    wanted = [*project["dependencies"], *project["optional-dependencies"]["dev"]]
-    wanted = [each for each in wanted if re.match(r"[-\w]+", each)[0] not in LEFT_OUT]
+    wanted = [each for each in project["dependencies"] if package_name(each) not in LEFT_OUT]
+    wanted += [each for each in project["optional-dependencies"]["dev"] if package_name(each) in FOR_TESTS]
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--only-binary=:all:"]
     subprocess.run([*pip, f"--python-version={PYTHON}", *PLATFORMS, f"--target={folder}", *wanted], check=True)
     for unwanted in (*folder.glob("numpy*"), folder / "bin"):  # The machine's CuPy must get the numpy it came with.
