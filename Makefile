@@ -32,7 +32,7 @@ gpu-pack: .venv/installed
 
 # Against perf_analyzer, Model Analyzer and other servers, which it installs into the cache. It needs micromamba and Java.
 test-peers: .venv/installed-dev
-	$(BIN)/python -m pip install --quiet --editable '.[ray]'
+	$(BIN)/python -m pip install --quiet --editable '.[mpi,ray]'
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest tests/peers
 

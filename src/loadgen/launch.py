@@ -6,14 +6,15 @@ from pathlib import Path
 
 from loadgen.errors import LoadgenError
 from loadgen.load.spool import Rows
-from loadgen.options import BY_NAME, GROUPS
+from loadgen.options import BY_NAME, EXACT_FORMAT, GROUPS
 from loadgen.planning.flags import Flags
-from loadgen.planning.plans import make_plans
+from loadgen.planning.plans import check_one_load, make_plans
 from loadgen.reports.files import Outputs
 from loadgen.reports.perf_analyzer import text
 from loadgen.reports.result_file import load_run
 from loadgen.reports.terminal import LiveView
 from loadgen.result import Level, Run, Window
+from loadgen.run.mpi import join_ranks
 from loadgen.run.record import Observer
 from loadgen.run.runner import Runner
 
@@ -22,6 +23,7 @@ class Progress(Observer):
     """Writes the output files as each level ends, and shows what is going on. With only `outputs`, it shows nothing.
 
     show_text: takes perf_analyzer's text, piece by piece. `verbose` adds a line for each window.
+    remark:    takes our own lines, which `show_text` then lacks.
     warn:      takes each warning, once.
     """
 
@@ -31,11 +33,13 @@ class Progress(Observer):
         *,
         live: LiveView | None = None,
         show_text: Callable[[str], None] | None = None,
+        remark: Callable[[str], None] | None = None,
         verbose: bool = False,
         warn: Callable[[str], None] | None = None,
     ) -> None:
         self.outputs = outputs
         self._live, self._show_text, self._verbose, self._warn = live, show_text, verbose, warn
+        self._remark, self._exact = remark, remark is not None
         self._warnings: set[str] = set()
         # `loadgen explain` measures each route as a run of its own. This then gives the run that holds them all.
         self.whole_run: Callable[[], Run | None] | None = None
@@ -45,11 +49,13 @@ class Progress(Observer):
         if self.whole_run and (whole := self.whole_run()):
             self.outputs.write(whole)
         if self._show_text:
-            self._show_text(text.header(run))
+            self._show_text(text.header(run, self._exact))
+        if self._remark:
+            self._remark(text.header_remarks(run))
 
     def level_began(self, run: Run, level: Level, reported: bool) -> None:
         if self._show_text and reported:
-            self._show_text(text.level_heading(run, level.concurrency, level.rate, level.variant))
+            self._show_text(text.level_heading(run, level.concurrency, level.rate, level.variant, self._exact))
         if self._live and self.whole_run:
             self._live.begin(self.whole_run() or run, str(level.variant))
         elif self._live and run.plan.load.burst:
@@ -63,7 +69,7 @@ class Progress(Observer):
 
     def window_ended(self, run: Run, number: int, window: Window) -> None:
         if self._show_text and self._verbose:
-            self._show_text(text.window_line(run, number, window))
+            self._show_text(text.window_line(run, number, window, self._exact))
 
     def level_ended(self, run: Run, rows: Rows) -> None:
         try:
@@ -77,7 +83,9 @@ class Progress(Observer):
             if not run.plan.measurement.rule.endswith("_windows"):  # The other rules settle their windows at the end.
                 for number, window in enumerate(level.windows, 1):
                     self.window_ended(run, number, window)
-            self._show_text(text.level_report(run, level, self._verbose))
+            self._show_text(text.level_report(run, level, self._verbose, self._exact))
+        if self._remark:
+            self._remark(text.level_remarks(run, level))
 
     def warned(self, message: str) -> None:
         if self._warn and message not in self._warnings:
@@ -97,7 +105,7 @@ def make_outputs(flags: Flags) -> Outputs:
     for name, value in flags.items():
         if (option := BY_NAME[name]).path and option not in GROUPS["Reports"]:
             read += value if option.multiple else [value]
-    outputs = Outputs(csv_path, "verbose_csv" in flags, paths, export)
+    outputs = Outputs(csv_path, "verbose_csv" in flags, paths, export, flags.get("format") == EXACT_FORMAT)
     outputs.check(keep=[Path(path) for path in read])
     return outputs
 
@@ -106,7 +114,10 @@ def make_runner(flags: Flags, progress: Progress) -> Runner:
     plans, together = make_plans(flags)
     baseline = (flags["baseline"], load_run(Path(flags["baseline"]))) if "baseline" in flags else None
     spool_folder = Path(flags["profile_export_file"]).parent if "profile_export_file" in flags else None
-    runner = Runner(plans, progress, baseline, spool_folder, together, flags.arguments())
+    ranks = join_ranks() if "enable_mpi" in flags else None
+    if ranks is not None:
+        check_one_load(flags, plans)
+    runner = Runner(plans, progress, baseline, spool_folder, together, flags.arguments(), ranks=ranks)
     for warning in flags.warnings:
         runner.warn(warning, warning)
     return runner

@@ -16,6 +16,7 @@ from loadgen.secrecy import HIDDEN, url_without_secrets
 from loadgen.targets import KINDS
 
 MOST_IN_FLIGHT = 100_000
+EXACT_FORMAT = "perf_analyzer"  # A value of --format, and the name under which it is the default.
 
 _DEFAULTS = Plan(model="")
 _METRIC_KEYS = ", ".join(metric.key("p50" if metric.is_time else None) for metric in METRICS.values())
@@ -125,6 +126,7 @@ GROUPS: dict[str, list[Option]] = {
         Option("--slo", "THRESHOLD", "Find the highest load that meets it, such as 'p99<30ms'. Repeatable.", "load.slo", ours=True, multiple=True),
         _whole("--max-in-flight", "N", "The most requests that a rate or an open range may have in flight. Default: {default}.", "load.max_in_flight", most=MOST_IN_FLIGHT, ours=True),
         Option("--workers", "auto|N", "Processes that send. Default: auto, which adds them as they near their limit.", "load.workers", ours=True),
+        Option("--enable-mpi", None, "Under mpiexec: keep this load on until every rank has measured its own. Needs the mpi extra."),
         Option("--ray-address", "ADDRESS", "Run the workers on this Ray cluster: host:port, or auto.", "load.ray_address", ours=True, hide=url_without_secrets),
     ],
     "Measurement": [
@@ -205,7 +207,7 @@ GROUPS: dict[str, list[Option]] = {
         Option("--verbose-csv", None, "With its further columns."),
         Option("-o --output", "FILE", "By extension: .json (the result), .csv, .md, .xml (JUnit) or .html. Repeatable.", ours=True, path=True, multiple=True),
         Option("--profile-export-file", "FILE", "Every request with its times and tensors, as JSON.", path=True),
-        _choice("--format", "table|plain", "Default: a table on a terminal, perf_analyzer's text otherwise.", ours=True),
+        _choice("--format", "table|plain|perf_analyzer", "plain is perf_analyzer's text with our lines added. perf_analyzer is only its text and its -f columns, with our lines on standard error. Default: a table on a terminal, plain otherwise, and perf_analyzer when started under that name.", ours=True),
         Option("-v --verbose", None, "Show each window in the plain text.", ours=True, count=True),
     ],
     "TLS": [
@@ -229,8 +231,8 @@ GROUPS: dict[str, list[Option]] = {
         _whole("--log-frequency", "N", "Write a trace file for each N traces.", least=0),
     ],
     "Also taken from perf_analyzer's scripts": [
-        Option("-a --async asynchronous", None, "No effect: the load never waits for a thread."),
-        Option("--sync", None, "Likewise."),
+        Option("-a --async asynchronous", None, "No effect: the load never waits for a thread.", "load.async_given"),
+        Option("--sync", None, "Likewise.", "load.sync_given"),
         _whole("--max-threads", "N", "Likewise."),
         _whole("-t first_concurrency", "N", "Deprecated: the START of --concurrency-range."),
         _whole("-c last_concurrency", "N", "Deprecated: its END.", least=0),
@@ -251,8 +253,3 @@ _OF_SUBCOMMANDS = [
 # fmt: on
 
 BY_NAME = {str(option.name): option for option in (*OPTIONS, *_OF_SUBCOMMANDS)}
-
-# perf_analyzer's other flags, with what to do instead.
-REFUSED = {
-    "--enable-mpi": "To load several models at once, list them in a --profile.",
-}

@@ -156,6 +156,8 @@ class Load:
     repeats: int = 1
     burst: bool = False  # Each level is `start` requests released at once.
     max_in_flight_given: bool = False  # By the user. A search may raise only the default.
+    async_given: bool = False  # This and the next change only the settings that --format perf_analyzer prints.
+    sync_given: bool = False
     levels: tuple[float, ...] = ()  # Of a list or a multiplying range, ascending. They take the place of `step`.
 
 

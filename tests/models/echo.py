@@ -4,6 +4,7 @@ sleep_ms                   for each batch; a list has one for each version
 first_ms                   added to the first batch
 stall_ms, stall_every_ms   added to one batch in each such period
 fail_every, failure        every nth request gets this error
+fail_after                 every request after so many fails
 keep                       OUT holds only so many elements, whatever the signature says
 """
 
@@ -36,5 +37,7 @@ class TritonPythonModel:
         self.count += 1
         if "fail_every" in self.settings and self.count % self.settings["fail_every"] == 0:
             return pb.InferenceResponse(error=pb.TritonError(self.settings["failure"]))
+        if self.count > self.settings.get("fail_after", self.count):
+            return pb.InferenceResponse(error=pb.TritonError("worn out"))
         values = pb.get_input_tensor_by_name(request, "IN").as_numpy()
         return pb.InferenceResponse([pb.Tensor("OUT", values[: self.settings.get("keep")])])

@@ -40,3 +40,33 @@ def test_model_analyzer_profiles_through_loadgen_and_records_true_figures(own_tr
         assert figures["server_queue"] >= 20 * (concurrency - 1) * 0.5
         assert figures["latency_p99"] >= figures["latency_p90"] >= 20 * concurrency
         assert figures["throughput"] / 2 * figures["latency_avg"] / 1000 == pytest.approx(concurrency, rel=0.15)
+
+
+def test_model_analyzer_profiles_two_models_at_once_through_mpiexec(own_triton, open_mpi, tmp_path):
+    sleeps_ms = {"short": 10, "long": 30}
+    triton = own_triton({name: Model(max_batch_size=1, parameters={"sleep_ms": ms}) for name, ms in sleeps_ms.items()})
+    (tmp_path / "perf_analyzer").symlink_to(Path(sys.executable).with_name("loadgen"))
+    flags = "{stability-percentage: 1000, measurement-request-count: 10}"
+    (tmp_path / "config.yaml").write_text(f"perf_analyzer_flags: {flags}")
+    command = [
+        *(pinned_environment("model-analyzer") / "model-analyzer", "profile", "--config-file=config.yaml"),
+        f"--perf-analyzer-path={tmp_path / 'perf_analyzer'}",
+        *("--triton-launch-mode=remote", f"--model-repository={triton.repository}", "--profile-models=short,long"),
+        f"--triton-http-endpoint={triton.http}",
+        f"--triton-grpc-endpoint={triton.grpc}",
+        f"--triton-metrics-url=http://{triton.metrics}/metrics",
+        *("--run-config-profile-models-concurrently-enable", "--run-config-search-mode=quick"),
+        *("--run-config-search-max-instance-count=1", "--run-config-search-max-model-batch-size=1"),
+        *("--run-config-search-max-concurrency=1", "--concurrency-sweep-disable"),
+        *("--skip-summary-reports", "--skip-detailed-reports"),
+    ]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert not (tmp_path / "perf_analyzer_error.log").exists(), done.stdout
+
+    checkpoint = json.loads(max((tmp_path / "checkpoints").glob("*.ckpt")).read_text())
+    _, runs = next(iter(checkpoint["ResultManager.results"]["_results"]["short,long"].values()))
+    measured = next(iter(runs.values()))["_model_config_measurements"]
+    for sleep_ms, each in zip(sleeps_ms.values(), measured, strict=True):
+        figures = {name: record["_value"] for name, record in each["_non_gpu_data"]}
+        assert figures["perf_latency_avg"] >= figures["perf_server_compute_infer"] >= sleep_ms

@@ -17,6 +17,9 @@ from pathlib import Path
 import pytest
 
 from benchmarks.tools import perf_analyzer
+from loadgen.reports.files import Outputs
+from loadgen.reports.perf_analyzer import text as perf_text
+from loadgen.reports.result_file import load_run
 from tests.support import MODELS, Model, echo, ensemble, start_triton
 
 WINDOWS = "-p 400 -s 100000"  # Three short windows, which always agree.
@@ -73,8 +76,12 @@ def both(servers, tmp_path):
         done = subprocess.run([*program, *words], cwd=folder, capture_output=True, text=True, timeout=120)
         return Ran(done.returncode, done.stdout, done.stderr, folder, server.records(words[1]))
 
-    def run_both(flags, files=None, codes=(0, 0)):
-        programs = perf_analyzer(), [sys.executable, "-m", "loadgen"]
+    def run_both(flags, files=None, codes=(0, 0), linked=False):
+        """With `linked`, loadgen starts through a link named perf_analyzer."""
+        (link := Path(tempfile.mkdtemp(dir=tmp_path), "perf_analyzer")).symlink_to(
+            Path(sys.executable).with_name("loadgen")
+        )
+        programs = perf_analyzer(), [link] if linked else [sys.executable, "-m", "loadgen", "-o", "run.json"]
         with ThreadPoolExecutor() as pool:
             runs = list(pool.map(partial(run, flags=flags, files=files or {}), programs, servers))
         assert tuple(each.code for each in runs) == codes, [each.err[-1000:] for each in runs]
@@ -247,11 +254,29 @@ REPORTS = {
     "decoupled": f"-m tokens {WINDOWS} -i grpc --streaming --verbose-csv",
     "sequence": f"-m tally {WINDOWS} --sequence-length 4",
 }
+REPORT_FILES = {"d.json": FLAT_IN, "gaps.txt": b"30000\n40000\n"}
+
+
+def assert_exactly_alike(theirs, text, tables):
+    assert layout(LATE.sub("", text)) == layout(LATE.sub("", theirs.out))
+    assert tables.keys() == theirs.tables().keys()
+    for name, (header, *rows) in theirs.tables().items():
+        assert (tables[name][0], len(tables[name][1:])) == (header, len(rows))
+        cells = [
+            cell for row in tables[name][1:] for column, cell in zip(header, row, strict=True) if "GPU" not in column
+        ]
+        assert all(float(cell) >= 0 for cell in cells)
+
+
+def test_under_its_name_the_text_and_the_columns_are_only_perf_analyzers(both):
+    theirs, ours = both(f"{REPORTS['counted']} -f r.csv", linked=True)
+    assert_exactly_alike(theirs, ours.out, ours.tables())
+    assert "Latency runs from" in ours.err
 
 
 @pytest.mark.parametrize("case", REPORTS)
 def test_the_text_and_the_csv_files_have_the_same_layout(both, case):
-    theirs, ours = both(f"{REPORTS[case]} -f r.csv", {"d.json": FLAT_IN, "gaps.txt": b"30000\n40000\n"})
+    theirs, ours = both(f"{REPORTS[case]} -f r.csv", REPORT_FILES)
     assert "    Throughput: # infer/sec" in our_text(ours)
     assert our_text(ours) == their_text(theirs)
     assert re.findall(r"Sending \d+ \w+", ours.out) == re.findall(r"Sending \d+ \w+", theirs.out)
@@ -265,6 +290,11 @@ def test_the_text_and_the_csv_files_have_the_same_layout(both, case):
         if case == "decoupled":  # The server's times cover only part of such a request, so no remainder is known.
             empty.add("Network+Server Send/Recv")
         assert {column for row in our_rows for column, value in zip(our_header, row, strict=True) if not value} == empty
+
+    saved, words = load_run(ours.folder / "run.json"), REPORTS[case].split()
+    exact = Outputs(ours.folder / "r.csv", "--verbose-csv" in words, [], exact_csv=True)
+    exact.write(saved, final=True)
+    assert_exactly_alike(theirs, perf_text.report(saved, "-v" in words, exact=True), ours.tables())
 
 
 def test_a_cached_step_gives_an_ensemble_the_cache_columns(both):

@@ -11,7 +11,7 @@ import pytest
 
 from loadgen.cli.main import MeasureCommand
 from loadgen.errors import LoadgenError
-from loadgen.options import OPTIONS, REFUSED
+from loadgen.options import OPTIONS
 from loadgen.plan import Endpoint
 from loadgen.planning.flags import Flags
 from loadgen.planning.plans import make_plan, make_plans
@@ -137,7 +137,6 @@ MISTAKES = {
     "--service-kind dynamic_grpc": "needs --grpc-method",
     "--service-kind torchserve --periodic-concurrency-range 1:2": "counts streamed responses",
     "-m ''": "-m MODEL",
-    **{f"{name} x": f"{name} is not supported" for name in REFUSED},
 }
 # fmt: on
 
@@ -205,7 +204,7 @@ def test_a_flag_that_cannot_take_effect_is_named_and_changes_nothing(line, idle)
 
 
 def test_any_unique_prefix_of_their_flags_works_and_none_of_ours():
-    theirs = [name for flag in OPTIONS if not flag.ours for name in flag.opts] + [*REFUSED, "--version"]
+    theirs = [name for flag in OPTIONS if not flag.ours for name in flag.opts] + ["--version"]
     exact = {name: flag for flag in OPTIONS for name in flag.opts}
     command = MeasureCommand(None, {})
     for name, flag in exact.items():

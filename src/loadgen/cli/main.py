@@ -5,6 +5,7 @@ import io
 import os
 import signal
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
@@ -13,7 +14,7 @@ from loadgen.cli.demo import make_demo
 from loadgen.cli.screen import complain
 from loadgen.cli.subcommands import burst, compare, explain, report
 from loadgen.errors import BrokenReplyError, LoadgenError
-from loadgen.options import GROUPS, OPTIONS, REFUSED
+from loadgen.options import EXACT_FORMAT, GROUPS, OPTIONS
 from loadgen.version import __version__
 
 _INTRODUCTION = """\
@@ -37,10 +38,7 @@ _EXIT_CODES = [
 ]
 _BY_SPELLING = {name: flag for flag in OPTIONS for name in flag.opts}
 # Only perf_analyzer's flags may be shortened, so that no flag that we add can break a script.
-_ABBREVIABLE = [name for name, flag in _BY_SPELLING.items() if name.startswith("--") and not flag.ours] + [
-    *REFUSED,
-    "--version",
-]
+_ABBREVIABLE = [name for name, flag in _BY_SPELLING.items() if name.startswith("--") and not flag.ours] + ["--version"]
 _NOTHING_COMPLETED, _ERROR = 3, 99
 
 
@@ -82,8 +80,6 @@ def _spell_out(args: list[str]) -> list[str]:
             if len(matches) > 1:
                 raise LoadgenError(f"{name} is ambiguous. It could be: {', '.join(sorted(matches))}")
             name = matches[0] if matches else name
-            if name in REFUSED:
-                raise LoadgenError(f"{name} is not supported. {REFUSED[name]}")
             word = name + equals + value
         spelt.append(word)
         flag = None if is_value else _BY_SPELLING.get(word)
@@ -96,7 +92,10 @@ def _measure(ctx: click.Context, /, **_: object) -> int:
     from loadgen.cli.run import measure
     from loadgen.planning.flags import Flags
 
-    return measure(Flags.from_command_line(ctx))
+    flags = Flags.from_command_line(ctx)
+    if Path(sys.argv[0]).name == EXACT_FORMAT:
+        flags.setdefault("format", EXACT_FORMAT)
+    return measure(flags)
 
 
 def _run(arguments: list[str]) -> int:

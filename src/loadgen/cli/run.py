@@ -17,6 +17,7 @@ from loadgen.analysis.gates import exit_code
 from loadgen.cli import screen
 from loadgen.errors import LoadgenError
 from loadgen.launch import Progress, make_outputs, make_runner
+from loadgen.options import EXACT_FORMAT
 from loadgen.planning.experiments import burst_plan, route_plans
 from loadgen.planning.flags import Flags
 from loadgen.reports import terminal
@@ -37,13 +38,17 @@ class _Measurement(Protocol):
 
 def measure(flags: Flags) -> int:
     """The main command: perf_analyzer's text as the run goes, or on a terminal a live view and then a table."""
-    as_table = screen.wants_table(flags.get("format"))
+    as_table, exact = screen.wants_table(flags.get("format")), flags.get("format") == EXACT_FORMAT
     with ExitStack() as stack:
-        progress = _progress(flags, stack, show_text=None if as_table else screen.show)
+        progress = _progress(
+            flags, stack, show_text=None if as_table else screen.show, remark=screen.remark if exact else None
+        )
         runner = make_runner(flags, progress)
 
         def show(run: Run) -> None:
-            screen.draw(terminal.render(run, problems=False)) if as_table else screen.show(text.summary(run))
+            if exact:  # Before the summary, which scripts expect last also in a log of both streams.
+                screen.remark(text.summary_remarks(run))
+            screen.draw(terminal.render(run, problems=False)) if as_table else screen.show(text.summary(run, exact))
 
         return _finish(runner, stack, progress, show)
 
@@ -65,12 +70,17 @@ def burst(flags: Flags) -> int:
         return _finish_experiment(bursts, flags, stack, progress)
 
 
-def _progress(flags: Flags, stack: ExitStack, show_text: Callable[[str], None] | None = None) -> Progress:
+def _progress(
+    flags: Flags,
+    stack: ExitStack,
+    show_text: Callable[[str], None] | None = None,
+    remark: Callable[[str], None] | None = None,
+) -> Progress:
     outputs = stack.enter_context(closing(make_outputs(flags)))
     on_terminal = screen.wants_table(flags.get("format")) and sys.stdout.isatty()
     live = stack.enter_context(LiveView(screen.console())) if on_terminal else None
     warn = partial(screen.complain, "warning")
-    return Progress(outputs, live=live, show_text=show_text, verbose="verbose" in flags, warn=warn)
+    return Progress(outputs, live=live, show_text=show_text, remark=remark, verbose="verbose" in flags, warn=warn)
 
 
 def _finish_experiment(measurement: _Measurement, flags: Flags, stack: ExitStack, progress: Progress) -> int:

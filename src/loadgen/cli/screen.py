@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, TextIO
 
 from loadgen.errors import LoadgenError
+from loadgen.options import EXACT_FORMAT
 from loadgen.reports.escaping import clean
 
 if TYPE_CHECKING:
@@ -16,9 +17,13 @@ if TYPE_CHECKING:
 
 
 def complain(kind: str, message: str) -> None:
+    remark(f"{kind}: {clean(message)}\n")
+
+
+def remark(text: str) -> None:
     if sys.stderr is not None:  # Python has None for a stream that was closed from the start.
         with suppress(LoadgenError), _writing(sys.stderr):
-            sys.stderr.write(f"{kind}: {clean(message)}\n")
+            sys.stderr.write(text)
 
 
 @contextmanager
@@ -64,4 +69,6 @@ def report(run: "Run", chosen_format: str | None) -> None:
     from loadgen.reports import terminal
     from loadgen.reports.perf_analyzer import text
 
-    draw(terminal.render(run)) if wants_table(chosen_format) else show(text.report(run))
+    if exact := chosen_format == EXACT_FORMAT:
+        remark(text.report_remarks(run))
+    draw(terminal.render(run)) if wants_table(chosen_format) else show(text.report(run, exact=exact))

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from loadgen.cli import screen
-from loadgen.options import BURST_REPEATS, BY_NAME, GROUPS, ROUTE_MAX_DURATION_S, Option
+from loadgen.options import BURST_REPEATS, BY_NAME, EXACT_FORMAT, GROUPS, ROUTE_MAX_DURATION_S, Option
 
 _SETTINGS = {"allow_extra_args": True, "max_content_width": 120}
 _FILE = click.Path(path_type=Path)
@@ -86,7 +86,9 @@ def report(path: Path, output: tuple[str, ...], csv: str | None, verbose_csv: bo
     from loadgen.reports.result_file import load_run
 
     run = load_run(path)
-    outputs = Outputs(None if csv is None else Path(csv), verbose_csv, [*map(Path, output)])
+    outputs = Outputs(
+        None if csv is None else Path(csv), verbose_csv, [*map(Path, output)], exact_csv=format == EXACT_FORMAT
+    )
     outputs.check(keep=[path])
     outputs.write(run, final=True)
     screen.report(run, format)

@@ -118,6 +118,17 @@ def _simultaneous(models: list[Flags]) -> dict[str | None, Plan]:
     return plans
 
 
+def check_one_load(flags: Flags, plans: dict[str | None, Plan]) -> None:
+    """Each MPI rank holds one load on one model, as perf_analyzer's do."""
+    flags.refuse_together("enable_mpi", "slo", "binary_search", "versus")
+    plan, *others = plans.values()
+    if others or _has_several_levels(plan.load) or plan.load.repeats > 1:
+        raise LoadgenError(
+            "with --enable-mpi, each rank holds one load on one model.\n"
+            "Give a single concurrency or rate, and no --repeat or list of models."
+        )
+
+
 def _versus(flags: Flags) -> dict[str | None, Plan]:
     """The base and the target of --versus, by name."""
     base, text = make_plan(flags), flags["versus"]

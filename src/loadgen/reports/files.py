@@ -27,11 +27,16 @@ REPORTERS: dict[str, Reporter] = {".json": dump_run, ".csv": frame_csv, ".md": m
 
 class Outputs:
     def __init__(
-        self, csv_path: Path | None, verbose_csv: bool, paths: Sequence[Path], export_path: Path | None = None
+        self,
+        csv_path: Path | None,
+        verbose_csv: bool,
+        paths: Sequence[Path],
+        export_path: Path | None = None,
+        exact_csv: bool = False,
     ) -> None:
         self._export = ProfileExport(export_path) if export_path else None
         self._csv_path = csv_path
-        self._verbose_csv = verbose_csv
+        self._verbose_csv, self._exact_csv = verbose_csv, exact_csv
         self._paths = tuple(paths)
 
     def check(self, keep: Sequence[Path] = ()) -> None:
@@ -86,7 +91,7 @@ class Outputs:
             if reporter is page and not final:  # The page takes seconds to draw, which would hold up the next level.
                 continue
             if attempt(path, partial(reporter, run)) and path is self._csv_path:
-                for step, text in step_csvs(run).items():
+                for step, text in step_csvs(run, self._exact_csv).items():
                     attempt(path.with_name(f"{step}.{path.name}"), partial(str, text))
         if problems:
             raise LoadgenError("\n".join([*problems, "A file that was there before is unchanged."]))
@@ -98,7 +103,7 @@ class Outputs:
                 raise LoadgenError(f"-o {path} does not name a format. End it in one of {', '.join(REPORTERS)}.")
             reporters.append((path, REPORTERS[path.suffix.lower()]))
         if self._csv_path is not None:
-            reporters.append((self._csv_path, partial(perf_csv, verbose=self._verbose_csv)))
+            reporters.append((self._csv_path, partial(perf_csv, verbose=self._verbose_csv, exact=self._exact_csv)))
         return reporters
 
 

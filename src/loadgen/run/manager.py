@@ -52,6 +52,9 @@ class LevelBarrier:
         """Whether a level that has its verdict must keep up its load."""
         return bool(self.measuring) and not self.ended
 
+    def exchange(self) -> None:
+        """Shares the state with any models in other processes. Called at each tick, and when a load ends."""
+
 
 class _CutShortError(Exception):
     def __init__(self, status: Literal["failed", "interrupted"], reason: str) -> None:
@@ -134,6 +137,7 @@ class ConcurrencyManager:
             return error.outcome
         finally:
             self._barrier.ended.append(self._level.variant)
+            self._barrier.exchange()
 
     async def _warm_up(self, spec: LoadSpec) -> None:
         await self._start(spec)
@@ -165,6 +169,7 @@ class ConcurrencyManager:
             silence = f"no request succeeded for {self._plan.connection.timeout_s:g} s (--timeout)"
             refusal = failure_reason(self._failures.errors, ledger.messages)
             raise _CutShortError("failed", silence if how == "silent" else refusal)
+        self._barrier.exchange()
         if self._barrier.ended and self._level.variant in self._barrier.measuring:
             raise _CutShortError("interrupted", f"the load on {self._barrier.ended[0]} ended first")
         return tick

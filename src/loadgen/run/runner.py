@@ -22,6 +22,7 @@ from loadgen.run.capacity import find_capacity
 from loadgen.run.environment import environment
 from loadgen.run.level_load import own_rate
 from loadgen.run.manager import ConcurrencyManager, LevelBarrier, failure_reason, with_warm_up
+from loadgen.run.mpi import RankBarrier, Ranks
 from loadgen.run.prepare import PreparedModel
 from loadgen.run.record import Observer, Record
 from loadgen.run.search import bisect, sweep
@@ -61,13 +62,18 @@ class Runner:
         together: bool = False,
         command: Sequence[str] = (),
         clock: Clock | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
-        """`plans` are by variant. They take turns at each level to be compared, or hold their loads `together`."""
+        """`plans` are by variant. They take turns at each level to be compared, or hold their loads `together`.
+
+        With `ranks` there is one plan of one level, which is held together with those of the other MPI ranks.
+        """
         self._plans, self._baseline, self._spool_folder = plans, baseline, spool_folder
         self._together, self._versus, self._command = together, len(plans) > 1 and not together, tuple(command)
         self._record = Record(plans.values(), observer)
         self._models: dict[str | None, PreparedModel] = {}
-        self._clock = clock or Clock()
+        self._clock, self._ranks = clock or Clock(), ranks
+        self._in_step: Ranks | None = None  # The ranks, if each keeps its load on until all have been measured.
         self._searched = 0  # Levels of a search so far. Each draws arrivals of its own.
         self._proven_rate = 0.0  # The most that a closed loop has shown the server to sustain.
         self._proof_concurrency = 0  # The highest that such a loop has had.
@@ -84,8 +90,11 @@ class Runner:
                 try:
                     with suppress(_EndedError):
                         await self._prepare(stack)
+                        await self._start_with_ranks()
                         await self._choose_levels()
                 finally:
+                    if self._ranks is not None:
+                        self._ranks.leave()
                     self._note_interruption()
         except LoadgenError as error:
             message = self._record.hide(str(error))
@@ -116,6 +125,29 @@ class Runner:
                 self._record.begin(self._describe())
                 self._keep_refusal(variant, error)
         self._record.begin(self._describe())
+
+    async def _start_with_ranks(self) -> None:
+        """Waits until every MPI rank is ready. Counted loads only start together, since each has its own end."""
+        if self._ranks is None:
+            return
+        counted = await self._ranks.vote(any(plan.measurement.rule == "count" for plan in self._plans.values()))
+        if any(counted) and not all(counted):
+            raise LoadgenError(
+                "some MPI ranks send a set number of requests, so their load may end before the others are measured.\n"
+                "Give --request-count or a schedule to all ranks, or to none."
+            )
+        self._in_step = None if any(counted) else self._ranks
+
+    async def _must_hold_again(self, level: Level, short: bool) -> bool:
+        """Whether this process or any MPI rank lacks workers. A level that a failing rank cut short ends the run."""
+        if self._in_step is None:
+            return short
+        with suppress(LoadgenError, asyncio.CancelledError):
+            if any(await self._in_step.vote(short)):
+                return True
+        if level.status == "interrupted" and not _cancelled():
+            self._record.update(error=f"{level.label} was interrupted: {level.reason}")
+        return False
 
     def _describe(self) -> Run:
         """The run with no levels, as far as it is known. Raises LoadgenError for a comparison that cannot be made."""
@@ -239,11 +271,12 @@ class Runner:
             levels = [level for level, _ in measured]
             ended = _cancelled() or any(level.status == "failed" for level in levels)
             short = [self._models[level.variant] for level in levels if self._lacks_workers(level)]
-            if ended or not (short or guide):
+            again = not ended and await self._must_hold_again(levels[0], bool(short))
+            if ended or not (again or guide):
                 self._keep(measured)
             for _, rows in measured:
                 deque(rows.rows, maxlen=0)  # The next level's rows must not follow these.
-            if not short:
+            if not again:
                 return levels[0]
             for model in short:
                 await model.pool.grow()
@@ -253,6 +286,8 @@ class Runner:
         for model in self._models.values():  # They may share a server.
             await model.outwait_backlog()
         barrier, found = LevelBarrier(planned.variant for planned in wanted), {}
+        if self._in_step is not None:
+            barrier = RankBarrier(wanted[0].variant, self._in_step)
 
         async def measure(place: int, planned: Level) -> None:
             model = self._models[planned.variant]

@@ -6,7 +6,7 @@ import pytest
 
 from loadgen.plan import Load, Plan
 from loadgen.reports.perf_analyzer.csv import perf_csv, step_csvs
-from loadgen.result import Cache, ClientFigures, Gpu, Model
+from loadgen.result import Cache, ClientFigures, Estimate, Gpu, Model
 from tests.reports.runs import cached, ensemble, failed, level, run, server, times
 
 SERVER = "Network+Server Send/Recv,Server Queue,Server Compute Input,Server Compute Infer,Server Compute Output"
@@ -109,3 +109,11 @@ def mixed():
 
 def test_a_rate_never_stands_in_the_concurrency_column():
     assert [(row["Concurrency"], row["Request Rate"]) for row in rows(mixed())] == [("1", ""), ("", "2.5")]
+
+
+def test_the_exact_file_ascends_by_throughput_and_lacks_the_levels_that_perf_analyzer_drops():
+    levels = [level(concurrency=load, throughput=Estimate(rate)) for load, rate in ((1, 80.0), (2, 95.0), (3, 90.0))]
+    levels += [level(concurrency=4, status="unstable"), level(concurrency=5, status="interrupted")]
+    header, *lines = perf_csv(run(*levels, measurement={"rule": "time_windows"}), False, exact=True).splitlines()
+    assert header == f"Concurrency,Inferences/Second,Client Send,{SERVER},Client Recv,{PERCENTILES}"
+    assert [line.split(",")[0] for line in lines] == ["1", "3", "2"]

@@ -2,6 +2,8 @@
 
 Model Analyzer stops at an empty cell in a column that it reads, and measures one level in a run. So a level with
 no success has no row, and a server column that no row can fill is left out.
+
+With `exact` a file has only perf_analyzer's columns, its order of rows, and a number in every cell of a time.
 """
 
 import csv
@@ -29,8 +31,8 @@ _GPU = {
 }
 
 
-def perf_csv(run: Run, verbose: bool) -> str:
-    rows = [_level_row(run, level) for level in _levels(run)]
+def perf_csv(run: Run, verbose: bool, exact: bool = False) -> str:
+    rows = [_level_row(run, level, exact) for level in _levels(run, exact)]
     columns = [*_load_columns(run), "Inferences/Second", *(["Response Throughput"] if run.model.decoupled else [])]
     columns += _time_columns(run, rows)
     percentile = run.plan.measurement.percentile
@@ -39,25 +41,27 @@ def perf_csv(run: Run, verbose: bool) -> str:
     if verbose:
         columns += [*(["Avg latency"] if percentile is None else []), "request/response", "response wait"]
         columns += _GPU if run.plan.measurement.metrics_url is not None else ()
-    return _text([*columns, "Status", *_variant_columns(run)], rows)
+    return _text(columns if exact else [*columns, "Status", *_variant_columns(run)], rows, exact)
 
 
-def step_csvs(run: Run) -> dict[str, str]:
+def step_csvs(run: Run, exact: bool = False) -> dict[str, str]:
     """The text of each composing model's file, by `<model>_v<version>`, percent-encoded to fit in a file name."""
     files: dict[str, list[Row]] = defaultdict(list)
-    for level in _levels(run):
+    for level in _levels(run, exact):
         for step in wording.servers(level)[1:]:
             if level.server and level.server.requests and step.requests:
                 name = quote(f"{step.model}_v{step.version}", safe="", errors="replace")
                 files[name].append(_step_row(run, level, step, step.requests / level.server.requests))
+    ours = [] if exact else _variant_columns(run)
     return {
-        name: _text([*_load_columns(run), "Inferences/Second", *_time_columns(run, rows), *_variant_columns(run)], rows)
+        name: _text([*_load_columns(run), "Inferences/Second", *_time_columns(run, rows), *ours], rows, exact)
         for name, rows in files.items()
     }
 
 
-def _levels(run: Run) -> list[Level]:
-    return sorted((level for level in run.levels if listed(run, level)), key=lambda level: level.load)
+def _levels(run: Run, exact: bool) -> list[Level]:
+    levels = (level for level in run.levels if listed(run, level, exact))
+    return sorted(levels, key=lambda level: level.throughput.value if exact else level.load)
 
 
 def _load_columns(run: Run) -> list[str]:
@@ -78,12 +82,14 @@ def _variant_columns(run: Run) -> list[str]:
     return [*(["Variant"] if variants else []), *(["Repeat"] if wording.repeated(run) else [])]
 
 
-def _level_row(run: Run, level: Level) -> Row:
+def _level_row(run: Run, level: Level, exact: bool) -> Row:
     send, wait, recv = client_times(level)
     times = {f"{'Avg' if key == 'mean' else key} latency": each.value for key, each in level.latency_us.items()}
     times |= {"Client Send": send, "Client Recv": recv, "request/response": send + recv, "response wait": wait}
     if (level.client.network_us is not None or level.client.network_too_small) and server_times(level.server):
         times[_NETWORK] = level.client.network_us or 0
+    elif exact and level.server is not None:  # perf_analyzer's remainder, though the server's times may cover less.
+        times[_NETWORK] = max(0.0, wait - level.server.busy_us)
     row = _row(run, level, level.throughput.value, times, level.server)
     if level.responses_per_s is not None:
         row["Response Throughput"] = real(level.responses_per_s)
@@ -114,9 +120,9 @@ def _row(run: Run, level: Level, throughput: float, times: dict[str, float], ser
     }
 
 
-def _text(columns: list[str], rows: Iterable[Row]) -> str:
+def _text(columns: list[str], rows: Iterable[Row], exact: bool) -> str:
     out = io.StringIO()
-    writer = csv.DictWriter(out, columns, extrasaction="ignore", lineterminator="\n")
+    writer = csv.DictWriter(out, columns, restval="0" if exact else "", extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
     writer.writerows(rows)
     return out.getvalue()

@@ -29,8 +29,14 @@ def over_limit(run: Run, level: Level) -> bool:
     return bool(run.plan.load.latency_limit_ms) and level.within_limit is False
 
 
-def listed(run: Run, level: Level) -> bool:
-    """Whether the level has a line in the summary and a row in the CSV."""
+def listed(run: Run, level: Level, exact: bool = False) -> bool:
+    """Whether the level has a line in the summary and a row in the CSV.
+
+    The `exact` format cannot show a status, so it lacks the levels that perf_analyzer would drop.
+    """
+    unsteady_windows = level.status == "unstable" and run.plan.measurement.rule.endswith("_windows")
+    if exact and (unsteady_windows or level.status in ("failed", "interrupted")):
+        return False
     return level.requests > 0 and bool(level.latency_us) and not over_limit(run, level)
 
 

@@ -2,6 +2,8 @@
 
 Scripts grep this text. Its lines keep perf_analyzer's form, down to the trailing spaces, and every line of our own
 goes through `_own_line`, so that no search for one of perf_analyzer's labels finds it.
+
+With `exact`, a piece has perf_analyzer's lines alone, and the `*_remarks` functions give ours, for standard error.
 """
 
 import re
@@ -29,90 +31,140 @@ _BEFORE_COLON = re.compile(r"(throughput|concurrency|request rate|count|latency|
 _TWO_WORDS = re.compile(r"(Avg|p[\d.]+|Request|Inference|Execution) (latency|count)")
 
 
-def report(run: Run, verbose: bool = False) -> str:
+def report(run: Run, verbose: bool = False, exact: bool = False) -> str:
     if run.routes or run.plan.load.burst:  # perf_analyzer has no text for these.
         return terminal.as_text(run)
-    pieces = [header(run)]
+    pieces = [header(run, exact)]
     for level in run.levels:
-        pieces.append(level_heading(run, level.concurrency, level.rate, level.variant))
+        pieces.append(level_heading(run, level.concurrency, level.rate, level.variant, exact))
         if verbose:
-            pieces += [window_line(run, index, window) for index, window in enumerate(level.windows, 1)]
-        pieces.append(level_report(run, level, verbose))
-    ending = [_own_line(f"Warning: {warning}") for warning in run.warnings]
-    ending += [_own_line(f"The run ended early: {run.error}")] if run.error else []
-    return "".join(pieces) + summary(run) + _text(ending)
+            pieces += [window_line(run, index, window, exact) for index, window in enumerate(level.windows, 1)]
+        pieces.append(level_report(run, level, verbose, exact))
+    return "".join(pieces) + summary(run, exact) + ("" if exact else _ending(run))
 
 
-def header(run: Run) -> str:
+def report_remarks(run: Run) -> str:
+    if run.routes or run.plan.load.burst:
+        return ""
+    levels = "".join(level_remarks(run, level) for level in run.levels)
+    return header_remarks(run) + levels + summary_remarks(run) + _ending(run)
+
+
+def _ending(run: Run) -> str:
+    lines = [f"Warning: {warning}" for warning in run.warnings]
+    return _text(map(_own_line, lines + ([f"The run ended early: {run.error}"] if run.error else [])))
+
+
+def header(run: Run, exact: bool = False) -> str:
     lines, traits = [], traits_of(run.plan)
-    remote_counters = traits.counters and not traits.in_process
     if run.model.data_streams is not None:
         steps = f" with {run.model.data_steps} step/steps" if run.model.data_steps is not None else ""
         lines.append(f" Successfully read data for {run.model.data_streams} stream/streams{steps}.")
     settings = [f"Batch size: {run.plan.data.batch_size}", f"Service Kind: {traits.heading or traits.kind.upper()}"]
-    settings += [*_rule(run), *_search(run), "Using asynchronous calls for inference"]
-    if run.model.decoupled:
-        settings.append("Detected decoupled model, using the last response for measuring latency")
-    own = run.plan.transport.client == "loadgen" and not traits.in_process
-    client = ", with loadgen's own client" if own else ""
-    settings += [_own_line(f"Requests go over {wording.transport(run)}{client}"), _own_line(wording.timer(run))]
-    if remote_counters and run.model.max_batch_size is None and run.model.inputs:
-        inputs = ", ".join(f"{name}={tensor}" for name, tensor in run.model.inputs.items())
-        settings.append(_own_line(f"The server has no model config, so shapes are whole: {inputs}"))
-    if remote_counters and not run.model.statistics:
-        settings.append("The server has no statistics, so all figures are the client's")
+    settings += [*_rule(run, exact), *_search(run, exact)]
+    settings.append(
+        f"Using {'synchronous' if exact and not _asynchronous(run) else 'asynchronous'} calls for inference"
+    )
+    if run.model.decoupled:  # perf_analyzer also times the last response, whatever it says.
+        settings.append(
+            f"Detected decoupled model, using the {'first' if exact else 'last'} response for measuring latency"
+        )
+    settings += () if exact else _own_settings(run)
     return _text([*lines, "*** Measurement Settings ***", *(f"  {line}" for line in settings), ""])
 
 
-def level_heading(run: Run, concurrency: int | None, rate: float | None, variant: str | None) -> str:
-    lines = [] if variant is None else [_own_line(f"Target {variant}")]
+def header_remarks(run: Run) -> str:
+    lines = [*_own_rule(run), *_own_search(run), *_own_settings(run)]
+    if run.plan.load.mode in ("rate", "intervals", "schedule") and not _asynchronous(run):
+        lines.append("A request is sent when it is due, and does not wait for a reply as a synchronous call would")
+    return _text(lines)
+
+
+def _asynchronous(run: Run) -> bool:
+    """Whether perf_analyzer would make asynchronous calls, given the same flags."""
+    load = run.plan.load
+    return load.async_given or run.plan.transport.streaming or (run.model.sequences and not load.sync_given)
+
+
+def _own_settings(run: Run) -> Iterator[str]:
+    traits = traits_of(run.plan)
+    remote_counters = traits.counters and not traits.in_process
+    own = run.plan.transport.client == "loadgen" and not traits.in_process
+    client = ", with loadgen's own client" if own else ""
+    yield _own_line(f"Requests go over {wording.transport(run)}{client}")
+    yield _own_line(wording.timer(run))
+    if remote_counters and run.model.max_batch_size is None and run.model.inputs:
+        inputs = ", ".join(f"{name}={tensor}" for name, tensor in run.model.inputs.items())
+        yield _own_line(f"The server has no model config, so shapes are whole: {inputs}")
+    if remote_counters and not run.model.statistics:
+        yield "The server has no statistics, so all figures are the client's"
+
+
+def level_heading(
+    run: Run, concurrency: int | None, rate: float | None, variant: str | None, exact: bool = False
+) -> str:
+    lines = [] if variant is None or exact else [_own_line(f"Target {variant}")]
     mode = target_of(run, variant).plan.load.mode
     if mode == "concurrency":
         lines.append(f"Request concurrency: {concurrency}")
     elif mode == "rate" and rate is not None:
         lines.append(f"Request Rate: {real(rate)} inference requests per second")
-    return _text(lines)
+    return _text(lines) * (2 if exact and run.plan.measurement.warmup_requests else 1)  # A warm-up has its own.
 
 
-def window_line(run: Run, number: int, window: Window) -> str:
+def window_line(run: Run, number: int, window: Window, exact: bool = False) -> str:
     """Windows are numbered from 1."""
     key, times = run.plan.statistic, window.latency_us
     line = f"  Pass [{number}] throughput: {real(window.throughput)} infer/sec. "
     if key not in times:
-        return f"{line}No request succeeded.\n"
+        return "" if exact else f"{line}No request succeeded.\n"
     if key != "mean":
         return f"{line}{key} latency: {int(times[key])} usec\n"
     return f"{line}Avg latency: {int(times[key])} usec (std {int(times.get('std', 0))} usec). \n"
 
 
-def level_report(run: Run, level: Level, verbose: bool) -> str:
+def level_report(run: Run, level: Level, verbose: bool, exact: bool = False) -> str:
     lines = []
-    if listed(run, level):
+    if listed(run, level, exact):
         lines += ["  Client: ", *(f"    {line}" for line in _client(run, level, verbose))]
         if level.server is not None:
             lines += ["  Server: ", *_server(level.server, "    ", "  ")]
         if verbose and run.plan.measurement.metrics_url is not None:
             lines += _gpu_block(level)
+    return _text(lines + ([] if exact else [_own_line(line, "  * ") for line in _own_level_lines(run, level)]))
+
+
+def level_remarks(run: Run, level: Level) -> str:
+    lines = _own_level_lines(run, level)
+    if listed(run, level) and not listed(run, level, exact=True):
+        lines.insert(0, "It is left out of the text and the -f file, as perf_analyzer leaves out such a level")
+    return _text(_own_line(f"{wording.label(run, level)} - {line}") for line in lines)
+
+
+def _own_level_lines(run: Run, level: Level) -> list[str]:
     ours = [*_caveats(run, level), *wording.errors(level), *(_details(run, level) if listed(run, level) else ())]
-    ours += filter(None, [wording.left_out([level])])
-    return _text(lines + [_own_line(line, "  * ") for line in ours])
+    return [*ours, *filter(None, [wording.left_out([level])])]
 
 
-def summary(run: Run) -> str:
+def summary(run: Run, exact: bool = False) -> str:
     key = run.plan.statistic
     lines = [
         f"{load_name(run, level)}: {load_value(run, level)}, throughput: {real(level.throughput.value)} infer/sec, "
         f"latency {int(level.latency_us[key].value)} usec"
         for level in run.levels
-        if listed(run, level) and key in level.latency_us
+        if listed(run, level, exact) and key in level.latency_us
     ]
     if lines:
         lines.insert(0, f"Inferences/Second vs. Client {'Average' if key == 'mean' else key} Batch Latency")
+    return _text(lines) + ("" if exact else summary_remarks(run, exact=False))
+
+
+def summary_remarks(run: Run, exact: bool = True) -> str:
     marks = [f"{wording.label(run, level)} - {mark}" for level in run.levels for mark in _caveats(run, level)]
     if any(level.variant is not None for level in run.levels):
-        order = ", ".join(str(level.variant) for level in run.levels if listed(run, level))
+        order = ", ".join(str(level.variant) for level in run.levels if listed(run, level, exact))
         marks.insert(0, f"The summary lines are for these targets, in order: {order}")
-    lines += _section("Notes", marks)
+    lines = _section("Notes", marks)
     if answers := wording.answers(run):
         lines += ["", *map(_own_line, answers)]
     lines += _section("Findings", [finding.message for finding in run.findings])
@@ -131,27 +183,36 @@ def comparison(run: Run) -> str:
     return _text([title, *(_own_line(line, "  ") for line in (*lines, *run.comparison.notes))])
 
 
-def _rule(run: Run) -> Iterator[str]:
+def _rule(run: Run, exact: bool) -> Iterator[str]:
     how = run.plan.measurement
     scheduled = run.model.data_steps if run.plan.load.mode == "schedule" and run.model.data_streams == 1 else None
     counted = max(0, scheduled - how.warmup_requests) if scheduled else how.request_count
     for amount, kind in ((how.warmup_requests, "warmup"), (counted, "benchmark")):
         if amount:
             yield f"Sending {amount} {kind} request{'' if amount == 1 else 's'}"
+    if how.rule not in ("duration", "count"):
+        yield f'Using "{how.rule}" mode for stabilization'
+        figures = "throughput" if exact and _asynchronous(run) else "latency and throughput"
+        yield f"Stabilizing using {'average ' if how.percentile is None else run.plan.statistic}{figures}"
+    if how.rule == "time_windows":
+        yield f"Measurement window: {how.window_ms} msec"
+    elif how.rule == "count_windows":
+        yield f"Minimum number of samples in each window: {how.window_requests}"
+    yield from () if exact else _own_rule(run)
+
+
+def _own_rule(run: Run) -> Iterator[str]:
+    how = run.plan.measurement
     if how.rule == "duration":
         yield f"Measuring for {how.duration_s or 0:g} sec at each level"
-    elif how.rule != "count":
-        yield f'Using "{how.rule}" mode for stabilization'
-        yield f"Stabilizing using {'average ' if how.percentile is None else run.plan.statistic}latency and throughput"
-        yield {
-            "time_windows": f"Measurement window: {how.window_ms} msec",
-            "count_windows": f"Minimum number of samples in each window: {how.window_requests}",
-            "precision": f"Measuring until the 95% intervals are within {how.precision_percent:g}%, "
-            f"for at most {how.max_duration_s:g} sec at each level",
-        }[how.rule]
+    elif how.rule == "precision":
+        yield (
+            f"Measuring until the 95% intervals are within {how.precision_percent:g}%, "
+            f"for at most {how.max_duration_s:g} sec at each level"
+        )
 
 
-def _search(run: Run) -> Iterator[str]:
+def _search(run: Run, exact: bool) -> Iterator[str]:
     load = run.plan.load
     if load.mode in ("concurrency", "rate") and load.end != 1:
         if load.latency_limit_ms or not load.slo:
@@ -162,10 +223,14 @@ def _search(run: Run) -> Iterator[str]:
             yield f"Request Rate limit: {real(load.end)} requests per seconds"
     if load.mode == "rate":
         yield f"Using {'poisson' if load.distribution == 'poisson' else 'uniform'} distribution on request generation"
-    if load.slo:
-        yield _own_line(f"Searching for the highest load that meets {wording.limit(run)}")
-    elif load.binary_search:
+    if load.binary_search:
         yield "Using Binary Search algorithm"
+    yield from () if exact else _own_search(run)
+
+
+def _own_search(run: Run) -> Iterator[str]:
+    if run.plan.load.slo:
+        yield _own_line(f"Searching for the highest load that meets {wording.limit(run)}")
 
 
 def _client(run: Run, level: Level, verbose: bool) -> Iterator[str]:
