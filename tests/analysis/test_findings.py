@@ -1,14 +1,18 @@
 """What tests/cli/test_findings.py cannot cause quickly: searches, variants, and the edges of each rule."""
 
+import re
 from dataclasses import replace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from loadgen.analysis.conclusions import conclusions
 from loadgen.analysis.findings import findings
 from loadgen.analysis.parsing import parse_threshold
 from loadgen.plan import Data, Gates, Load, Plan, Transport
-from loadgen.result import Cache, ClientFigures, Model, Route, ServerFigures
-from tests.analysis.builders import level, run
+from loadgen.result import Cache, ClientFigures, Model, Route, ServerFigures, ShapeMix
+from tests.analysis.builders import around, level, run
 
 
 def server(queue_us=0.0, compute_us=10_000.0, **more):
@@ -130,3 +134,70 @@ def test_bursts_and_routes_are_not_blamed_for_what_they_set_out_to_show():
     assert codes(run(queued(requests=8), load=Load(burst=True))) == []
     levels = [queued(variant=name, server_fields={"cache": Cache(9, 1, 1, 1)}) for name in ("grpc", "c-api")]
     assert codes(replace(run(*levels), routes=(Route("grpc", ""), Route("c-api", "")))) == ["cache-hits"]
+
+
+@given(st.lists(st.tuples(st.floats(70, 100), st.sampled_from([0.01, 0.05, 0.3])), min_size=1, max_size=6))
+def test_more_load_is_called_useless_only_past_a_knee_that_the_conclusion_names(throughputs):
+    measured = run(*(replace(queued(4 << n), throughput=around(*each)) for n, each in enumerate(throughputs)))
+    (finding,), concluded = findings(measured), "".join(conclusions(measured))
+    claim = re.search(r"beyond (concurrency (\d+)) adds only latency", finding.message)
+    assert bool(claim) == ("The knee is" in concluded)
+    if claim:
+        assert f"{claim[1]}:" in concluded
+        first, *later = (each.throughput.value for each in measured.levels if each.load >= int(claim[2]))
+        assert max(later) <= 1.1 * first
+
+
+def batching(times_ms, concurrency=8, **fields):
+    """A closed loop whose batches have each of these sizes equally often, and take these times."""
+    rows, total_us = sum(times_ms), 1000 * sum(times_ms.values())
+    throughput, compute_us = 1e6 * rows / total_us, total_us / len(times_ms)
+    times_us, latency_us = {size: 1000 * ms for size, ms in times_ms.items()}, 1e6 * concurrency / throughput
+    batches = {"batch_sizes": dict.fromkeys(times_ms, 50), "batch_compute_us": times_us}
+    figures = server(latency_us - compute_us, compute_us, **batches)
+    return level(throughput, latency_us, **{"concurrency": concurrency} | fields, server=figures)
+
+
+def advice(*levels, **model):
+    measured = with_model(run(*levels), **{"scheduler": "dynamic", "max_batch_size": 32} | model)
+    return {finding.code: finding.message for finding in findings(measured)}
+
+
+def test_batching_is_advised_only_where_it_pays():
+    said = advice(batching({1: 73, 2: 148, 3: 220}))
+    assert list(said) == ["queue-bound"] and "larger batches would gain little" in said["queue-bound"]
+    assert (
+        "40 ms plus 10 ms a row, so in batches of 8 the model would serve up to 2.0 times"
+        in (advice(batching({1: 50, 2: 60, 3: 70}))["small-batches"])
+    )
+    assert "worth trying" in advice(batching({4: 50}))["small-batches"]
+
+
+def test_a_gain_is_not_promised_far_beyond_the_sizes_that_were_seen():
+    assert "in batches of 8 the model" in advice(batching({1: 50, 2: 50}, concurrency=32))["small-batches"]
+
+
+def test_a_wait_is_not_advised_at_a_set_rate_or_below_the_knee():
+    assert "small-batches" not in advice(replace(batching({2: 50}), concurrency=None, rate=40))
+    assert "small-batches" not in advice(batching({4: 50}), batching({32: 50}, 64), batching({32: 50}, 128))
+
+
+def test_a_wait_that_is_long_enough_is_left_alone():
+    said = advice(batching({2: 50}), max_queue_delay_us=500_000, preferred_batch_sizes=(2, 32))["small-batches"]
+    assert "Set preferred_batch_size to [8]" in said and "max_queue_delay" not in said
+
+
+@pytest.mark.parametrize(("times_ms", "advised"), [({1: 24, 8: 52}, True), ({1: 10, 8: 80}, False)])
+def test_full_batches_are_made_larger_only_where_that_pays(times_ms, advised):
+    levels = batching({1: times_ms[1]}, 1), batching({8: times_ms[8]}, 32)
+    assert ("max_batch_size from 8 to 16" in advice(*levels, max_batch_size=8)["queue-bound"]) == advised
+
+
+@pytest.mark.parametrize("delay_us", [0, 1000, 100_000])
+def test_shapes_that_keep_changing_are_named_whatever_the_batcher_waits(delay_us):
+    mix = ShapeMix({"ids": "INT64[1,5..48]"}, ("ids",), 20, 1.1)
+    said = advice(batching({1: 50}), shape_mix=mix, max_queue_delay_us=delay_us)
+    assert list(said) == ["mixed-shapes", "queue-bound"]
+    assert "20 shapes (ids=INT64[1,5..48])" in said["mixed-shapes"]
+    assert "max_queue_delay" not in "".join(said.values())
+    assert "mixed-shapes" not in advice(batching({1: 50}), shape_mix=replace(mix, run_length=100))

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from loadgen.analysis.knee import knees
 from loadgen.plan import Load
-from tests.analysis.builders import level, run
+from tests.analysis.builders import around, level, run
 
 
 def sweep(instances, loads=(1, 2, 3, 4, 6, 8, 12)):
@@ -27,3 +27,28 @@ def test_a_sweep_that_still_grows_has_no_load_to_mark():
 
 def test_a_search_has_no_knee():
     assert knees(run(*sweep(2), load=replace(Load(), binary_search=True))) == {}
+
+
+def knee_of(*throughputs):
+    knee = knees(run(*(level(each, concurrency=2**n) for n, each in enumerate(throughputs))))[None]
+    return knee.outcome, knee.sweep[knee.at].load
+
+
+def test_a_small_rise_counts_only_where_the_intervals_are_apart():
+    assert knee_of(50, around(100, 0.06), 101, around(108, 0.06)) == ("found", 2)
+    assert knee_of(50, 100, 101, 108) == ("not passed", 4)
+
+
+def test_a_large_rise_within_wide_intervals_is_neither_growth_nor_a_knee():
+    assert knee_of(40, around(72, 0.11), around(86, 0.11)) == ("too noisy", 2)
+
+
+def test_a_noisy_level_does_not_hide_a_knee_after_it():
+    assert knee_of(around(90, 0.4), 100, 100, 100) == ("found", 2)
+
+
+def test_repeats_that_disagree_widen_the_interval():
+    levels = [
+        level(each, concurrency=n) for n, pair in ((1, (50, 50)), (2, (70, 130)), (4, (90, 130))) for each in pair
+    ]
+    assert knees(run(*levels))[None].outcome == "too noisy"

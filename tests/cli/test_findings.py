@@ -1,4 +1,4 @@
-"""Each finding, from a real model that is built to cause it."""
+"""Findings, each from a real model that is built to cause it. test_advice.py has the rest."""
 
 import json
 import threading
@@ -13,18 +13,9 @@ from tests.support import Model, echo, start_triton
 
 CAUSES = {
     "steady": echo(sleep_ms=40),
-    "chilly": echo(sleep_ms=40, first_ms=1200),
     "occupied": echo(sleep_ms=40, first_ms=2000),
-    "patient": Model(
-        max_batch_size=16,
-        config="dynamic_batching { max_queue_delay_microseconds: 100000 }",
-        parameters={"sleep_ms": 10},
-    ),
-    "hasty": Model(max_batch_size=64, config="dynamic_batching {}", parameters={"sleep_ms": 40}),
-    "unbatched": Model(max_batch_size=64, parameters={"sleep_ms": 20}),
     "remembering": Model(config="response_cache { enable: true }", parameters={"sleep_ms": 40}),
     "wordy": Model(inputs=("IN FP32 [30000]",), parameters={"keep": 4}),
-    "heavy": Model(inputs=("IN FP32 [200000]",), parameters={"keep": 4}),
 }
 REQUEST = {"inputs": [{"name": "IN", "datatype": "FP32", "shape": [4], "data": [1, 2, 3, 4]}]}
 
@@ -78,31 +69,6 @@ def test_a_long_queue_comes_once_and_before_the_lack_of_samples(found):
     assert "needs 1,000. Raise --duration" in said["few-samples"]
 
 
-def test_a_rate_above_the_models_is_an_overload(found):
-    said = found("steady", "--request-rate-range", 200, "--max-in-flight", 10, "--duration", 1)
-    assert next(iter(said)) == "overloaded"
-
-
-def test_a_batcher_that_waits_in_vain_is_told_from_a_queue(found):
-    said = found("patient", "--concurrency-range", 2, "--request-count", 12)
-    assert list(said) == ["queue-delay"]
-    assert "up to 100 ms for 16 rows, but gets 2" in said["queue-delay"]
-
-
-def test_small_batches_name_the_setting_that_is_missing(found):
-    # Eight that arrive at once form one batch. Once they have split they stay split, so give them many chances to.
-    said = found("hasty", "--concurrency-range", 8, "--request-count", 240, "--no-gather")
-    assert "never waits. Set max_queue_delay_microseconds" in said["small-batches"]
-    said = found("unbatched", "--concurrency-range", 8, "--request-count", 64)
-    assert list(said) == ["small-batches", "queue-bound"]
-    assert "1.0 on average, of a possible 64" in said["small-batches"]
-    assert "Add dynamic_batching" in said["small-batches"]
-
-
-def test_a_slow_first_request_is_a_cold_start(found):
-    assert list(found("chilly", "--duration", 1)) == ["cold-start"]
-
-
 def test_a_first_request_that_only_queued_is_no_cold_start(found, causes):
     with another_client(causes, "occupied", again=False):
         time.sleep(0.2)
@@ -112,11 +78,6 @@ def test_a_first_request_that_only_queued_is_no_cold_start(found, causes):
 def test_cache_hits_are_found_and_the_lever_ends_them(found):
     assert "95.0%" in found("remembering", "--request-count", 20)["cache-hits"]
     assert found("remembering", "--request-count", 20, "--vary-inputs") == {}
-
-
-def test_large_json_is_bound_by_its_transport(found):
-    said = found("heavy", "--request-count", 10, "--input-tensor-format", "json")
-    assert "binary tensors in place of JSON" in said["transport-bound"]
 
 
 def test_time_that_a_python_model_hides_from_the_counters_is_not_laid_to_the_network_alone(found, triton):

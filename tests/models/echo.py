@@ -1,6 +1,7 @@
 """Returns IN as OUT. The config's parameters say how late, and how often it fails instead.
 
 sleep_ms                   for each batch; a list has one for each version
+row_ms                     added for each row of a batch
 first_ms                   added to the first batch
 stall_ms, stall_every_ms   added to one batch in each such period
 fail_every, failure        every nth request gets this error
@@ -25,6 +26,8 @@ class TritonPythonModel:
 
     def execute(self, requests):
         sleep_ms = self.sleep_ms + self.settings.pop("first_ms", 0)
+        if "row_ms" in self.settings:
+            sleep_ms += self.settings["row_ms"] * sum(int(request.inputs()[0].shape()[0]) for request in requests)
         now = time.monotonic()
         if "stall_ms" in self.settings and (now - self.stalled_at) * 1000 >= self.settings["stall_every_ms"]:
             self.stalled_at = now

@@ -1,11 +1,15 @@
-"""The time that a model takes for a batch, fitted as a line to Triton's own times for each batch size."""
+"""What batching can do for a model: the fitted cost of a batch, and the shapes that keep requests out of one."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
 
-from loadgen.result import Level, Run, ServerFigures
+from loadgen.result import Level, Model, Run, ServerFigures
+
+SHAPE_LEVERS = (
+    "Pad the inputs to one shape, or set allow_ragged_batch on them in config.pbtxt if the model takes ragged batches."
+)
 
 _LEAST_BATCHES = 3  # Of one size. The mean of fewer may be a single stall.
 _LEAST_SPREAD = 1.5  # The largest size over the smallest. Between closer sizes, noise sets the slope.
@@ -65,3 +69,15 @@ def _fit(sizes: list[int], times_us: list[float], counts: list[int]) -> tuple[fl
     slope = max(0.0, (products - mean_rows * mean_us) / (squares - mean_rows**2))
     intercept = mean_us - slope * mean_rows
     return (intercept, slope) if intercept >= 0 else (0.0, products / squares)
+
+
+def mixed_shapes(model: Model, requests: float) -> str | None:
+    """Names the shapes, if they change too often for so many requests to share a batch.
+
+    Triton's batcher takes requests in order, and ends a batch at the first whose shape differs.
+    """
+    mix = model.shape_mix
+    if mix is None or mix.run_length is None or mix.run_length > 0.65 * requests:
+        return None
+    named = ", ".join(f"{name}={mix.ranges[name]}" for name in mix.must_match)
+    return f"the requests have {mix.distinct:,} shapes ({named})"

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from statistics import fmean
 
+from loadgen.analysis.batching import SHAPE_LEVERS, mixed_shapes
 from loadgen.analysis.capacity import capacity_sentence
 from loadgen.analysis.figures import is_search, show
 from loadgen.analysis.findings import brief
@@ -39,19 +40,19 @@ def conclusions(run: Run) -> tuple[str, ...]:
 def _knee_sentence(knee: Knee, statistic: str) -> str:
     point, last = knee.sweep[knee.at], knee.sweep[-1]
     if knee.outcome == "too narrow":
-        return f"The sweep is too narrow to show a knee: it covers only {_load(point)} to {_load(last)}."
+        return f"The sweep is too narrow to show a knee: it covers only {point.label} to {last.label}."
     if knee.outcome == "too noisy":
-        return f"The sweep is too noisy to show a knee: throughput may be flat from {_load(point)}. Measure for longer."
+        return f"The sweep is too noisy to show a knee: throughput may be flat from {point.label}. Measure for longer."
     if knee.outcome == "not passed":
         best = max(knee.sweep[knee.at :], key=lambda each: each.throughput)
         return (
-            f"The sweep did not pass the knee: throughput still grew from {_throughput(point)} at {_load(point)} "
-            f"to {_throughput(best)} at {_load(best)}. Extend the range to find it."
+            f"The sweep did not pass the knee: throughput still grew from {_throughput(point)} at {point.label} "
+            f"to {_throughput(best)} at {best.label}. Extend the range to find it."
         )
-    place = f"at {_load(point)}" if knee.at else f"at or below {_load(point)}"
+    place = f"at {point.label}" if knee.at else f"at or below {point.label}"
     if knee.at and any(level.status == "overloaded" for level in point.repeats):
-        place = f"between {_load(knee.sweep[knee.at - 1])} and {_load(point)}"
-    words = f"From {_load(point)} to {_load(last)}, throughput goes from {_throughput(point)} to {_throughput(last)}"
+        place = f"between {knee.sweep[knee.at - 1].label} and {point.label}"
+    words = f"From {point.label} to {last.label}, throughput goes from {_throughput(point)} to {_throughput(last)}"
     if (before := _latency(point, statistic)) and (after := _latency(last, statistic)):
         words += f" and {statistic} latency from {before} to {after}"
     return f"The knee is {place}: more load adds no throughput. {words}."
@@ -65,11 +66,6 @@ def _latency(point: Point, statistic: str) -> str | None:
     found = [level.latency_us[statistic] for level in point.repeats if statistic in level.latency_us]
     bound = "over " if any(each.at_least for each in found) else ""
     return bound + show("latency", fmean(each.value for each in found)) if found else None
-
-
-def _load(point: Point) -> str:
-    level = point.repeats[0]
-    return f"concurrency {level.concurrency}" if level.concurrency is not None else f"{level.load:,.10g} requests/s"
 
 
 def _means(run: Run) -> dict[str, Estimate]:
@@ -193,6 +189,8 @@ def _why(run: Run, batches: tuple[int, ...], queue_us: float) -> str:
         return "The sequence batcher joins only requests of different sequences, by its sequence_batching settings."
     if model.scheduler != "dynamic":
         return "There is no dynamic_batching in config.pbtxt, so each request runs alone. Add it."
+    if len(batches) > 1 and (shapes := mixed_shapes(model, min(requests, most // rows))):
+        return f"Only requests of one shape share a batch, and {shapes}. {SHAPE_LEVERS}"
     delay = f"max_queue_delay_microseconds is {delay_us}"
     if len(batches) == 1:
         if 0 < delay_us < 2 * queue_us and batches[0] + rows <= most and batches[0] not in model.preferred_batch_sizes:
@@ -212,7 +210,9 @@ def _why(run: Run, batches: tuple[int, ...], queue_us: float) -> str:
             f"{delay}, so {takers} takes what has arrived at once, and only those that wait meanwhile are batched. "
             "Set it to a little more than a burst takes to arrive."
         )
-    return (
-        f"{delay}, and yet they were split: they took longer than that to arrive, or their shapes differ. "
-        "Raise it, or send inputs of one shape."
-    )
+    if model.shape_mix and model.shape_mix.must_match:
+        return (
+            f"{delay}, and yet they were split: they took longer than that to arrive, or their shapes differ. "
+            "Raise it, or send inputs of one shape."
+        )
+    return f"{delay}, and yet they were split: they took longer than that to arrive. Raise it."

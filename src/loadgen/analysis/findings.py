@@ -5,12 +5,14 @@ latency, and whatever makes the figures misleading weighs more than any cause.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from loadgen.analysis import figures
+from loadgen.analysis.batching import SHAPE_LEVERS, BatchCost, batch_cost, mixed_shapes
 from loadgen.analysis.doubts import Doubt, doubts
 from loadgen.analysis.figures import mean_batch, number, steps, target_of, wire_bytes
+from loadgen.analysis.knee import Knee, knees
 from loadgen.metrics import split_key
 from loadgen.plan import Gates
 from loadgen.result import Finding, Level, Run
@@ -23,14 +25,29 @@ _COLD_US = 400_000  # Well above the 50 to 100 ms that any Python model adds to 
 _LEAST_US = 2000  # Less than this in a queue or on the way is no lever, whatever its share.
 _LARGE_BYTES = 100_000
 _LEAST_REQUESTS = 10
+_LEAST_GAIN = 1.15  # Larger batches are advised only where the model would serve this many times as much.
+_FURTHEST = 4  # The cost of a batch is trusted up to this many times the largest size that was measured.
+
+
+@dataclass(frozen=True)
+class _Sweep:
+    """What all the levels of one variant show together."""
+
+    knee: Knee | None
+    cost: BatchCost | None
 
 
 def findings(run: Run) -> tuple[Finding, ...]:
     """One for each code and variant, from the level that shows it most."""
     worst: dict[tuple[str, str | None], tuple[float, str]] = {}
     targets = {variant: target_of(run, variant) for variant in {level.variant for level in run.levels}}
+    knee = knees(run)
+    sweeps = {
+        variant: _Sweep(knee.get(variant), batch_cost(level for level in run.levels if level.variant == variant))
+        for variant in targets
+    }
     for level in run.levels:
-        for code, rule in _rules(run, level):
+        for code, rule in _rules(run, level, sweeps[level.variant]):
             key = code, None if run.routes else level.variant  # Routes share one model.
             # Only the rule about the doubt itself may see figures that are in doubt.
             doubted = level.server and level.server.doubt and rule is not _foreign_traffic
@@ -43,7 +60,7 @@ def findings(run: Run) -> tuple[Finding, ...]:
     return tuple(Finding(code, message) for (code, _), (_, message) in ranked)
 
 
-def _rules(run: Run, level: Level) -> Iterator[tuple[str, Rule]]:
+def _rules(run: Run, level: Level, sweep: _Sweep) -> Iterator[tuple[str, Rule]]:
     if not level.requests or not level.latency_us or level.status == "failed":
         return
     yield from (("foreign-traffic", _foreign_traffic), ("cache-hits", _cache_hits), ("cold-start", _cold_start))
@@ -60,7 +77,10 @@ def _rules(run: Run, level: Level) -> Iterator[tuple[str, Rule]]:
     if level.status != "interrupted":
         yield "few-samples", _few_samples
     if not ours:
-        yield from (("queue-delay", _queue_delay), ("small-batches", _small_batches), ("queue-bound", _queue_bound))
+        yield "queue-delay", _queue_delay
+        yield "mixed-shapes", partial(_mixed_shapes, sweep)
+        yield "small-batches", partial(_small_batches, sweep)
+        yield "queue-bound", partial(_queue_bound, sweep)
         yield "transport-bound", _transport_bound
 
 
@@ -115,6 +135,8 @@ def _queue_delay(run: Run, level: Level) -> Found:
         return None
     if server.queue_us > 2 * delay_us and level.concurrency is None:
         return None  # A backlog fills the batches.
+    if mixed_shapes(model, at_hand / rows):
+        return None  # A request of another shape ends the wait.
     lever = f"or set preferred_batch_size to {at_hand:.0f}" if level.concurrency and at_hand > rows else "or add load"
     return wait_us / _mean_us(level), (
         f"The batcher waits for batches that cannot fill at {level.label}: it holds requests up to {brief(delay_us)} "
@@ -123,30 +145,94 @@ def _queue_delay(run: Run, level: Level) -> Found:
     )
 
 
-def _small_batches(run: Run, level: Level) -> Found:
-    model, server, mean = run.model, level.server, mean_batch(level.server)
-    if model.scheduler not in ("none", "dynamic") or server is None or mean is None or _queue_delay(run, level):
+def _in_flight(level: Level) -> float:
+    """In rows, by Little's law."""
+    return level.throughput.value * _mean_us(level) / 1e6
+
+
+def _queue_share(level: Level) -> float:
+    return min(1.0, (level.server.queue_us or 0) / _mean_us(level)) if level.server else 0.0
+
+
+def _largest_batch(run: Run) -> int:
+    return max(run.model.preferred_batch_sizes, default=run.model.max_batch_size or 0)
+
+
+def _unused_batch(run: Run, level: Level) -> tuple[float, int] | None:
+    """The mean batch and the one that the load could fill, where requests queue behind batches well short of that."""
+    model, mean, rows = run.model, mean_batch(level.server), run.plan.data.batch_size
+    if model.scheduler not in ("none", "dynamic") or mean is None or _queue_share(level) < 0.25:
         return None
-    most = max(model.preferred_batch_sizes, default=model.max_batch_size or 0)
-    in_flight = level.throughput.value * _mean_us(level) / 1e6  # In rows, by Little's law.
-    share = (server.queue_us or 0) / _mean_us(level)
-    if mean > most / 3 or mean > 0.65 * in_flight / (model.instances or 1) or share < 0.25:
-        return None
-    if model.scheduler == "none":
-        why, lever = "there is no batcher", "Add dynamic_batching {} to config.pbtxt."
-    elif not model.max_queue_delay_us:
-        why = "the batcher never waits"
-        lever = "Set max_queue_delay_microseconds in config.pbtxt, or raise the concurrency."
-    else:
-        why = f"the batcher waits only {brief(model.max_queue_delay_us)}"
-        lever = "Raise max_queue_delay_microseconds in config.pbtxt, or the concurrency."
-    return share + 0.001, (  # Just ahead of the queue that it causes.
-        f"Batches stay small at {level.label}: {mean:.1f} on average, of a possible {most}, with {in_flight:.0f} "
-        f"rows in flight, and {why}. {lever}"
+    requests = _in_flight(level) / rows
+    if level.concurrency and requests > 0.8 * level.concurrency:
+        requests = level.concurrency  # A slot is empty only from a reply to its next request.
+    possible = rows * int(min(requests / (model.instances or 1), _largest_batch(run) / rows))
+    return None if mean > 0.65 * possible or _queue_delay(run, level) else (mean, possible)
+
+
+def _gain(cost: BatchCost | None, rows: float, larger: int) -> tuple[bool, str]:
+    """Whether batches of `larger` may pay against batches of `rows`, and a sentence on why."""
+    if cost is None:
+        return True, "This run does not show what a larger batch costs, so the gain is not known. It is worth trying."
+    larger = min(larger, _FURTHEST * cost.most_rows)
+    gain = cost.gain(rows, larger)
+    line = f"A batch takes {brief(round(cost.fixed_us))} plus {brief(round(cost.per_row_us))} a row"
+    if gain < _LEAST_GAIN:
+        return False, f"{line}, so larger batches would gain little."
+    return True, f"{line}, so in batches of {larger} the model would serve up to {gain:.1f} times as much."
+
+
+def _stay_small(run: Run, level: Level, mean: float) -> str:
+    return (
+        f"Batches stay small at {level.label}: {mean:.1f} on average, of a possible {_largest_batch(run)}, "
+        f"with {_in_flight(level):.0f} rows in flight"
     )
 
 
-def _queue_bound(run: Run, level: Level) -> Found:
+def _mixed_shapes(sweep: _Sweep, run: Run, level: Level) -> Found:
+    if (unused := _unused_batch(run, level)) is None:
+        return None
+    mean, possible = unused
+    shapes = mixed_shapes(run.model, possible / run.plan.data.batch_size)
+    pays, gain = _gain(sweep.cost, mean, possible)
+    if shapes is None or not pays:
+        return None
+    batcher = " Then add dynamic_batching {}, since there is no batcher." if run.model.scheduler == "none" else ""
+    return _queue_share(level) + 0.001, (  # Just ahead of the queue that it causes.
+        f"{_stay_small(run, level, mean)}. Only requests of one shape share a batch, and {shapes}. "
+        f"{SHAPE_LEVERS}{batcher} {gain} Padding adds work to each row."
+    )
+
+
+def _small_batches(sweep: _Sweep, run: Run, level: Level) -> Found:
+    if (unused := _unused_batch(run, level)) is None:
+        return None
+    model, (mean, possible) = run.model, unused
+    pays, gain = _gain(sweep.cost, mean, possible)
+    if not pays or mean > _largest_batch(run) / 3 or mixed_shapes(model, possible / run.plan.data.batch_size):
+        return None
+    if model.scheduler == "none":
+        why, lever = "there is no batcher", "Add dynamic_batching {} to config.pbtxt."
+    elif level.concurrency is None or (sweep.knee and level.load < (sweep.knee.load or 0)):
+        return None  # At a set rate a wait adds only latency, and below the knee more load fills the batches.
+    else:
+        # Requests that have split into two batches join again only if one waits out the other. The preferred size
+        # lets the joined batch leave at once.
+        delay_us = model.max_queue_delay_us or 0
+        needed_us = float(f"{2 * (figures.compute_us(level.server) or 0):.1g}")
+        settings = f"preferred_batch_size to [{possible}]"
+        if delay_us < needed_us:
+            why = f"the batcher waits only {brief(delay_us)}" if delay_us else "the batcher never waits"
+            settings = f"max_queue_delay_microseconds to {needed_us:.0f} and {settings}"
+        elif min(model.preferred_batch_sizes, default=possible) < possible:
+            why = "a batch of a smaller preferred size leaves at once"
+        else:
+            return None
+        lever = f"Set {settings} in config.pbtxt, which makes a lighter load wait, or raise the concurrency."
+    return _queue_share(level) + 0.001, f"{_stay_small(run, level, mean)}, and {why}. {lever} {gain}"
+
+
+def _queue_bound(sweep: _Sweep, run: Run, level: Level) -> Found:
     if level.server is None:
         return None
     queue_us, mean_us = level.server.queue_us or 0, _mean_us(level)
@@ -157,11 +243,35 @@ def _queue_bound(run: Run, level: Level) -> Found:
     slowest = max(steps(level.server), key=lambda step: 0 if step.steps else step.queue_us or 0, default=None)
     where = f", most of all for '{slowest.model}'" if slowest else ""
     share = min(1.0, queue_us / mean_us)
-    return share, (
-        f"Requests mostly wait in the server's queue at {level.label}{where}: {brief(queue_us)} of "
-        f"{brief(mean_us)} ({share:.0%}). More load adds only latency. Raise instance_group's count in config.pbtxt "
-        "if the hardware has room, or lower the load."
-    )
+    time = f"{brief(queue_us)} of {brief(mean_us)} ({share:.0%})" if share < 1 else f"nearly all of {brief(mean_us)}"
+    said = [
+        f"Requests mostly wait in the server's queue at {level.label}{where}: {time}.",
+        _more_load(sweep.knee, level),
+        "Lower the load, or try a higher instance_group count in config.pbtxt if the hardware has room.",
+        _larger_batches(sweep.cost, run, level),
+    ]
+    return share, " ".join(filter(None, said))
+
+
+def _more_load(knee: Knee | None, level: Level) -> str | None:
+    """What more load would do, where the sweep shows it."""
+    if knee and knee.load is not None and level.load >= knee.load:
+        return f"Load beyond {knee.sweep[knee.at].label} adds only latency."
+    return None
+
+
+def _larger_batches(cost: BatchCost | None, run: Run, level: Level) -> str | None:
+    """Whether larger batches would shorten a queue, where no other finding says so."""
+    most, mean = run.model.max_batch_size or 0, mean_batch(level.server)
+    if mean is None or run.model.scheduler != "dynamic":
+        return None
+    if unused := _unused_batch(run, level):
+        pays, gain = _gain(cost, *unused)
+        return None if pays else gain
+    if mean < 0.9 * most:
+        return None
+    pays, gain = _gain(cost, mean, 2 * most)
+    return f"Or raise max_batch_size from {most} to {2 * most}, since the batches are full. {gain}" if pays else gain
 
 
 def _transport_bound(run: Run, level: Level) -> Found:

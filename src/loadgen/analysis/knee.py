@@ -1,7 +1,11 @@
-"""The knee of a sweep: the lowest load beyond which throughput stops growing."""
+"""The knee of a sweep: the lowest load beyond which throughput stops growing.
+
+The conclusions, the findings and the charts all take from here whether more load adds throughput.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean
 from typing import Literal
 
@@ -9,9 +13,9 @@ from loadgen.analysis.figures import is_search, repeats_of
 from loadgen.result import Level, Run
 
 _LEAST_LOADS = 3
-_FLAT = 1.05  # Throughput that grows by less than this factor has stopped growing.
+_FLAT = 0.05  # Throughput that grows by less than this share has stopped growing.
 _FURTHER = 1.1  # A sweep must go on to this many times a load, to show that throughput is flat from there.
-_MOST_MARGIN = 0.4  # The relative margins of throughput at the knee and at the last load, added up.
+_MOST_MARGIN = 0.25  # The relative margins of throughput at the knee and at the last load, added up.
 
 
 @dataclass(frozen=True)
@@ -24,15 +28,28 @@ class Point:
     def load(self) -> float:
         return self.repeats[0].load
 
-    @property
+    @cached_property
     def throughput(self) -> float:
         return fmean(level.throughput.value for level in self.repeats)
 
+    @cached_property
+    def interval(self) -> tuple[float, float]:
+        """Of the throughput. It covers every repeat, and a level without an interval counts at its value."""
+        found = [level.throughput for level in self.repeats]
+        values = [each.value for each in found]
+        low = fmean(each.value if each.low is None else each.low for each in found)
+        high = fmean(each.value if each.high is None else each.high for each in found)
+        return min(low, *values), max(high, *values)
+
     @property
     def margin(self) -> float:
-        """Half the width of the throughput's interval, as a share of its value. 0 where there is no interval."""
-        found = [level.throughput for level in self.repeats]
-        return fmean((each.high - each.low) / 2 / each.value if each.high and each.low else 0 for each in found)
+        """Half the width of the interval, as a share of the throughput."""
+        return (self.interval[1] - self.interval[0]) / 2 / self.throughput
+
+    @property
+    def label(self) -> str:
+        level = self.repeats[0]
+        return f"concurrency {level.concurrency}" if level.concurrency is not None else f"{level.load:,.10g} requests/s"
 
 
 @dataclass(frozen=True)
@@ -40,8 +57,8 @@ class Knee:
     """`at` is an index into `sweep`, and its meaning follows the outcome:
 
     found:      throughput is flat from there
-    too noisy:  it may be flat from there
-    not passed: it still grew after that load, the last that could have been the knee
+    too noisy:  the intervals show neither that it grows from there nor that it is flat
+    not passed: it clearly grew after that load, the last that could have been the knee
     too narrow: no load has enough of the sweep after it to tell, and `at` is 0
     """
 
@@ -68,11 +85,21 @@ def knees(run: Run) -> dict[str | None, Knee]:
 
 
 def _knee(sweep: list[Point]) -> Knee:
-    last, throughputs = sweep[-1], [point.throughput for point in sweep]
+    last, unclear = sweep[-1], []
     candidates = [at for at, point in enumerate(sweep) if point.load * _FURTHER <= last.load]
     for at in candidates:
-        point = sweep[at]
-        growth, added_load = last.throughput / point.throughput - 1, last.load / point.load - 1
-        if max(throughputs[at:]) <= _FLAT * point.throughput and growth <= added_load / 4:
-            return Knee("too noisy" if point.margin + last.margin > _MOST_MARGIN else "found", sweep, at)
-    return Knee("not passed", sweep, candidates[-1]) if candidates else Knee("too narrow", sweep, 0)
+        point, later = sweep[at], sweep[at + 1 :]
+        flat = min(_FLAT, (last.load / point.load - 1) / 4)  # A little more load can add only a little throughput.
+        higher = [each for each in later if each.throughput > (1 + flat) * point.throughput]
+        if any(each.interval[0] > point.interval[1] for each in higher):
+            continue
+        # Overlapping intervals excuse a small rise. A large one is not shown to be noise.
+        small = all(each.throughput <= (1 + 2 * flat) * point.throughput for each in higher)
+        if small and point.margin + last.margin <= _MOST_MARGIN:
+            return Knee("found", sweep, at)
+        unclear.append(at)
+    if not candidates:
+        return Knee("too narrow", sweep, 0)
+    if candidates[-1] in unclear:
+        return Knee("too noisy", sweep, unclear[0])
+    return Knee("not passed", sweep, candidates[-1])
