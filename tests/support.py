@@ -71,7 +71,14 @@ STRING_SEQUENCES = """sequence_batching { oldest { max_candidate_sequences: 8 }
 
 # Each is a Model, or a folder to copy.
 MODELS = {
-    "yolo": server.MODELS / "yolo",
+    "yolo": Model(  # The demo's script and tensors, at a quicker pace.
+        server.MODELS / "yolo/1/model.py",
+        ("images FP16 [3, 384, 640]",),
+        ("output0 FP16 [84, 5040]",),
+        max_batch_size=32,
+        config="dynamic_batching { max_queue_delay_microseconds: 2000 }",
+        parameters={"batch_ms": 5, "row_ms": 0},
+    ),
     "paced": server.MODELS / "paced",
     "quick": Model(max_batch_size=8),
     "slow": echo(sleep_ms=1500),

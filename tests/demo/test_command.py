@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from loadgen.analysis.figures import mean_batch
 from loadgen.cli import demo
 from loadgen.demo import fetch, server
 from loadgen.reports.result_file import load_run
@@ -15,7 +16,7 @@ from tests.load.running import run_here
 
 pytestmark = pytest.mark.usefixtures("installation")
 
-LEVELS = [40, 50, 60, 70, 80, 90, 100]
+LEVELS = [1, 4, 16, 24, 32]
 
 
 def listening(text):
@@ -24,8 +25,8 @@ def listening(text):
         return client.connect_ex(("127.0.0.1", int(re.search(r"127\.0\.0\.1:(\d+)", text)[1]))) == 0
 
 
-def test_it_sweeps_the_detector_prints_the_table_and_stops_the_server(tmp_path, monkeypatch):
-    monkeypatch.setattr(demo, "_SWEEP", f"{demo._SWEEP} --max-duration 0.3 -o run.json")
+def test_it_sweeps_the_stand_in_from_lone_requests_to_full_batches_and_stops_the_server(tmp_path, monkeypatch):
+    monkeypatch.setattr(demo, "_SWEEP", f"{demo._SWEEP} --max-duration 0.6 -o run.json")
     outcome = run_here(tmp_path, "demo")
     assert outcome.code in (0, 2), outcome.err  # Levels this short may all be unstable.
     run = load_run(tmp_path / "run.json")
@@ -34,6 +35,8 @@ def test_it_sweeps_the_detector_prints_the_table_and_stops_the_server(tmp_path, 
     command, table = outcome.out.split("\n", 1)
     assert command.startswith("$ loadgen -m yolo ")
     assert [each for each in LEVELS if not re.search(rf"^\W*{each} ", table, re.MULTILINE)] == [], table
+    assert "the model is a stand-in" in table
+    assert mean_batch(run.levels[0].server) == 1 and mean_batch(run.levels[-1].server) > 6
     assert not listening(command)
 
 

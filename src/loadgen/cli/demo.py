@@ -11,7 +11,10 @@ import click
 
 from loadgen.errors import LoadgenError
 
-_SWEEP = "-m yolo -i grpc --shared-memory system --concurrency-range 40:100:10 --max-duration 5"
+# Near max_batch_size, which is 8, chance decides how requests split into batches. These loads keep clear of it.
+_LOADS = "--shared-memory system --concurrency-range 1,4,16,24,32"
+_SWEEP = f"-m yolo -i grpc {_LOADS} --max-duration 8"
+_STAND_IN = "Triton is real, but the model is a stand-in: it sleeps 20 ms, plus 4 ms a row."
 _LOG_EVERY_S = 5.0
 
 
@@ -19,7 +22,7 @@ def make_demo(measure: Callable[[list[str]], int]) -> click.Command:
     @click.command()
     @click.option("--serve", is_flag=True, help="Leave the server up, on ports 8000 to 8002 when they are free.")
     def demo(serve: bool) -> int:
-        """Start a real Triton and measure a small detector on it.
+        """Start a real Triton and measure a stand-in for a detector on it.
 
         The first time, this downloads NVIDIA's nvidia-pytriton wheel into ~/.cache/loadgen.
         """
@@ -38,7 +41,7 @@ def make_demo(measure: Callable[[list[str]], int]) -> click.Command:
             if serve:
                 return _wait(triton.http, triton.grpc, triton.process.wait)
             arguments = [*_SWEEP.split(), "-u", triton.grpc]
-            click.echo(f"$ loadgen {shlex.join(arguments)}\n")
+            click.echo(f"$ loadgen {shlex.join(arguments)}\n{_STAND_IN}\n")
             return measure([*arguments, "--format", "table"])
 
     return demo
@@ -66,8 +69,8 @@ def _wait(http: str, grpc: str, wait: Callable[[], int]) -> int:
     with suppress(KeyboardInterrupt):
         click.echo(
             f"Triton serves yolo and paced: HTTP at {http}, gRPC at {grpc}. Ctrl-C stops it.\n"
-            f"{taken}In another terminal, try:\n"
-            f"  loadgen -m yolo{url} --shared-memory system --concurrency-range 40:100:10\n"
+            f"Both are stand-ins that only sleep.\n{taken}In another terminal, try:\n"
+            f"  loadgen -m yolo{url} {_LOADS}\n"
             f"  loadgen -m paced{url} --slo 'p99<30ms'"
         )
         raise LoadgenError(f"Triton stopped by itself, with status {wait()}.")

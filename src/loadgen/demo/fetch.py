@@ -58,7 +58,7 @@ def fetch(progress: Progress) -> Installation:
             f"the demo's Triton cannot run here: {reason}.\nStart it in Docker instead:\n"
             "  docker run --rm --ipc=host -p 127.0.0.1:8000-8002:8000-8002 "
             f"-v {shlex.quote(f'{MODELS}:/models')} {IMAGE} tritonserver --model-repository=/models\n"
-            "Then, in another terminal:\n  loadgen -m yolo -i grpc --concurrency-range 40:100:10"
+            "Then, in another terminal:\n  loadgen -m yolo -i grpc --concurrency-range 1,4,16,24,32"
         )
     if folder := os.environ.get("LOADGEN_TRITON"):
         return _use_unpacked(Installation(Path(folder).expanduser().absolute()))
