@@ -208,7 +208,7 @@ GROUPS: dict[str, list[Option]] = {
         Option("-o --output", "FILE", "By extension: .json (the result), .csv, .md, .xml (JUnit) or .html. Repeatable.", ours=True, path=True, multiple=True),
         Option("--profile-export-file", "FILE", "Every request with its times and tensors, as JSON.", path=True),
         _choice("--format", "table|plain|perf_analyzer", "plain is perf_analyzer's text with our lines added. perf_analyzer is only its text and its -f columns, with our lines on standard error. Default: a table on a terminal, plain otherwise, and perf_analyzer when started under that name.", ours=True),
-        Option("-v --verbose", None, "Show each window in the plain text.", ours=True, count=True),
+        Option("-v --verbose", None, "Show each window in the plain text, and more tables on a terminal.", ours=True, count=True),
     ],
     "TLS": [
         Option("--ssl-grpc-use-ssl", None, "Use TLS for gRPC, as grpcs:// does. For HTTP, give an https:// URL."),

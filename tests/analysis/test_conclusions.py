@@ -55,9 +55,11 @@ def test_each_variant_has_its_own_knee():
 
 def test_capacity_comes_with_the_margin_of_its_worse_run_and_goodput():
     passed = [level(90, us, rate=90.4, goodput=89.5, within_limit=True) for us in (21_000, 24_000)]
-    assert conclusions(run(level(rate=94.9, within_limit=False), *passed, load=SLO, capacity={"rate": 90.4})) == (
+    assert conclusions(
+        run(level(95, 40_000, rate=94.9, within_limit=False), *passed, load=SLO, capacity={"rate": 90.4})
+    ) == (
         "Capacity is 90.4 requests/s for p99<30ms: p99 latency is 24 ms, 20% under the limit. Goodput is 89.5 infer/s. "
-        "It passed in 2 runs, of 40 s in all. The next load tried, 94.9 requests/s, did not pass.",
+        "It passed in 2 runs, of 40 s in all. The next load tried, 94.9 requests/s, failed (missed p99<30ms).",
     )
 
 

@@ -42,7 +42,7 @@ def test_an_experiment_says_that_nothing_was_left_out(measured):
 
 def test_the_tables_mark_a_lower_bound_and_give_each_levels_ledger():
     lines = [" ".join(line.split()) for line in terminal.as_text(run(stalled())).splitlines()]
-    assert ">3,000" in lines[5].split() and lines[5].endswith(" 3 stable")
+    assert any(">3,000" in line.split() and line.endswith(" 3 stable") for line in lines)
     assert "1 1,272 1,200 in 1.50 s 61 0 3 8" in lines
 
 

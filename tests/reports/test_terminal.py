@@ -39,14 +39,13 @@ def rows(renderable, width=80):
 def test_a_sweep_has_one_line_for_each_level_at_80_columns():
     lines = rows(terminal.render(sweep()))
     assert lines[0].startswith("yolo v1 triton 2.51.0 at localhost:8001 · gRPC, system shared memory")
-    assert "conc. throughput mean p50 p99 queue compute batch status" in lines
-    assert "40 6,400 ±1.2% 6.25 6.12 11.2 0.65 5.25 21.0 stable" in lines
-    assert "40 20 (75%), 24 (25%)" in lines
+    assert "mean p99 server server mean concurrency throughput latency latency queue compute batch" in " ".join(lines)
+    assert "40 6,400 ±1.2% 6.25 11.2 0.65 5.25 21.0 stable" in lines
+    assert "40 20 (75%), 24 (25%)" in rows(terminal.render(sweep(), verbose=True))
 
 
 def test_a_wider_terminal_gets_more_columns():
-    header = "conc. throughput mean p50 p90 p95 p99 queue compute network batch client CPU status"
-    assert header in rows(terminal.render(sweep()), 120)
+    assert "mean p50 p90 p95 p99 server server mean client" in rows(terminal.render(sweep()), 140)
 
 
 @pytest.mark.parametrize("width", [60, 80, 100, 120])
@@ -58,15 +57,15 @@ def test_no_figure_is_cut_to_fit(width):
 
 def test_the_chosen_percentile_stays_where_room_is_short():
     one = level(latency_us=level().latency_us | times(p75=11200))
-    assert "conc. throughput p75 status" in rows(terminal.render(run(one, measurement={"percentile": 75})), 34)
+    assert "1 84.4 11.2 stable" in rows(terminal.render(run(one, measurement={"percentile": 75})), 42)
 
 
 @pytest.mark.parametrize(("us", "unit", "shown"), [(103.4, "us", "103"), (11740, "ms", "11.7"), (2.5e6, "s", "2.50")])
 def test_times_are_in_a_unit_that_suits_them(us, unit, shown):
     one = level(latency_us=times(mean=us), server=None, throughput=Estimate(0.4))
     lines = rows(terminal.render(run(one)))
-    assert lines[3].startswith(f"infer/s {unit}")
-    assert lines[5].startswith(f"1 0.40 {shown} ")
+    assert lines[6].startswith(f"infer/s {unit}")
+    assert lines[8].startswith(f"1 0.40 {shown} ")
 
 
 def test_a_failed_level_shows_its_cause_and_no_figures():
@@ -78,7 +77,8 @@ def test_a_failed_level_shows_its_cause_and_no_figures():
 
 def test_sections_appear_only_where_they_apply():
     titles = {"Batch sizes", "Steps", "Responses", "Response cache", "Pacing", "Endpoints", "GPUs", "Errors", "Checks"}
-    assert titles <= set(rows(terminal.render(everything())))
+    assert titles <= set(rows(terminal.render(everything(), verbose=True)))
+    assert titles - set(rows(terminal.render(everything()))) == {"Batch sizes", "Pacing"}
     assert not titles & set(rows(terminal.render(run(level()))))
 
 
@@ -94,14 +94,14 @@ def test_a_servers_words_are_neither_markup_nor_escapes():
     assert text.count("[bold]") == text.count("=1+1") > 15
 
 
-def test_routes_show_every_column_at_80_then_those_skipped_then_the_conclusion():
+def test_routes_show_the_conclusion_then_every_column_at_80_then_those_skipped():
     lines = rows(terminal.render(explained()))
     wanted = [
+        "JSON costs the most.",
         "http-json 0.971 1.03 s 21.0 ms 90.0 MB +962 ms http-binary",
         "system-shm 16.7 60.0 ms 210 us 450 B -8.00 ms http-binary",
         "http-json: JSON in place of binary",
         "cuda-shm there is no GPU",
-        "JSON costs the most.",
         "shm-register 1.50 ms 700 us 8.80 ms",
         "most routes First byte to last.",
         "system-shm The same. No copies.",
@@ -124,23 +124,41 @@ def test_the_preferred_size_that_triton_fills_in_is_not_shown_as_a_setting(prefe
 
 def test_each_of_several_models_has_its_own_load_batch_size_and_timer():
     lines = rows(terminal.render(together()))
-    assert [line.split()[:4] for line in lines[5:7]] == [["paced", "conc.", "1", "1"], ["yolo", "50/s", "4", "84.4"]]
+    assert [line.split()[:4] for line in lines[9:11]] == [["paced", "conc.", "1", "1"], ["yolo", "50/s", "4", "84.4"]]
     assert any(line.startswith("yolo Latency runs from when a request is due") for line in lines)
 
 
 def test_a_language_model_shows_its_tokens_and_says_when_they_are_chunks():
     lines = rows(terminal.render(chat()))
     assert lines[0] == "smol OpenAI API at localhost:8000 · HTTP, v1/chat/completions, streamed"
-    assert {"1 1,689 50.0 128 20.0", "1 to first token 140 ms 130 ms 250 ms"} <= set(lines)
+    assert {"1 1,689 50.0 128 20.0", "1 to first token 140 ms 130 ms ~250 ms"} <= set(lines)
     assert CHUNKS not in lines
     assert "to its last chunk with content." in terminal.as_text(chat())
     assert CHUNKS in rows(terminal.render(chat("chunks")))
 
 
-def test_each_batch_size_shows_its_compute_time():
-    batched = server(batch_sizes={4: 1, 8: 3}, batch_compute_us={4: 5000.0, 8: 7100.0})
-    slower = server(batch_sizes={8: 1}, batch_compute_us={8: 11100.0})
-    assert "4=5.00, 8=8.10" in rows(terminal.render(run(level(server=batched), level(concurrency=2, server=slower))))
+def test_the_cost_of_a_batch_is_one_fitted_line():
+    batched = server(batch_sizes={4: 5, 8: 5}, batch_compute_us={4: 5000.0, 8: 7000.0})
+    larger = server(batch_sizes={16: 5}, batch_compute_us={16: 11000.0})
+    lines = rows(terminal.render(run(level(server=batched), level(concurrency=2, server=larger))))
+    assert "3.00 ms + 500 us a row 4 to 16 rows" in lines
+
+
+def test_a_wide_interval_shows_both_bounds_and_is_not_called_stable():
+    latencies = {1: Estimate(10_000, 7_100, 12_900), 2: Estimate(10_000, 2_400, 42_400)}
+    lines = rows(
+        terminal.render(
+            run(*(level(concurrency=n, latency_us={"mean": us}, server=None) for n, us in latencies.items()))
+        )
+    )
+    assert {"1 84.4 10.0 ±29% 0.37 stable", "2 84.4 10.0 2.40 to 42.4 0.37 imprecise"} <= set(lines)
+
+
+def test_routes_show_their_intervals():
+    latencies = [Estimate(60_000, 57_000, 63_000), Estimate(68_000, 20_000, 230_000)]
+    levels = (replace(one, latency_us={"mean": us}) for one, us in zip(explained().levels, latencies, strict=False))
+    shown = " ".join(rows(terminal.render(replace(explained(), levels=tuple(levels)))))
+    assert "60.0 ms ±5.0%" in shown and "68.0 ms 20.0 ms to 230 ms" in shown
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,77 @@
-"""The answer of a capacity search, in words."""
+"""What a capacity search showed at each load, and its answer in words."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import fmean
+from typing import Literal
 
 from loadgen.analysis import figures
 from loadgen.analysis.doubts import cap_flag, doubts
 from loadgen.analysis.figures import number, show
-from loadgen.analysis.gates import passes, undecided_because
+from loadgen.analysis.gates import passes, too_many_errors, undecided_because
 from loadgen.analysis.thresholds import check
 from loadgen.plan import Threshold
 from loadgen.result import Level, Run
 
 
+@dataclass(frozen=True)
+class Trial:
+    """One load of a search, over all the times that it was held."""
+
+    levels: Sequence[Level]
+    deciding: Level  # The last one, or for a pass the one nearest its first limit.
+    outcome: Literal["passed", "failed", "undecided"]
+    cause: str = ""  # Why it did not pass, in a few words.
+
+
+def trials(run: Run) -> list[Trial]:
+    """In the order of measuring."""
+    return [_trial(run, levels) for levels in figures.repeats_of(run.levels)]
+
+
+def _trial(run: Run, levels: Sequence[Level]) -> Trial:
+    plan, limits, last = run.plan, limits_of(run), levels[-1]
+    passed = list(filter(passes, levels))
+    if passes(last):
+        return Trial(levels, _worst(limits[0], passed) if limits else last, "passed")
+    # Other runs that did not pass were held again because loadgen was their limit, so they are no evidence.
+    failed = [limit for limit in limits if check(plan, limit, *passed, last).outcome == "failed"]
+    if last.status == "failed" or (too_many_errors(plan, last) and all(each.figure != "errors" for each in limits)):
+        return Trial(levels, last, "failed", "errors")
+    if failed:
+        missed = "overloaded" if last.status == "overloaded" else f"missed {failed[0].text}"
+        return Trial(levels, last, "failed", missed)
+    return Trial(levels, last, "undecided", _why_undecided(run, last))
+
+
+def _why_undecided(run: Run, level: Level) -> str:
+    if doubt := next(iter(doubts(run.plan, level)), None):
+        return "loadgen was the limit" if doubt.ours else doubt.code.replace("-", " ")
+    if level.status not in figures.SETTLED:
+        return level.status
+    for limit in limits_of(run):
+        judged, found = check(run.plan, limit, level), level.estimate(limit.figure, limit.statistic)
+        if judged.outcome == "failed":
+            return "its runs disagree"
+        if judged.outcome == "passed":
+            continue
+        if found is None:
+            return "not measured"
+        if level.ledger and level.ledger.unanswered:
+            return "unanswered requests"
+        if found.low is None or found.high is None:
+            return "too few samples"
+        return "interval spans the limit" if found.low <= limit.limit <= found.high else "loadgen was the limit"
+    return ""
+
+
+def _worst(limit: Threshold, levels: Sequence[Level]) -> Level:
+    sign = 1 if limit.operator[0] == "<" else -1
+    return max(levels, key=lambda level: sign * sum(_values([level], limit.figure, limit.statistic)))
+
+
 def capacity_sentence(run: Run) -> str:
-    load, limits = run.plan.load, _limits(run)
+    load, limits = run.plan.load, limits_of(run)
     goal = " and ".join(limit.text for limit in limits)
     answer = figures.at_capacity(run)
     if not answer:
@@ -27,9 +85,9 @@ def capacity_sentence(run: Run) -> str:
         return none + (" To search lower rates, give --request-rate-range." if unranged else "")
     at = answer[0].load
     evidence = "; ".join(_margins(limits, answer))
-    above = [level for level in run.levels if level.load > at and not passes(level)]
-    following = min(reversed(above), key=lambda level: level.load, default=None)  # Its last try.
-    limit = _own_limit(run, following) if following else None
+    above = [trial for trial in trials(run) if trial.deciding.load > at and trial.outcome != "passed"]
+    following = min(above, key=lambda trial: trial.deciding.load, default=None)
+    limit = _own_limit(run, following.deciding) if following else None
     at_top = following is None and (load.end is None or at >= load.end)
     words = [
         f"Capacity is {'at least ' * bool(limit or at_top)}{_load(answer[0])} for {goal}{evidence and ': '}{evidence}."
@@ -39,7 +97,9 @@ def capacity_sentence(run: Run) -> str:
     if (runs := sum(map(passes, answer))) > 1:
         words.append(f"It passed in {runs} runs, of {number(round(sum(each.duration_s for each in answer)))} s in all.")
     if following:
-        words.append(f"The next load tried, {_load(following)}, did not pass{f': {limit}' if limit else '.'}")
+        outcome = "failed" if following.outcome == "failed" else "could not be shown to pass"
+        why = f": {limit}" if limit else f" ({following.cause})." if following.cause else "."
+        words.append(f"The next load tried, {_load(following.deciding)}, {outcome}{why}")
     elif at_top:
         words.append("That is the top of the range, so the real capacity may be higher: raise the range's end.")
     return " ".join(words)
@@ -56,7 +116,8 @@ def _own_limit(run: Run, level: Level) -> str | None:
     return None
 
 
-def _limits(run: Run) -> Sequence[Threshold]:
+def limits_of(run: Run) -> Sequence[Threshold]:
+    """The SLO, or else -l as a threshold."""
     limit_ms, statistic = run.plan.load.latency_limit_ms, run.plan.statistic
     if run.plan.load.slo or limit_ms is None:
         return run.plan.load.slo

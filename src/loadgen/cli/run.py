@@ -48,7 +48,10 @@ def measure(flags: Flags) -> int:
         def show(run: Run) -> None:
             if exact:  # Before the summary, which scripts expect last also in a log of both streams.
                 screen.remark(text.summary_remarks(run))
-            screen.draw(terminal.render(run, problems=False)) if as_table else screen.show(text.summary(run, exact))
+            if as_table:
+                screen.draw(terminal.render(run, problems=False, verbose="verbose" in flags))
+            else:
+                screen.show(text.summary(run, exact))
 
         return _finish(runner, stack, progress, show)
 

@@ -65,10 +65,10 @@ def draw(renderable: object) -> None:
     show(captured.get())
 
 
-def report(run: "Run", chosen_format: str | None) -> None:
+def report(run: "Run", chosen_format: str | None, verbose: bool = False) -> None:
     from loadgen.reports import terminal
     from loadgen.reports.perf_analyzer import text
 
     if exact := chosen_format == EXACT_FORMAT:
         remark(text.report_remarks(run))
-    draw(terminal.render(run)) if wants_table(chosen_format) else show(text.report(run, exact=exact))
+    draw(terminal.render(run, verbose=verbose)) if wants_table(chosen_format) else show(text.report(run, exact=exact))

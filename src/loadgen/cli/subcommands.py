@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from loadgen.cli import screen
+from loadgen.errors import LoadgenError
 from loadgen.options import BURST_REPEATS, BY_NAME, EXACT_FORMAT, GROUPS, ROUTE_MAX_DURATION_S, Option
 
 _SETTINGS = {"allow_extra_args": True, "max_content_width": 120}
@@ -76,22 +77,38 @@ def burst(ctx: click.Context, /, **_: object) -> int:
 
 @click.command(
     params=[
-        click.Argument(["path"], metavar="RUN.json", type=_FILE),
-        *_options("output", "csv", "verbose_csv", "format"),
+        click.Argument(["paths"], metavar="RUN.json...", type=_FILE, nargs=-1, required=True),
+        *_options("output", "csv", "verbose_csv", "format", "verbose"),
     ]
 )
-def report(path: Path, output: tuple[str, ...], csv: str | None, verbose_csv: bool, format: str | None) -> int:
-    """Make any report again from a saved run."""
+def report(
+    paths: tuple[Path, ...],
+    output: tuple[str, ...],
+    csv: str | None,
+    verbose_csv: bool,
+    format: str | None,
+    verbose: int,
+) -> int:
+    """Make any report again from a saved run, or set several side by side."""
+    from loadgen.reports import side_by_side, terminal
     from loadgen.reports.files import Outputs
     from loadgen.reports.result_file import load_run
 
-    run = load_run(path)
+    runs = dict(zip(side_by_side.names_of(paths), map(load_run, paths), strict=True))
     outputs = Outputs(
         None if csv is None else Path(csv), verbose_csv, [*map(Path, output)], exact_csv=format == EXACT_FORMAT
     )
-    outputs.check(keep=[path])
-    outputs.write(run, final=True)
-    screen.report(run, format)
+    outputs.check(keep=paths)
+    if len(runs) == 1:
+        (run,) = runs.values()
+        outputs.write(run, final=True)
+        screen.report(run, format, bool(verbose))
+        return 0
+    if unfit := csv or next((path for path in output if Path(path).suffix.lower() not in side_by_side.REPORTERS), None):
+        raise LoadgenError(f"{unfit} would hold one run, and {len(runs)} are given.\nUse -o FILE.html or -o FILE.md.")
+    outputs.write_each(lambda path: side_by_side.REPORTERS[path.suffix.lower()](runs))
+    shown = terminal.render_document(side_by_side.document(runs))
+    screen.draw(shown) if screen.wants_table(format) else screen.show(terminal.unwrapped(shown))
     return 0
 
 

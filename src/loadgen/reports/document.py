@@ -3,7 +3,7 @@
 import shlex
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from loadgen.analysis.figures import target_of
 from loadgen.reports import tables, verdict, wording
@@ -11,10 +11,12 @@ from loadgen.reports.tables import Grid
 from loadgen.result import Run
 from loadgen.units import count
 
+_FINE_PRINT = ("Requests", "Batch sizes", "Pacing")
+
 
 @dataclass(frozen=True)
 class Listing:
-    title: str  # Empty for the run's answers, which stand out without one.
+    title: str
     items: list[tuple[str, str]]  # A short label or "", and its words.
 
 
@@ -29,9 +31,12 @@ class Document:
     setting: str
     verdict: str  # Passed, Failed, Undecided or Measured.
     reasons: list[tuple[str, str]]  # The outcome and the words of each case that kept the run from passing.
+    answers: list[str]  # The capacity, the knee or the gates' tally.
+    conditions: str  # What the answers hold for.
     figures: list[Block]
     verdicts: list[Block]
     details: list[Block]
+    fine_print: list[Block]  # A terminal shows these only with -v.
     timers: list[Block]
     problems: list[Block]
     command: str  # For a shell, to repeat the run.
@@ -40,6 +45,9 @@ class Document:
 
 def document(run: Run) -> Document:
     word, cases = verdict.overall(run)
+    restated = {f"{check.threshold} at {check.level}" for check in run.checks if verdict.restates_search(run, check)}
+    cases = [case for case in cases if case.name not in restated]
+    details = list(tables.details(run))
     machine = run.environment
     cores = count(machine.cores, "core") if machine.cores else ""
     environment = (machine.started_at, machine.loadgen and f"loadgen {machine.loadgen}", machine.cpu, cores)
@@ -48,9 +56,12 @@ def document(run: Run) -> Document:
         setting=" · ".join(wording.setting(run)),
         verdict=word,
         reasons=[(c.outcome, c.message if c.group == "run" else f"{c.name}: {c.message}") for c in cases],
+        answers=answers(run),
+        conditions=conditions(run),
         figures=_figures(run),
         verdicts=_verdicts(run),
-        details=list(tables.details(run)),
+        details=[grid for grid in details if grid.title not in _FINE_PRINT],
+        fine_print=[grid for grid in details if grid.title in _FINE_PRINT],
         timers=_timers(run),
         problems=_problems(run),
         command=shlex.join(("loadgen", *run.command)) if run.command else "",
@@ -58,12 +69,20 @@ def document(run: Run) -> Document:
     )
 
 
+def answers(run: Run) -> list[str]:
+    return [*verdict.tallies(run), *(run.conclusions or wording.capacity(run))]
+
+
+def conditions(run: Run) -> str:
+    left_out = wording.left_out(run.levels)
+    return wording.conditions(run) + (left_out and f" {left_out}.") if run.levels else ""
+
+
 def _figures(run: Run) -> list[Block]:
     """The main table, and what must be read with it."""
     blocks: list[Block] = []
     if run.levels:
-        main = (tables.routes if run.routes else tables.bursts if run.plan.load.burst else tables.levels)(run)
-        blocks.append(replace(main, footnotes=[*main.footnotes, *filter(None, [wording.left_out(run.levels)])]))
+        blocks.append((tables.routes if run.routes else tables.bursts if run.plan.load.burst else tables.levels)(run))
     blocks.append(Listing("Skipped", [(route.name, route.skipped) for route in run.routes if route.skipped]))
     if run.plan.load.burst:
         blocks.append(Listing("Batcher", [("", wording.batcher(run.model))]))
@@ -71,11 +90,11 @@ def _figures(run: Run) -> list[Block]:
 
 
 def _verdicts(run: Run) -> list[Block]:
+    checks = [check for check in run.checks if not verdict.restates_search(run, check)]
     return _not_empty(
         [
-            Listing("", [("", answer) for answer in wording.answers(run)]),
             Listing("Findings", [("", finding.message) for finding in run.findings]),
-            Listing("Checks", [(c.outcome, f"{c.threshold} at {c.level}: {c.message}") for c in run.checks]),
+            Listing("Checks", [(c.outcome, f"{c.threshold} at {c.level}: {c.message}") for c in checks]),
             *([tables.changes(run.comparison)] if run.comparison else []),
         ]
     )

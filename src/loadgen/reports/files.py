@@ -58,6 +58,14 @@ class Outputs:
                 raise LoadgenError(f"{seen[target]} and {path} are the same file. Give each output its own name.")
             seen[target] = path
 
+    def write_each(self, text_of: Callable[[Path], str]) -> None:
+        """For a report that is not of one run."""
+        for path in self._paths:
+            try:
+                (_write_stream if _is_stream(path) else replace_file)(path, text_of(path))
+            except OSError as error:
+                raise LoadgenError(f"cannot write {path}: {error.strerror}.") from None
+
     def add_level(self, run: Run, rows: Rows) -> None:
         """Saves the run so far. `rows` are those of its last level."""
         try:

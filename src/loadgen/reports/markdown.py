@@ -16,12 +16,16 @@ _LINK = re.compile(r"@|#(?=\d)|:(?=//)|www(?=\.)")
 
 
 def markdown(run: Run) -> str:
-    report = document(run)
-    parts = [*_verdict(report), _escape(report.setting), *_blocks(report.verdicts)]
-    parts += ["### Figures"] if run.levels else []
+    return markdown_of(document(run))
+
+
+def markdown_of(report: Document) -> str:
+    parts = [*_verdict(report), *map(_escape, filter(None, [*report.answers, report.conditions, report.setting]))]
+    parts += _blocks(report.verdicts)
+    parts += ["### Figures"] if report.figures else []
     parts += _blocks(report.figures + report.timers + report.problems)
-    if report.details:
-        parts += ["<details><summary>Details</summary>", *_blocks(report.details), "</details>"]
+    if details := report.details + report.fine_print:
+        parts += ["<details><summary>Details</summary>", *_blocks(details), "</details>"]
     return "\n\n".join(parts) + "\n"
 
 
@@ -42,7 +46,7 @@ def _blocks(blocks: list[Block]) -> Iterator[str]:
             yield from _grid(block)
         else:
             items = [_escape(f"{label}: {words}" if label else words) for label, words in block.items]
-            yield from ["\n".join(f"- {item}" for item in items)] if block.title else items
+            yield "\n".join(f"- {item}" for item in items)
 
 
 def _grid(grid: Grid) -> Iterator[str]:

@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from statistics import fmean
+from dataclasses import dataclass, field, replace
 
+from loadgen.analysis.batching import batch_cost
+from loadgen.analysis.capacity import Trial, limits_of, trials
 from loadgen.analysis.conclusions import listed
 from loadgen.analysis.figures import (
     compute_us,
+    is_search,
     mean_batch,
     named_targets,
     network_too_small,
@@ -15,10 +17,13 @@ from loadgen.analysis.figures import (
     target_of,
     wire_bytes,
 )
-from loadgen.plan import percentile_key
+from loadgen.analysis.gates import passes
+from loadgen.metrics import METRICS
+from loadgen.plan import Threshold, percentile_key
 from loadgen.reports import wording
 from loadgen.reports.wording import time, value_of
-from loadgen.result import Comparison, Level, Run, ServerFigures
+from loadgen.result import Comparison, Estimate, Level, Run, ServerFigures, Times
+from loadgen.stats import intervals
 from loadgen.units import UNKNOWN, count, decimals, duration, number, share, size
 
 _MOST_LATENCIES = 64  # A burst of more requests shows only the range of its latencies.
@@ -44,61 +49,151 @@ class Grid:
 
 def levels(run: Run, latest: int | None = None) -> Grid:
     """The main table: every level by load, or the `latest` few in the order of measuring."""
+    if is_search(run):
+        return _search(run, latest)
     rows = ordered(run) if latest is None else list(run.levels[-latest:])
+    sizes = [str(target_of(run, level.variant).plan.data.batch_size) for level in rows]
+    columns = [*filter(_filled, [Column("-b", sizes if len(set(sizes)) > 1 else [])]), *figures(run, rows)]
+    status = Column("status", [status_of(run, level) for level in rows], words=True)
+    footnotes = [f"{letter} is {variant}" for variant, letter in names(run).items() if letter != variant]
+    return Grid("", [*_keys(run, rows), *columns, status], footnotes + legend(run, rows, [*columns, status]))
+
+
+def figures(run: Run, rows: Sequence[Level]) -> list[Column]:
+    """The usual figures of these levels, without the columns that none of them fills."""
     unit, unit_us = _time_unit(run)
     chosen = run.plan.statistic
-    named = {chosen, *(each.statistic for each in (*run.plan.load.slo, *run.plan.gates.requirements))}
-    lacking = [wording.samples_lacking(run, level) for level in rows]
+    named = {chosen, *(each.statistic for each in run.plan.gates.requirements)}
+    columns = _throughput(rows)
+    for key in ("mean", *map(percentile_key, run.plan.percentiles)):
+        drop_order = 0 if key in named else {"p99": 2, "p50": 5, "mean": 6}.get(key, 8)
+        found = [level.latency_us.get(key) for level in rows]
+        cells = _aligned([each.value / unit_us if each else None for each in found], 0 if unit == "us" else 2)
+        marks = [
+            _mark(each, key in wording.samples_lacking(run, level)) for each, level in zip(found, rows, strict=True)
+        ]
+        columns.append(Column(f"{key} latency", list(map(str.__add__, marks, cells)), unit, drop_order=drop_order))
+        if key == chosen:
+            margins = [wording.margin(each, lambda us: number(us / unit_us)) for each in found]
+            columns.append(Column("", margins, drop_order=1 if any(map(wording.is_wide, found)) else 7))
+    return list(filter(_filled, [*columns, *_costs(run, rows), *_faults(rows)]))
+
+
+def _mark(estimate: Estimate | None, few_samples: bool) -> str:
+    return ">" if estimate and estimate.at_least else "~" * few_samples
+
+
+def _throughput(rows: Sequence[Level]) -> list[Column]:
+    values = [level.throughput.value if level.requests else None for level in rows]
+    margins = [wording.margin(level.throughput) for level in rows]
+    return [Column("throughput", _aligned(values), "infer/s"), Column("", margins, drop_order=1)]
+
+
+def _costs(run: Run, rows: Sequence[Level]) -> list[Column]:
+    unit, unit_us = _time_unit(run)
 
     def times(name: str, values: Sequence[float | None], drop_order: int) -> Column:
         scaled = [None if value is None else value / unit_us for value in values]
         return Column(name, _aligned(scaled, 0 if unit == "us" else 2), unit, drop_order=drop_order)
 
-    sizes = [str(target_of(run, level.variant).plan.data.batch_size) for level in rows]
-    columns = [
-        Column("-b", sizes if len(set(sizes)) > 1 else []),
-        Column(
-            "throughput", _aligned([level.throughput.value if level.requests else None for level in rows]), "infer/s"
-        ),
-        Column("", [wording.margin(level.throughput) for level in rows], drop_order=1),
-        Column("goodput", _aligned([level.goodput for level in rows]), "infer/s", drop_order=6),
-    ]
-    for key in ("mean", *map(percentile_key, run.plan.percentiles)):
-        drop_order = 0 if key in named else {"p99": 2, "p50": 4, "mean": 5}.get(key, 8)
-        column = times(key, [value_of(level.latency_us, key) for level in rows], drop_order)
-        for row, level in enumerate(rows):
-            mark = ">" if key in level.latency_us and level.latency_us[key].at_least else "~" * (key in lacking[row])
-            column.cells[row] = mark + column.cells[row]
-        columns.append(column)
-        if key == chosen:
-            margins = [wording.margin(level.latency_us[key]) if key in level.latency_us else "" for level in rows]
-            columns.append(Column("", margins, drop_order=7))
     network = times("network", [level.client.network_us or None for level in rows], 9)
     for row, level in enumerate(rows):
         if network_too_small(level) or not network.cells[row].strip("0."):
             network.cells[row] = "*"
-    columns += [
-        times("queue", [level.server.queue_us if level.server else None for level in rows], 3),
-        times("compute", [compute_us(level.server) for level in rows], 3),
+    return [
+        times("server queue", [level.server.queue_us if level.server else None for level in rows], 3),
+        times("server compute", [compute_us(level.server) for level in rows], 3),
         network,
-        Column("batch", _aligned([mean_batch(level.server) for level in rows], 1), "mean", drop_order=4),
+        Column("mean batch", _aligned([mean_batch(level.server) for level in rows], 1), "rows", drop_order=4),
         Column("client CPU", _aligned([level.client.cpu_us_per_request for level in rows], 1), "us/req", drop_order=10),
-        Column("errors", [share(level.error_rate) if level.error_rate else "" for level in rows], drop_order=1),
-        Column(
-            "unanswered",
-            [f"{n:,}" if (n := level.ledger and level.ledger.unanswered) else "" for level in rows],
-            drop_order=1,
-        ),
     ]
-    status = Column("status", [_status(level) for level in rows], words=True)
-    footnotes = [f"{letter} is {variant}" for variant, letter in names(run).items() if letter != variant]
-    if worst := max(((more, key) for few in lacking for key, more in few.items()), default=None):
-        footnotes.append(f"~ has too few samples for an interval: {worst[1]} needs up to {worst[0]:,} more requests")
-    if any(cell.startswith(">") for column in columns for cell in column.cells):
-        footnotes.append("> is a lower bound: unanswered requests count at the age that they had reached")
-    if "*" in network.cells:
-        footnotes.append(wording.NO_NETWORK)
-    return Grid("", [*_keys(run, rows), *filter(_filled, columns), status], footnotes)
+
+
+def _faults(rows: Sequence[Level]) -> list[Column]:
+    unanswered = [f"{n:,}" if (n := level.ledger and level.ledger.unanswered) else "" for level in rows]
+    return [
+        Column("errors", [share(level.error_rate) if level.error_rate else "" for level in rows], drop_order=1),
+        Column("unanswered", unanswered, drop_order=1),
+    ]
+
+
+def legend(run: Run, rows: Sequence[Level], columns: Sequence[Column]) -> list[str]:
+    """What the marks in these columns mean."""
+    cells, notes = [cell for column in columns for cell in column.cells], []
+    if any(cell for column in columns if not column.name for cell in column.cells):
+        notes.append("A 95% interval follows its figure, as ± or as both bounds")
+    if "imprecise" in cells:
+        notes.append("imprecise: steady, but an interval is wider than ±30%. Measure for longer")
+    if any(cell.startswith("~") for cell in cells):
+        lacking = [(more, key) for level in rows for key, more in wording.samples_lacking(run, level).items()]
+        needs = ": {1} needs up to {0:,} more requests".format(*max(lacking)) if lacking else ""
+        notes.append(f"~ has too few samples for an interval{needs}")
+    if any(cell.startswith(">") for cell in cells):
+        notes.append("> is a lower bound: unanswered requests count at the age that they had reached")
+    return [*notes, wording.NO_NETWORK] if "*" in cells else notes
+
+
+def _search(run: Run, latest: int | None) -> Grid:
+    """A row for each load, with the figures that its limits are on."""
+    tried = by_load(run) if latest is None else trials(run)[-latest:]
+    rows = [trial.deciding for trial in tried]
+    columns = [
+        Column("verdict", [trial.outcome for trial in tried], words=True),
+        *(column for limit in limits_of(run) for column in _limited(run, limit, rows)),
+    ]
+    others = [
+        replace(_throughput(rows)[0], drop_order=1),
+        Column("goodput", _aligned([level.goodput for level in rows]), "infer/s", drop_order=6),
+        *_costs(run, rows),
+        *_faults(rows),
+    ]
+    shown = {column.name for column in columns} | (
+        {"errors"} if any(c.name == "error rate" for c in columns) else set()
+    )
+    columns += [column for column in others if column.name not in shown]
+    passed = [f"{sum(map(passes, trial.levels))} of {len(trial.levels)}" for trial in tried]
+    columns += [
+        Column("runs passed", passed, drop_order=2),
+        Column("why not passed", [trial.cause for trial in tried], words=True),
+    ]
+    footnotes = legend(run, rows, columns)
+    if any(trial.outcome == "undecided" for trial in tried):
+        footnotes.insert(0, "undecided: could not be shown to pass, nor to fail, so it does not count as capacity")
+    if any(len(trial.levels) > 1 for trial in tried):
+        footnotes.append("A load with several runs shows the deciding one: the last, or the worse pass")
+    return Grid("", [*_keys(run, rows, tries=False), *filter(_filled, columns)], footnotes)
+
+
+def by_load(run: Run) -> list[Trial]:
+    return sorted(trials(run), key=lambda trial: trial.deciding.load)
+
+
+def judged(limit: Threshold, level: Level) -> Estimate | None:
+    """The figure that a limit is held against."""
+    if limit.figure != "errors":
+        return level.estimate(limit.figure, limit.statistic)
+    return intervals.share(*level.error_counts) if level.error_counts[1] else None
+
+
+def limited_name(limit: Threshold) -> str:
+    metric = METRICS[limit.figure]
+    return f"{limit.statistic} {metric.alias or metric.label}" if metric.is_time else metric.label
+
+
+def _limited(run: Run, limit: Threshold, rows: Sequence[Level]) -> list[Column]:
+    """The figure that a limit is on, and its interval."""
+    unit, scale = METRICS[limit.figure].unit, 1.0
+    if unit == "us":
+        unit, scale = ("us", 1) if limit.limit < 1e3 else ("ms", 1e3) if limit.limit < 1e7 else ("s", 1e6)
+    elif unit == "share":
+        unit, scale = "%", 0.01
+    found = [judged(limit, level) for level in rows]
+    cells = [
+        _mark(each, each.low is None and limit.tail is not None) + number(each.value / scale) if each else UNKNOWN
+        for each in found
+    ]
+    spans = [wording.bounds(each, lambda value: number(value / scale)) for each in found]
+    return [Column(limited_name(limit), cells, unit), Column("95% interval", spans, unit)]
 
 
 def routes(run: Run) -> Grid:
@@ -107,17 +202,19 @@ def routes(run: Run) -> Grid:
     ran = [route for route in run.routes if route.name in measured]
     rows = [measured[route.name] for route in ran]
     costs = ["" if (us := route.step_us) is None else f"{'-' if us < 0 else '+'}{duration(abs(us))}" for route in ran]
+    others = [(cost and route.against) or "" for route, cost in zip(ran, costs, strict=True)]
     key = run.plan.statistic
     columns = [
         Column("infer/s", [number(level.throughput.value if level.requests else None) for level in rows]),
-        Column("latency", [time(level.latency_us, key) for level in rows], key),
-        Column("client CPU", [duration(level.client.cpu_us_per_request) for level in rows], "a request", drop_order=1),
-        Column("wire", [size(wire_bytes(level)) for level in rows], "in + out", drop_order=2),
-        Column("step", costs, "adds"),
-        Column("against", [(cost and route.against) or "" for route, cost in zip(ran, costs, strict=True)], words=True),
+        Column(f"{key} latency", [time(level.latency_us, key) for level in rows]),
+        Column("", [wording.margin(level.latency_us.get(key), duration) for level in rows]),
+        Column("client CPU", [duration(level.client.cpu_us_per_request) for level in rows], "each", drop_order=1),
+        Column("wire bytes", [size(wire_bytes(level)) for level in rows], "each", drop_order=2),
+        Column("extra latency", costs),
+        Column("compared with", others, words=True),
     ]
     footnotes = [f"{route.name}: {route.step}" for route in ran if route.step and route.step_us is not None]
-    return Grid("", [*_keys(run, rows), *filter(_filled, columns)], footnotes)
+    return Grid("", [*_keys(run, rows), *filter(_filled, columns)], legend(run, rows, columns) + footnotes)
 
 
 def bursts(run: Run) -> Grid:
@@ -159,6 +256,8 @@ def changes(comparison: Comparison) -> Grid:
         Column("verdict", [change.verdict for change in rows], words=True),
     ]
     advice = [f"{change.metric} at {change.level}: {words}" for change in rows if (words := wording.advice(change))]
+    if len(rows) > 1 and len(alike := set(map(wording.advice, rows))) == 1:
+        advice = [f"Every row: {words}" for words in alike if words]
     title = f"Comparison of {wording.comparison_title(comparison)}"
     return Grid(title, list(filter(_filled, columns)), [*advice, *comparison.notes])
 
@@ -178,18 +277,17 @@ def names(run: Run) -> dict[str, str]:
     return {variant: chr(ord("A") + index) for index, variant in enumerate(variants)}
 
 
-def _keys(run: Run, rows: list[Level]) -> list[Column]:
+def _keys(run: Run, rows: list[Level], tries: bool = True) -> list[Column]:
     """The columns that say which level a row is."""
     short, closed = names(run), {level.concurrency is not None for level in rows}
     variants = [short.get(level.variant or "", "") for level in rows]
     if run.routes:
         return [Column("route", variants, words=True)]
     loads = [
-        (f"{level.load:.6g}" if len(closed) == 1 else load(level))
-        + (f" #{level.repeat + 1}" if wording.repeated(run) else "")
+        (f"{level.load:.6g}" if len(closed) == 1 else load(level)) + (repeat_mark(run, level) if tries else "")
         for level in rows
     ]
-    heading = "load" if len(closed) > 1 else "conc." if True in closed else "rate/s"
+    heading = "load" if len(closed) > 1 else "concurrency" if True in closed else "rate/s"
     target = Column("model" if named_targets(run) else "target", variants, words=True)
     return [*filter(_filled, [target]), Column(heading, loads)]
 
@@ -198,8 +296,19 @@ def load(level: Level) -> str:
     return f"conc. {level.concurrency}" if level.concurrency is not None else f"{level.load:.6g}/s"
 
 
-def _status(level: Level) -> str:
-    return "over limit" if level.within_limit is False and wording.settled(level) else level.status
+def repeat_mark(run: Run, level: Level) -> str:
+    """Tells apart the levels of one load: its repeats, or the times that a search held it."""
+    if not is_search(run):
+        return f" #{level.repeat + 1}" if wording.repeated(run) else ""
+    same = [id(each) for each in run.levels if each.label == level.label]
+    return f" #{same.index(id(level)) + 1}" if len(same) > 1 else ""
+
+
+def status_of(run: Run, level: Level) -> str:
+    if level.within_limit is False and wording.settled(level):
+        return "over limit"
+    wide = wording.is_wide(level.throughput) or wording.is_wide(level.latency_us.get(run.plan.statistic))
+    return "imprecise" if wide and level.status == "stable" else level.status
 
 
 def _time_unit(run: Run) -> tuple[str, float]:
@@ -245,27 +354,33 @@ def details(run: Run) -> Iterator[Grid]:
             footnotes = [wording.CHUNKS] if chunks and make is _tokens else []
             if make is _errors and any(sum(level.errors.values()) > level.error_counts[0] for level in run.levels):
                 footnotes = ["These counts include the warm-up and the cool-down, which the error rate leaves out."]
+            if make in (_token_times, _responses) and any("~" in cell for each in columns for cell in each.cells):
+                footnotes = ["~ has too few samples for an interval"]
             yield Grid(title, [*_keys(run, [level for level, _ in rows]), *filter(_filled, columns)], footnotes)
             if make is _batches:
-                yield from _batch_compute(run)
+                yield from _batch_costs(run)
 
 
-def _batch_compute(run: Run) -> Iterator[Grid]:
-    """The compute time of each batch size, pooled over the levels since each sees only some of the sizes."""
-    pooled: dict[str, dict[int, list[tuple[float, int]]]] = {}
+def batch_servers(run: Run) -> dict[str, list[ServerFigures]]:
+    """The trusted figures of each model that runs batches, over the levels, by variant and step."""
+    pooled: dict[str, list[ServerFigures]] = {}
     for level in ordered(run):
         for step, server in _servers(level) if level.server and not level.server.doubt else ():
-            name = f"{names(run).get(level.variant or '', '')} {step}".strip()
-            for rows, us in server.batch_compute_us.items() if not server.steps else ():
-                if executions := server.batch_sizes.get(rows):
-                    pooled.setdefault(name, {}).setdefault(rows, []).append((us, executions))
-    cells = [
-        ", ".join(f"{rows}={number(fmean(*zip(*sizes[rows], strict=True)) / 1e3)}" for rows in sorted(sizes))
-        for sizes in pooled.values()
+            if not server.steps:
+                pooled.setdefault(f"{names(run).get(level.variant or '', '')} {step}".strip(), []).append(server)
+    return pooled
+
+
+def _batch_costs(run: Run) -> Iterator[Grid]:
+    costs = {name: cost for name, servers in batch_servers(run).items() if (cost := batch_cost(servers))}
+    lines = [f"{duration(cost.fixed_us)} + {duration(cost.per_row_us)} a row" for cost in costs.values()]
+    columns = [
+        Column("model", list(costs), words=True),
+        Column("compute time", lines),
+        Column("fitted to", [f"{cost.least_rows} to {cost.most_rows} rows" for cost in costs.values()]),
     ]
-    columns = [Column("model", list(pooled), words=True), Column("rows=ms for one batch", cells, words=True)]
-    if pooled:
-        yield Grid("Compute time by batch size", list(filter(_filled, columns)))
+    if costs:
+        yield Grid("The cost of a batch", list(filter(_filled, columns)))
 
 
 def _servers(level: Level) -> Iterator[tuple[str, ServerFigures]]:
@@ -295,7 +410,7 @@ def _steps(level: Level) -> Iterator[dict[str, str]]:
 def _responses(level: Level) -> Iterator[dict[str, str]]:
     if level.first_response_us and not level.tokens:
         kinds = {"first": level.first_response_us, "gap": level.response_gap_us}
-        times = {f"{kind} {key}": time(kinds[kind], key) for kind in kinds for key in ("p50", "p99")}
+        times = {f"{kind} {key}": _stream_time(level, kinds[kind], key) for kind in kinds for key in ("p50", "p99")}
         yield {"responses/s": number(level.responses_per_s), **times}
 
 
@@ -311,7 +426,12 @@ def _tokens(level: Level) -> Iterator[dict[str, str]]:
 
 def _token_times(level: Level) -> Iterator[dict[str, str]]:
     for title, times in wording.stream_times(level).items() if level.tokens else ():
-        yield {"time": title.partition(" ")[2], **{key: time(times, key) for key in ("mean", "p50", "p90", "p99")}}
+        cells = {key: _stream_time(level, times, key) for key in ("mean", "p50", "p90", "p99")}
+        yield {"time": title.partition(" ")[2], **cells}
+
+
+def _stream_time(level: Level, times: Times | None, key: str) -> str:
+    return wording.marked_time(times, key, wording.stream_samples(level, times))
 
 
 def _copies(level: Level) -> Iterator[dict[str, str]]:
@@ -340,7 +460,7 @@ def _pacing(level: Level) -> Iterator[dict[str, str]]:
 
 def _endpoints(level: Level) -> Iterator[dict[str, str]]:
     for each in level.endpoints:
-        times = {key: time(each.latency_us, key) for key in ("mean", "p99")}
+        times = {f"{key} latency": time(each.latency_us, key) for key in ("mean", "p99")}
         yield {"endpoint": each.endpoint, "infer/s": number(each.throughput), **times, "errors": f"{each.errors:,}"}
 
 

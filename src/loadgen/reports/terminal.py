@@ -5,7 +5,7 @@ import sys
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from rich import box
@@ -16,8 +16,8 @@ from rich.segment import SegmentLines
 from rich.table import Table
 from rich.text import Text
 
-from loadgen.reports import tables, wording
-from loadgen.reports.document import Listing, document
+from loadgen.reports import tables, verdict, wording
+from loadgen.reports.document import Document, Listing, document
 from loadgen.reports.escaping import one_line
 from loadgen.reports.tables import Column, Grid
 from loadgen.result import Run
@@ -29,39 +29,54 @@ _STYLES = {
     **dict.fromkeys(("stable", "counted", "passed", "improved"), "green"),
     **dict.fromkeys(("unstable", "overloaded", "interrupted", "over limit", "undecided", "inconclusive"), "yellow"),
     **dict.fromkeys(("failed", "regressed", "error"), "bold red"),
-    "warning": "yellow",
+    **dict.fromkeys(("warning", "imprecise"), "yellow"),
 }
 _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.-:=+*#"
 _HISTORY = 120
 _FIGURE_WIDTH = 31
-_OTHER_LINES = 14  # Lines of the live view that are not finished levels, with room to wrap.
+_OTHER_LINES = 17  # Lines of the live view that are not finished levels, with room to wrap.
 _RULE_UNDER_HEAD = box.Box("    \n    \n ── \n    \n    \n    \n    \n    \n")
 
 
-def render(run: Run, problems: bool = True) -> RenderableType:
+def render(run: Run, problems: bool = True, verbose: bool = False) -> RenderableType:
     """`problems` adds the run's warnings and its error, for a reader who has not just seen them."""
     report = document(run)
-    rest = report.details + report.timers
-    # The verdicts come last, where a terminal shows them, but the routes' conclusion belongs under their table.
-    blocks = report.figures + (report.verdicts + rest if run.routes else rest + report.verdicts)
-    blocks += report.problems if problems else []
-    drawn = (Fitted(block) if isinstance(block, Grid) else _listing(block) for block in blocks)
-    return Group(title(run), *(part for block in drawn for part in (Text(), block)))
+    return render_document(report if problems else replace(report, problems=[]), verbose)
+
+
+def render_document(report: Document, verbose: bool = False) -> RenderableType:
+    blocks = report.figures + report.details + (report.fine_print if verbose else []) + report.timers
+    blocks += report.verdicts + report.problems
+    drawn = [Fitted(block) if isinstance(block, Grid) else _listing(block) for block in blocks]
+    answer = [Text(one_line(words), "bold") for words in report.answers]
+    answer += [Text(one_line(report.conditions), "dim")] if report.conditions else []
+    parts = [Group(*answer), *drawn] if answer else drawn
+    return Group(_heading(report.title, report.setting), *(each for part in parts for each in (Text(), part)))
 
 
 def as_text(run: Run, problems: bool = True) -> str:
-    """The report for a pipe: no colour, and no line is wrapped."""
+    return unwrapped(render(run, problems, verbose=True))
+
+
+def unwrapped(report: RenderableType) -> str:
+    """For a pipe: no colour, and no line is wrapped."""
     text = io.StringIO()
-    Console(file=text, width=10_000, color_system=None).print(render(run, problems))
+    Console(file=text, width=10_000, color_system=None).print(report)
     return "".join(f"{line.rstrip()}\n" for line in text.getvalue().splitlines())
 
 
 def title(run: Run) -> Text:
-    return Text.assemble((one_line(wording.model(run), 200), "bold"), "  ", one_line(" · ".join(wording.setting(run))))
+    return _heading(wording.model(run), " · ".join(wording.setting(run)))
+
+
+def _heading(name: str, setting: str) -> Text:
+    return Text.assemble((one_line(name, 200), "bold"), "  ", one_line(setting))
 
 
 def comparison(run: Run) -> RenderableType:
-    return Fitted(tables.changes(run.comparison)) if run.comparison else Group()
+    if run.comparison is None:
+        return Group()
+    return Group(*(Text(words, "bold") for words in verdict.tallies(run)), Fitted(tables.changes(run.comparison)))
 
 
 @dataclass(frozen=True)
@@ -72,7 +87,7 @@ class Fitted:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         columns = list(self.grid.columns)
-        while sum(_least_width(column) + _GAP for column in columns) - _GAP > options.max_width:
+        while sum(_least_width(column, not self.grid.title) + _GAP for column in columns) - _GAP > options.max_width:
             if not (highest := max(column.drop_order for column in columns)):
                 break
             columns.remove(next(column for column in columns if column.drop_order == highest))
@@ -83,8 +98,14 @@ class Fitted:
         yield from (Text(one_line(footnote), "dim") for footnote in self.grid.footnotes)
 
 
-def _least_width(column: Column) -> int:
-    width = max(cell_len(one_line(text)) for text in (column.name, column.unit, *column.cells))
+def _head(column: Column, stacked: bool) -> list[str]:
+    """The lines of a column's name. In the main table, a name of two words takes two."""
+    words = column.name.split()
+    return words if len(words) == 2 and stacked and not column.words else [column.name]
+
+
+def _least_width(column: Column, stacked: bool) -> int:
+    width = max(cell_len(one_line(text)) for text in (*_head(column, stacked), column.unit, *column.cells))
     return min(width, _LONGEST_WORD) if column.words else width
 
 
@@ -93,7 +114,9 @@ def _table(columns: list[Column], ruled: bool) -> Table:
     table = Table(box=lines, show_edge=False, pad_edge=False, padding=(0, gap, 0, 0), header_style="none")
     units = any(column.unit for column in columns)
     for column in columns:
-        head = Text.assemble((column.name, "bold" if ruled else "dim"), (f"\n{column.unit}" if units else "", "dim"))
+        head = Text.assemble(
+            ("\n".join(_head(column, ruled)), "bold" if ruled else "dim"), (f"\n{column.unit}" if units else "", "dim")
+        )
         if column.words:
             table.add_column(head, overflow="fold")
         else:
@@ -110,8 +133,6 @@ def _style(column: Column, cell: str) -> str:
 
 
 def _listing(listing: Listing) -> RenderableType:
-    if not listing.title:
-        return Group(*(Text(one_line(words), "bold") for _, words in listing.items))
     table = Table.grid(padding=(0, 1))
     table.add_column(overflow="fold", max_width=2 * _LONGEST_WORD)
     table.add_column(overflow="fold")

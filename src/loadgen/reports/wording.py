@@ -1,17 +1,20 @@
 """The figures and sentences that several reports share. Each report makes them safe for its own medium."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import PurePath
 
-from loadgen.analysis.figures import SETTLED, named_targets, steps, target_of
+from loadgen.analysis.figures import SETTLED, named_targets, repeats_of, samples_for, steps, target_of
 from loadgen.metrics import METRICS, Metric, split_key
-from loadgen.plan import percentile_key
+from loadgen.plan import Plan, percentile_key
 from loadgen.result import Change, Comparison, Estimate, Level, Model, Run, ServerFigures, Times
 from loadgen.secrecy import url_without_secrets
 from loadgen.stats.intervals import samples_needed
 from loadgen.targets import traits_of
 from loadgen.units import UNKNOWN, count, duration, number, quantity, share
 
+_WIDE = 0.3  # An interval with a longer arm, as a share of its value, is too lopsided for one ± to describe.
 CHUNKS = "The server counts no tokens, so each chunk stands for one."
 NO_NETWORK = (
     "Where queue and compute fill the latency, the network (*) is too small to tell: "
@@ -35,12 +38,28 @@ _MEMORY_USE = {
 }
 
 
-def margin(estimate: Estimate) -> str:
+def _arm(estimate: Estimate | None) -> float | None:
     """The longer arm of the interval, as a share of the value."""
-    if estimate.low is None or estimate.high is None or not estimate.value:
+    if estimate is None or estimate.low is None or estimate.high is None or not estimate.value:
+        return None
+    return max(estimate.value - estimate.low, estimate.high - estimate.value) / estimate.value
+
+
+def is_wide(estimate: Estimate | None) -> bool:
+    return (_arm(estimate) or 0) > _WIDE
+
+
+def margin(estimate: Estimate | None, show: Callable[[float], str] = number) -> str:
+    """The interval as ± a share of the value, or where it is wide as both bounds."""
+    if (arm := _arm(estimate)) is None:
         return ""
-    arm = max(estimate.value - estimate.low, estimate.high - estimate.value) / estimate.value
-    return f"±{arm:.1%}" if arm < 0.0995 else f"±{arm:.0%}"
+    return bounds(estimate, show) if arm > _WIDE else f"±{arm:.1%}" if arm < 0.0995 else f"±{arm:.0%}"
+
+
+def bounds(estimate: Estimate | None, show: Callable[[float], str] = number) -> str:
+    if estimate is None or estimate.low is None:
+        return ""
+    return f"over {show(estimate.low)}" if estimate.high is None else f"{show(estimate.low)} to {show(estimate.high)}"
 
 
 def value_of(times: Times | None, key: str) -> float | None:
@@ -56,8 +75,23 @@ def time(times: Times | None, key: str) -> str:
     return figure(times.get(key) if times else None)
 
 
-def spread(times: Times | None) -> str:
-    return ", ".join(f"{key} {time(times, key)}" for key in ("mean", "p50", "p99") if times and key in times)
+def spread(times: Times | None, samples: float = math.inf) -> str:
+    keys = [key for key in ("mean", "p50", "p99") if times and key in times]
+    return ", ".join(f"{key} {marked_time(times, key, samples)}" for key in keys)
+
+
+def marked_time(times: Times | None, key: str, samples: float) -> str:
+    """`~` marks a percentile that these samples are too few to support."""
+    found = times.get(key) if times else None
+    few = found is not None and found.low is None and not found.at_least and samples < samples_for(key)
+    return "~" * few + figure(found)
+
+
+def stream_samples(level: Level, times: Times | None) -> float:
+    """How many samples one of the level's stream times has: one for each request, or for each gap."""
+    if times is not level.response_gap_us:
+        return level.requests
+    return (level.responses_per_s or 0) * level.duration_s - level.requests
 
 
 def label(run: Run, level: Level) -> str:
@@ -226,8 +260,8 @@ def unanswered(level: Level) -> str:
     kinds = {"timed out": level.ledger.unanswered - level.given_up, "given up": level.given_up}
     words = f"{count(level.ledger.unanswered, 'request')} unanswered"
     words += f" ({', '.join(f'{amount:,} {kind}' for kind, amount in kinds.items() if amount)})"
-    bounds = [key for key, estimate in level.latency_us.items() if estimate.at_least]
-    return words + (f", so the latency is longer than shown at {', '.join(bounds)}" if bounds else "")
+    longer = [key for key, estimate in level.latency_us.items() if estimate.at_least]
+    return words + (f", so the latency is longer than shown at {', '.join(longer)}" if longer else "")
 
 
 def samples_lacking(run: Run, level: Level) -> dict[str, int]:
@@ -280,7 +314,8 @@ def detail_lines(level: Level) -> Iterator[str]:
         parts += [f"{number(tokens.output_per_s.value)} a second in total"] if tokens.output else []
         parts += [f"{number(tokens.output_per_s_per_user)} for each user"] if tokens.output_per_s_per_user else []
         yield f"Tokens: {', '.join(parts)}" + (f". {CHUNKS}" if tokens.source == "chunks" else "")
-    yield from (f"{title}: {spread(times)}" for title, times in stream_times(level).items())
+    for title, times in stream_times(level).items():
+        yield f"{title}: {spread(times, stream_samples(level, times))}"
     yield from (f"{label.capitalize()}: {value}" for label, value in other_figures(level).items())
 
 
@@ -310,12 +345,47 @@ def other_figures(level: Level) -> dict[str, str]:
 
 
 def answers(run: Run) -> list[str]:
-    """A search's answer, in a form that scripts can rely on, then the conclusions."""
+    """For the plain text: a search's answer in a form that scripts rely on, then conclusions and conditions."""
+    said = [*capacity(run), *run.conclusions]
+    return [*said, conditions(run)] if said and run.levels else said
+
+
+def capacity(run: Run) -> list[str]:
     loads = [
         f"{load:.6g} requests a second" if kind == "rate" else f"concurrency {load:.0f}"
         for kind, load in (run.capacity or {}).items()
     ]
-    return [*(f"Capacity: {load}, within {limit(run)}" for load in loads), *run.conclusions]
+    return [f"Capacity: {load}, within {limit(run)}" for load in loads]
+
+
+def conditions(run: Run) -> str:
+    """The arrivals, data and duration that the run's answer holds for."""
+    plans = [run.plan, *(plan for plan, _ in run.others)]
+    arrivals, data = (" and ".join(dict.fromkeys(map(words, plans))) for words in (_arrivals, _data))
+    spans = [sum(level.duration_s for level in levels) for levels in repeats_of(run.levels)]
+    if run.plan.load.burst or not any(spans):
+        return f"Measured with {arrivals}, on {data}."
+    length = " to ".join(dict.fromkeys(duration(float(f"{s:.2g}") * 1e6, prose=True) for s in (min(spans), max(spans))))
+    each = "" if len(spans) == 1 else " by each route" if run.routes else " at each load"
+    return f"Measured with {arrivals}, on {data}, for {length}{each}."
+
+
+def _arrivals(plan: Plan) -> str:
+    return {
+        "concurrency": "bursts" if plan.load.burst else "a closed loop",
+        "periodic": "a growing closed loop",
+        "rate": "Poisson arrivals" if plan.load.distribution == "poisson" else "evenly spaced arrivals",
+        "intervals": f"the arrivals of {PurePath(plan.load.intervals_file or '').name}",
+        "schedule": "the data's own timestamps",
+    }[plan.load.mode]
+
+
+def _data(plan: Plan) -> str:
+    if names := [PurePath(path).name or path for path in plan.data.files]:
+        return ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1} more files"
+    if traits_of(plan).tokens:
+        return f"generated prompts of about {count(plan.service.prompt_tokens, 'token')}"
+    return "random data" if plan.data.generated == "random" else "zeros"
 
 
 def comparison_title(comparison: Comparison) -> str:

@@ -3,10 +3,12 @@
 import html
 import re
 import shlex
+from itertools import combinations
 
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
+from matplotlib.text import Annotation
 
 from loadgen.analysis.figures import split_us
 from loadgen.errors import LoadgenError
@@ -14,7 +16,7 @@ from loadgen.reports.html import charts
 from loadgen.reports.html.page import page
 from loadgen.result import Estimate
 from loadgen.stats.histogram import Histogram
-from tests.reports.runs import HOSTILE, burst, everything, failed, level, run, times
+from tests.reports.runs import HOSTILE, burst, everything, failed, level, run, sweep, times
 
 
 def test_the_knee_is_marked_where_throughput_stops_growing():
@@ -59,3 +61,37 @@ def test_a_burst_has_a_chart_of_its_own():
 def test_a_damaged_histogram_is_named():
     with pytest.raises(LoadgenError, match="histogram of concurrency 1 is damaged"):
         page(run(level(histograms={"latency": "AAAA"})))
+
+
+def words_of(figure):
+    """Every piece of text that the figure draws, with its box."""
+    drawn = {}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("matplotlib.text.Text.draw", lambda text, _: drawn.setdefault(id(text), text))
+        figure.draw_without_rendering()
+    return [
+        (text, text.get_window_extent()) for text in drawn.values() if text.get_visible() and text.get_text().strip()
+    ]
+
+
+@pytest.mark.parametrize("kind", ["search", "nine close levels", "batches", "side by side"])
+def test_no_label_overprints_another_or_an_axis(kind, poisson_search, monkeypatch):
+    close = [level(concurrency=None, rate=100 + n, throughput=Estimate(100 + n % 3 / 9)) for n in range(9)]
+    seen = []
+
+    def inspect(figure):
+        words = words_of(figure)
+        assert not [(a, b) for (a, one), (b, other) in combinations(words, 2) if one.overlaps(other)]
+        for text, box in words:
+            frame = text.axes.bbox if isinstance(text, Annotation) else figure.bbox
+            assert all(frame.contains(*corner) for corner in box.get_points()), text
+        seen.extend(text.get_text() for text, _ in words if isinstance(text, Annotation))
+        return ""
+
+    monkeypatch.setattr(charts, "_svg", inspect)
+    if kind == "side by side":
+        charts.overlaid({f"a-run-with-a-long-name-{n}": sweep() for n in range(4)})
+    else:
+        charts.charts({"search": poisson_search, "nine close levels": run(*close), "batches": sweep()}[kind])
+    assert len(seen) >= 4
+    assert (f"{poisson_search.capacity['rate']:g} (capacity)" in seen) == (kind == "search")

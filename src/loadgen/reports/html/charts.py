@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -11,15 +11,18 @@ from typing import Any
 import matplotlib as mpl
 import numpy as np
 from hdrh.histogram import HdrHistogram
+from matplotlib import ticker
 from matplotlib.figure import Figure
 
-from loadgen.analysis import figures
-from loadgen.analysis.figures import split_us
+from loadgen.analysis.batching import batch_cost
+from loadgen.analysis.capacity import limits_of
+from loadgen.analysis.figures import is_search, split_us
 from loadgen.analysis.knee import knees
 from loadgen.errors import LoadgenError
 from loadgen.metrics import METRICS, Metric
 from loadgen.reports import tables, wording
 from loadgen.reports.escaping import one_line
+from loadgen.reports.html.labels import Point, name_points, thin_ticks
 from loadgen.result import Estimate, Level, Run
 from loadgen.stats.histogram import Histogram
 from loadgen.units import duration
@@ -30,7 +33,7 @@ SERIES = (BLUE, ORANGE, GREEN, PURPLE, RED, "#4fb3c9", "#8c5a3c", "#d878b0", "#8
 _STYLE = {
     "svg.fonttype": "none",  # Text stays text, and no glyph is embedded.
     "text.parse_math": False,  # A name may hold dollar signs.
-    "font.size": 9,
+    "font.size": 10,
     "font.sans-serif": ["DejaVu Sans"],
     "legend.frameon": False,
     "axes.formatter.useoffset": False,
@@ -52,6 +55,9 @@ _PARTS = {
 }
 # The unit that an axis shows for one of the metric table, and how many of the table's it holds.
 _AXIS_UNITS = {"us": ("ms", 1e3), "share": ("%", 0.01), "infer/s": ("inferences a second", 1)}
+_OUTCOMES = {"passed": (GREEN, "o"), "undecided": (ORANGE, "D"), "failed": (RED, "X")}
+_INK = "#1c232b"
+_LEGEND_CHARACTERS = 78  # That fit across a figure.
 _VERDICTS = {"regressed": RED, "improved": GREEN, "same": BLUE, "inconclusive": ORANGE}
 
 
@@ -64,10 +70,11 @@ class Chart:
 
 def charts(run: Run) -> list[Chart]:
     """The charts that the run has figures for. Each function below draws one and returns its caption, or None."""
-    levels = [level for level in tables.ordered(run) if level.requests and "mean" in level.latency_us]
+    levels = _charted(run)
     chosen: dict[str, Callable[[Any, Run, list[Level]], str | None]] = {
         "Change against the baseline": _changes,
         "Each request of a burst": _bursts,
+        "Each load against the limit": _search,
         "Latency against throughput": _curve,
         "Where the time goes": _split,
         "Percentiles": _percentiles,
@@ -84,44 +91,135 @@ def charts(run: Run) -> list[Chart]:
     return drawn
 
 
-def _curve(figure: Any, run: Run, levels: list[Level]) -> str | None:
-    if not levels or run.routes or run.plan.load.burst:
+def overlaid(runs: Mapping[str, Run]) -> list[Chart]:
+    """One chart with a curve for each run, and for each variant within it."""
+    statistics = {run.plan.statistic for run in runs.values()}
+    key, title = statistics.pop() if len(statistics) == 1 else "mean", "Latency against throughput"
+    curves = [
+        _Curve(f"{name} {variant or ''}".strip(), key, levels, _landmark(run, variant))
+        for name, run in runs.items()
+        for variant, levels in _by_variant(_charted(run)).items()
+    ]
+    with _canvas(title) as figure:
+        caption = _draw_curves(figure, curves)
+        return [] if caption is None else [Chart(title, caption, _svg(figure))]
+
+
+def _charted(run: Run) -> list[Level]:
+    """The levels that have figures. Of a search, one for each load."""
+    levels = [trial.deciding for trial in tables.by_load(run)] if is_search(run) else tables.ordered(run)
+    return [level for level in levels if level.requests and "mean" in level.latency_us]
+
+
+def _by_variant(levels: list[Level]) -> dict[str | None, list[Level]]:
+    return {one.variant: [level for level in levels if level.variant == one.variant] for one in levels}
+
+
+def _search(figure: Any, run: Run, levels: list[Level]) -> str | None:
+    limits = [limit for limit in limits_of(run) if any(tables.judged(limit, level) for level in levels)]
+    if not is_search(run) or not limits:
         return None
-    axes, key = figure.subplots(), run.plan.statistic
-    variants = list(dict.fromkeys(level.variant for level in levels))
-    keys = list(
-        dict.fromkeys((key, *(each.statistic for each in run.plan.load.slo if each.figure == "latency"), "p99"))
+    panels, tried, named = figure.subplots(len(limits), sharex=True, squeeze=False)[:, 0], tables.by_load(run), []
+    figure.set_figheight(max(3.6, 1 + 2 * len(limits)))
+    for axes, limit in zip(panels, limits, strict=True):
+        unit = METRICS[limit.figure].unit
+        scale = _AXIS_UNITS.get(unit, (unit, 1))[1]
+        known = [(trial, found) for trial in tried if (found := tables.judged(limit, trial.deciding))]
+        for trial, found in known:
+            (colour, marker), bars = _OUTCOMES[trial.outcome], _error_bars([found], scale)
+            place = trial.deciding.load, found.value / scale
+            axes.errorbar(*place, bars, fmt=marker, color=colour, lw=1.2, label=trial.outcome)
+        axes.axhline(limit.limit / scale, color=_INK, ls="--", lw=1, label="limit")
+        axes.set_ylabel(f"{tables.limited_name(limit)}, {_AXIS_UNITS[unit][0] if scale != 1 else unit}")
+        _fit_y(axes, [limit.limit / scale, *(found.value / scale for _, found in known)])
+        named.append({trial.deciding.load: (trial.deciding.load, found.value / scale) for trial, found in known})
+    closed = run.plan.load.mode == "concurrency"
+    panels[-1].set_xlabel("concurrency" if closed else "requests a second")
+    panels[-1].margins(x=0.14)
+    panels[-1].xaxis.set_major_locator(ticker.MaxNLocator(7, steps=(1, 2, 5, 10), integer=closed, min_n_ticks=1))
+    _legend(figure, panels[0])
+    name_points(panels[0], _names(panels[0], named[0], _landmark(run, None), _INK), list(named[0].values()))
+    return "Bars are 95% intervals, where the samples support one." + (
+        " A load passes only when its whole interval meets the limit." * bool(run.plan.load.slo)
     )
-    lines = [(variant, each) for variant in variants for each in keys[: 1 if len(variants) > 1 else None] if each]
-    for number, (variant, each) in enumerate(lines):
-        own = [level for level in levels if level.variant == variant and each in level.latency_us]
+
+
+@dataclass(frozen=True)
+class _Curve:
+    name: str
+    key: str  # Of the latency.
+    levels: list[Level]
+    landmark: tuple[float, str] | None
+    numbered: bool = True
+
+
+def _curve(figure: Any, run: Run, levels: list[Level]) -> str | None:
+    if run.routes or run.plan.load.burst or is_search(run):
+        return None
+    variants, chosen = _by_variant(levels), run.plan.statistic
+    curves = [
+        _Curve(tables.names(run).get(variant or "") or key, key, own, _landmark(run, variant), key == chosen)
+        for variant, own in variants.items()
+        for key in ((chosen,) if len(variants) > 1 else dict.fromkeys((chosen, "p99")))
+    ]
+    return _draw_curves(figure, curves)
+
+
+def _draw_curves(figure: Any, curves: list[_Curve]) -> str | None:
+    axes, points, names, shown = figure.subplots(), [], [], []
+    for number, curve in enumerate(curves):
+        if not (own := [level for level in curve.levels if curve.key in level.latency_us]):
+            continue
         colour = SERIES[number % len(SERIES)]
-        xs, ys = [level.throughput for level in own], [level.latency_us[each] for level in own]
-        bars = {"xerr": _error_bars(xs, 1), "yerr": _error_bars(ys, 1e3)} if own else {}
-        axes.errorbar(
-            [x.value for x in xs], [y.value / 1e3 for y in ys], fmt="o", ms=4, lw=1, color=colour, alpha=0.55, **bars
-        )
+        xs, ys = [level.throughput for level in own], [level.latency_us[curve.key] for level in own]
+        places = [(x.value, y.value / 1e3) for x, y in zip(xs, ys, strict=True)]
+        bars = {"xerr": _error_bars(xs, 1), "yerr": _error_bars(ys, 1e3)}
+        axes.errorbar(*np.transpose(places), fmt="o", ms=4, lw=1, color=colour, alpha=0.55, **bars)
         centres = {
-            group[0].load: np.mean([(one.throughput.value, one.latency_us[each].value / 1e3) for one in group], axis=0)
-            for group in figures.repeats_of(own)
+            load: tuple(
+                np.mean([place for place, level in zip(places, own, strict=True) if level.load == load], axis=0)
+            )
+            for load in dict.fromkeys(level.load for level in own)
         }
-        name = f"{tables.names(run).get(variant or '', '')} {each}"
-        axes.plot(*np.reshape(list(centres.values()), (-1, 2)).T, color=colour, label=f" {one_line(name, 40)}")
-        if each == key:
-            _name_points(axes, centres, _landmark(run, variant))
-    for limit in run.plan.load.slo:
-        if limit.figure == "latency":
-            axes.axhline(limit.limit / 1e3, color=RED, ls="--", lw=1, label=f" {one_line(limit.text, 30)}")
-    axes.set(xlabel=_axis(METRICS["throughput"]), ylabel=_axis(METRICS["latency"]))
-    axes.update_datalim([(0, 0)])
-    axes.margins(0.1)
-    axes.set(xlim=(0, None), ylim=(0, None))
+        axes.plot(*np.transpose(list(centres.values())), color=colour, label=f" {one_line(curve.name, 40)}")
+        names += _names(axes, centres, curve.landmark, colour) if curve.numbered else []
+        points += places
+        shown += [(level, y) for level, y in zip(own, ys, strict=True)]
+    if not points:
+        return None
+    keys = {curve.key for curve in curves}
+    statistic = f"{keys.pop()} " if len(keys) == 1 else ""
+    axes.set(xlabel=_axis(METRICS["throughput"]), ylabel=statistic + _axis(METRICS["latency"]))
+    low, high = axes.dataLim.intervalx
+    room = max(0.1 * (high - low), 0.05 * high)  # So that a flat throughput's noise does not fill the width.
+    axes.set_xlim(max(0, low - room), high + room)
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(6, steps=(1, 2, 5, 10)))
+    _fit_y(axes, [y for _, y in points])
     _legend(figure, axes)
-    load = "concurrency" if all(level.concurrency is not None for level in levels) else "load"
+    name_points(axes, sorted(names, key=lambda name: "(" not in name[0]), points)
+    load = "concurrency" if all(level.concurrency is not None for level, _ in shown) else "load"
     caption = f"Each point is a level, numbered by its {load}. Bars are 95% intervals, where the samples support one."
-    if any(estimate.at_least for level in levels for name, estimate in level.latency_us.items() if name in keys):
+    if any(latency.at_least for _, latency in shown):
         caption += " Where requests were unanswered, the true latency is longer than the point shows."
     return caption
+
+
+def _fit_y(axes: Any, values: Sequence[float]) -> None:
+    """An axis for the values. A wide interval may run off it, so that it does not flatten them all."""
+    low, high = min(values), max(values)
+    top = min(max(axes.dataLim.ymax, high), 1.6 * high)
+    if high > 6 * low > 0:
+        _log_y(axes, high / low)
+        axes.set_ylim(low / 2, top * 1.4)
+    else:
+        axes.set_ylim(0, 1.15 * top or 1)
+
+
+def _log_y(axes: Any, ratio: float) -> None:
+    axes.set_yscale("log")
+    axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if ratio < 100 else (1,)))
+    axes.yaxis.set_major_formatter("{x:,.10g}")
+    axes.yaxis.set_minor_locator(ticker.NullLocator())
 
 
 def _against_load(metric: Metric, figure: Any, run: Run, levels: list[Level]) -> str | None:
@@ -142,19 +240,18 @@ def _against_load(metric: Metric, figure: Any, run: Run, levels: list[Level]) ->
     return f"For each level: {metric.formula}."
 
 
-def _name_points(axes: Any, centres: dict[float, Any], landmark: tuple[float, str] | None) -> None:
-    """Writes each point's load beside it, unless it is too near a point that already has one."""
-    reach = np.max([(0, 0), *centres.values()], axis=0) / 16
-    named: list[Any] = []
-    for load, point in sorted(centres.items(), key=lambda item: not landmark or item[0] != landmark[0]):
-        words = f"{load:.6g}"
+def _names(
+    axes: Any, places: Mapping[float, Point], landmark: tuple[float, str] | None, colour: str
+) -> list[tuple[str, Point, str]]:
+    """The name of each load's point. The landmark's comes first, and its point is ringed."""
+    names: list[tuple[str, Point, str]] = []
+    for load, place in places.items():
         if landmark and np.isclose(load, landmark[0]):
-            axes.plot(*point, "o", ms=13, mfc="none", mec=RED, mew=1.5)
-            words += f" ({landmark[1]})"
-        elif any((abs(point - other) < reach).all() for other in named):
-            continue
-        named.append(point)
-        axes.annotate(words, point, (9, -10), textcoords="offset points")
+            axes.plot(*place, "o", ms=12, mfc="none", mec=colour, mew=1.2)
+            names.insert(0, (f"{load:.6g} ({landmark[1]})", place, colour))
+        else:
+            names.append((f"{load:.6g}", place, colour))
+    return names
 
 
 def _landmark(run: Run, variant: str | None) -> tuple[float, str] | None:
@@ -179,7 +276,7 @@ def _split(figure: Any, run: Run, levels: list[Level]) -> str | None:
             left = left + us / 1e3
     for row, us in enumerate(means):
         axes.annotate(duration(us), (us / 1e3, row), (4, 0), textcoords="offset points", va="center")
-    axes.set(xlabel="mean latency, ms", xlim=(0, 1.14 * means.max() / 1e3))
+    axes.set(xlabel="mean latency, ms", xlim=(0, 1.2 * means.max() / 1e3))
     _name_rows(axes, [_row_name(run, level) for level in rows])
     _legend(figure, axes)
     return (
@@ -200,8 +297,8 @@ def _percentiles(figure: Any, run: Run, levels: list[Level]) -> str | None:
     if not rows or run.plan.load.burst:
         return None
     axes, ordered = figure.subplots(), len({level.variant for level in rows}) == 1
-    for number, level in enumerate(rows):
-        histogram = _histogram(level)
+    histograms = list(map(_histogram, rows))
+    for number, (level, histogram) in enumerate(zip(rows, histograms, strict=True)):
         nines = np.linspace(0, np.log10(2 * histogram.count), 80)  # Far enough for the last rank.
         values = [histogram.percentile(100 * (1 - 10**-each)) / 1e6 for each in nines]
         colour = mpl.colormaps["viridis"](0.88 * number / max(1, len(rows) - 1)) if ordered else SERIES[number]
@@ -209,13 +306,16 @@ def _percentiles(figure: Any, run: Run, levels: list[Level]) -> str | None:
     marks = {0: "min", np.log10(2): "p50", 1: "p90", 2: "p99", 3: "p99.9", 4: "p99.99", 5: "p99.999"}
     shown = [at for at in marks if at <= axes.get_xlim()[1]]
     axes.set_xticks(shown, [marks[at] for at in shown])
-    if axes.dataLim.ymax > 20 * axes.dataLim.ymin > 0:
-        axes.set_yscale("log")
-        axes.yaxis.set_major_formatter("{x:,g}")
+    # A single quick request must not stretch the axis.
+    least = max(axes.dataLim.ymin, min(each.percentile(10) for each in histograms) / 1e6)
+    if axes.dataLim.ymax > 20 * least > 0:
+        _log_y(axes, axes.dataLim.ymax / least)
+        axes.set_ylim(least / 1.2, 1.3 * axes.dataLim.ymax)
     else:
         axes.set_ylim(0, None)
     axes.set_ylabel(_axis(METRICS["latency"]))
     figure.legend(loc="outside right upper")
+    thin_ticks(axes)
     return "A curve ends at its slowest request, so its last stretch rests on a few requests."
 
 
@@ -231,7 +331,7 @@ def _histogram(level: Level) -> Histogram:
 
 
 def _windows(figure: Any, run: Run, levels: list[Level]) -> str | None:
-    rows = [level for level in _sample(run.levels) if level.windows]
+    rows = [level for level in _sample(levels if is_search(run) else run.levels) if level.windows]
     if all(len(level.windows) < 2 for level in rows):
         return None
     (top, bottom), key = figure.subplots(2, sharex=True), run.plan.statistic
@@ -248,12 +348,14 @@ def _windows(figure: Any, run: Run, levels: list[Level]) -> str | None:
         middles.append((start_s + edges[-1]) / 2)
         start_s = edges[-1]
     names = top.secondary_xaxis("top")
-    names.set_xticks(middles, [_row_name(run, level) for level in rows], rotation=0 if len(rows) < 7 else 30)
+    names.set_xticks(middles, [_row_name(run, level).replace("conc. ", "") for level in rows])
     names.tick_params(length=0)
-    for axes, label in ((top, "inferences/s"), (bottom, f"{key} latency, ms")):
+    for axes, label in ((top, "infer/s"), (bottom, f"{key}\nlatency, ms")):
         axes.set(ylabel=label, ylim=(0, 1.1 * axes.get_ylim()[1]), xlim=(0, start_s))
         axes.grid(False, axis="x")
     bottom.set_xlabel("seconds, with the levels laid end to end")
+    figure.set_figheight(3.8)
+    thin_ticks(names)
     return "Each step is a window. Those on grey were cut as warm-up, and are in no other figure."
 
 
@@ -271,17 +373,20 @@ def _batches(figure: Any, run: Run, levels: list[Level]) -> str | None:
         shares = np.array(list(server.batch_sizes.values())) / max(1, sum(server.batch_sizes.values()))
         sizes.scatter(list(server.batch_sizes), [row] * len(shares), 330 * shares, BLUE, alpha=0.7, lw=0)
     _name_rows(sizes, [name for name, _ in shown])
-    for number, model in enumerate(dict.fromkeys(server.model for _, server in servers)):
-        points = [each for _, server in servers if server.model == model for each in server.batch_compute_us.items()]
-        colour, name = SERIES[number % len(SERIES)], f" {one_line(model, 20)}"
-        compute.scatter([rows for rows, _ in points], [us / 1e3 for _, us in points], 12, colour, label=name)
-    if number:
-        compute.legend()
+    for number, (name, own) in enumerate((pooled := tables.batch_servers(run)).items()):
+        points = [each for server in own for each in server.batch_compute_us.items()]
+        colour, label = SERIES[number % len(SERIES)], f" {one_line(name, 20)}"
+        compute.scatter([rows for rows, _ in points], [us / 1e3 for _, us in points], 12, colour, label=label)
+        if cost := batch_cost(own):
+            ends = cost.least_rows, cost.most_rows
+            compute.plot(ends, [cost.time_us(rows) / 1e3 for rows in ends], color=colour, lw=1)
+    if len(pooled) > 1:
+        _legend(figure, compute)
     compute.set(ylabel="compute, ms", ylim=(0, 1.1 * compute.get_ylim()[1]))
     for axes in (sizes, compute):
         axes.set(xlabel="rows in a batch", xlim=(0, axes.get_xlim()[1] + 1))
-        axes.xaxis.get_major_locator().set_params(integer=True)
-    return "A circle's area is that size's share of the level's executions. Compute is for one whole batch."
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(4, steps=(1, 2, 4, 5, 8, 10), integer=True))
+    return "A circle's area is that size's share of the executions. Compute is for a whole batch, with its fitted line."
 
 
 def _gpus(figure: Any, run: Run, levels: list[Level]) -> str | None:
@@ -348,7 +453,7 @@ def _canvas(title: str) -> Iterator[Figure]:
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser draws the text, with its own fonts.
         mpl.rcdefaults()  # The user's matplotlibrc must not change the report.
         mpl.rcParams.update(_STYLE | {"svg.hashsalt": title})  # type: ignore[arg-type]
-        yield Figure((6.4, 3.3), layout="constrained")
+        yield Figure((6.4, 3.5), layout="constrained")
 
 
 def _svg(figure: Figure) -> str:
@@ -365,7 +470,7 @@ def _sample(items: Sequence[Any], most: int = _MOST_ROWS) -> list[Any]:
 
 def _row_name(run: Run, level: Level) -> str:
     variant = one_line(tables.names(run).get(level.variant or "", ""), 20)
-    repeat = f" #{level.repeat + 1}" if wording.repeated(run) else ""
+    repeat = "" if is_search(run) else tables.repeat_mark(run, level)
     return variant if run.routes else f"{variant} {tables.load(level)}{repeat}".strip()
 
 
@@ -386,4 +491,8 @@ def _legend(figure: Any, axes: Any) -> None:
     """A legend with each label once. A label that holds a user's text starts with a space,
     since matplotlib hides a label that starts with _."""
     handles = dict(zip(*reversed(axes.get_legend_handles_labels()), strict=True))
-    figure.legend(handles.values(), handles, loc="outside upper left", ncols=6)
+    widths = [len(label) + 6 for label in handles]
+    columns = len(widths) if sum(widths) <= _LEGEND_CHARACTERS else _LEGEND_CHARACTERS // max(widths)
+    figure.legend(
+        handles.values(), handles, loc="outside upper left", ncols=max(1, columns), handlelength=1.4, columnspacing=1.2
+    )

@@ -1,19 +1,29 @@
-"""One HTML file that needs no network and runs no script (-o FILE.html)."""
+"""One HTML file that needs no network and runs no script (-o FILE.html).
+
+jinja2 and the charts are imported on use, since a run that writes no page should not wait for them.
+"""
 
 from importlib.resources import files
+from typing import TYPE_CHECKING
 
-from loadgen.reports.document import document
+from loadgen.reports.document import Document, document
 from loadgen.reports.escaping import clean, one_line
 from loadgen.result import Run
 
+if TYPE_CHECKING:
+    from loadgen.reports.html.charts import Chart
+
 
 def page(run: Run) -> str:
-    # Imported here, since a run that writes no page should not wait for them.
-    import jinja2
-
     from loadgen.reports.html.charts import charts
+
+    return page_of(document(run), charts(run))
+
+
+def page_of(report: Document, charts: "list[Chart]") -> str:
+    import jinja2
 
     templates = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     templates.filters |= {"line": one_line, "clean": clean}
     template = templates.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
-    return template.render(report=document(run), charts=charts(run))
+    return template.render(report=report, charts=charts)
