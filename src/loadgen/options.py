@@ -150,7 +150,7 @@ GROUPS: dict[str, list[Option]] = {
     "Data": [
         _whole("-b --batch-size", "N", "Inferences in each request. Default: {default}.", "data.batch_size", ours=True),
         Option("--shape", "NAME:D1,D2", "A variable input's shape, without the batch dimension. Repeatable.", "data.shapes", multiple=True),
-        Option("--input-data", "random|zero|PATH", "A JSON, .npy or .npz file, or a folder. Repeatable. Default: random.", path=True, multiple=True),
+        Option("--input-data", "random|zero|PATH", "A JSON, .npy or .npz file, a .txt or .jsonl file of sentences, or a folder. Repeatable. Default: random.", path=True, multiple=True),
         _whole("--string-length", "N", "Of generated strings. Default: {default}.", "data.string_length", least=0),
         Option("--string-data", "TEXT", "Send this as every string.", "data.string_data"),
         _whole("--seed", "N", "For generated data, arrivals and sequences. Default: {default}.", "seed", least=0, ours=True),

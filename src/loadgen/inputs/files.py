@@ -15,6 +15,7 @@ import numpy as np
 from loadgen import units
 from loadgen.errors import LoadgenError
 from loadgen.inputs import limits
+from loadgen.inputs.sentences import holds_sentences, read_sentences
 from loadgen.inputs.shapes import Shape, ShapeRules, fits
 from loadgen.inputs.signature import Signature, TensorSpec
 from loadgen.inputs.tensors import Array, show_shape
@@ -70,6 +71,9 @@ def read_streams(files: Sequence[str], signature: Signature, warnings: list[str]
         loose = []
         if path.is_dir():
             flat += _rows(_read_folder(path, signature), signature)
+        elif holds_sentences(path):
+            lines = read_sentences(path, _not_numpy(path, read_bytes(path, limits.FILE_BYTES)), signature)
+            flat += [RawStep(str(path), number, inputs) for number, inputs in lines]
         else:
             _read_json(path, flat, nested, warnings)
     flat += [row for step in loose for row in _rows(step, signature)]
