@@ -111,6 +111,9 @@ MODELS = {
         config="dynamic_batching { preferred_batch_size: [32] max_queue_delay_microseconds: 2000 }",
         parameters={"function": "detect", "sleep_ms": 5},
     ),
+    "counting": Model(
+        "functions.py", ("N INT32 [1]",), ("RANGE INT32 [-1]", "SAME INT32 [1]"), parameters={"function": "count_up"}
+    ),
     "optional": Model("functions.py", ("IN FP32 [4]", "EXTRA FP32 [4] optional: true"), parameters={"function": "add"}),
     "bls": Model("functions.py", parameters={"function": "call_paced"}, needs=("paced",)),
     "pipeline": ensemble(("paced", {"IN": "IN"}, "middle"), ("cold", {"IN": "middle"}, "OUT")),

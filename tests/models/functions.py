@@ -37,6 +37,10 @@ def crop(request, inputs):
     return {"output0": inputs["images"].reshape(rows, -1)[:, : 84 * 5040].reshape(rows, 84, 5040).copy()}
 
 
+def count_up(request, inputs):
+    return {"RANGE": np.arange(inputs["N"].item(), dtype=np.int32), "SAME": inputs["N"]}
+
+
 def flat_text(request, inputs):
     return {"OUT": inputs["IN"].ravel()}
 

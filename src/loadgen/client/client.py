@@ -10,7 +10,7 @@ from time import monotonic
 from types import MappingProxyType
 from typing import Any, Literal, Self, TypeVar
 
-from loadgen.client.codec import RequestLayout, check_parameters
+from loadgen.client.codec import RequestLayout, check_outputs, check_parameters
 from loadgen.client.session import Codec, Session
 from loadgen.client.settings import Settings, check_timeout, connection
 from loadgen.client.slots import CLOSED, GIVEN_UP, Claim, Outcome, Slice, Slot
@@ -22,6 +22,9 @@ T = TypeVar("T")
 File = str | os.PathLike[str]
 Arrays = dict[str, Any]
 Parameters = Mapping[str, Parameter] | None
+Outputs = Sequence[str] | None
+
+_OUTGROWN = "shared memory size specified"  # In Triton's refusal of an output that is larger than its shared memory.
 
 
 class Client:
@@ -58,7 +61,7 @@ class Client:
             max_in_flight: Further requests wait for their turn. A blocking call does not wait for tasks that it
                 would itself hold up.
             output_shared_memory_size: Bytes for each output of variable shape, for each item of a batch.
-                Without it, such outputs travel in the reply.
+                Without it, their room is learned from replies, and a request that outgrows it runs twice.
             server_cuda_device: The server's number for the GPU `cuda_device`, where the two differ.
         """
         ca, certificate, key = (os.fspath(file) if file else None for file in (ca_file, certificate_file, key_file))
@@ -83,21 +86,26 @@ class Client:
         self,
         inputs: Mapping[str, Any],
         *,
+        outputs: Sequence[str] | None = None,
         parameters: Mapping[str, bool | int | float | str] | None = None,
         timeout: float | None = None,
     ) -> dict[str, Any]:
-        """Takes arrays by name, with any batch dimension, and returns arrays that are the caller's to keep."""
-        return _run_blocking(_Request(self._session, True, timeout).infer(inputs, parameters))
+        """Takes arrays by name, with any batch dimension, and returns arrays that are the caller's to keep.
+
+        `outputs` names those to ask for. By default the model gives all.
+        """
+        return _run_blocking(_Request(self._session, True, timeout).infer(inputs, outputs, parameters))
 
     async def infer_async(
         self,
         inputs: Mapping[str, Any],
         *,
+        outputs: Sequence[str] | None = None,
         parameters: Mapping[str, bool | int | float | str] | None = None,
         timeout: float | None = None,
     ) -> dict[str, Any]:
         """`infer`, for asyncio."""
-        return await _Request(self._session, False, timeout).infer(inputs, parameters)
+        return await _Request(self._session, False, timeout).infer(inputs, outputs, parameters)
 
     def borrow(self, shapes: Mapping[str, Sequence[int]] | None = None) -> "Loan":
         """Lends a slice of shared memory for a `with` or `async with` block, to write and read with no copy.
@@ -187,16 +195,16 @@ class _Request(Claim):
                 raise self._timed_out(f"{self._session.settings.endpoint} did not register a region") from None
         return slot.slice
 
-    async def infer(self, inputs: Mapping[str, Any], parameters: Parameters) -> Arrays:
+    async def infer(self, inputs: Mapping[str, Any], outputs: Outputs, parameters: Parameters) -> Arrays:
         codec = await self.open()
-        layout, values = codec.layouts.of_arrays(inputs)
+        layout, values = codec.layouts.of_arrays(inputs, None if outputs is None else check_outputs(outputs))
         try:
-            outputs = await self.send(codec, await self.take(), layout, values, parameters, None)
+            arrays = await self.send(codec, await self.take(), layout, values, parameters, None)
             self._session.pool.release(self)
         except BaseException:
             self._session.pool.abandon(self)
             raise
-        return outputs
+        return arrays
 
     async def send(
         self,
@@ -211,7 +219,8 @@ class _Request(Claim):
         checked = check_parameters(parameters) if parameters else {}
         # Copies, since a request that ends early may leave its bytes with the connection.
         data = [_bytes(value) for part, value in zip(layout.inputs, values, strict=True) if part.offset is None]
-        for last in (False, True):
+        resent = False
+        while True:
             memory = await self.fit(slot, layout) if layout.size else None
             if memory is not None and memory is not lent:
                 for part, value in zip(layout.inputs, values, strict=True):
@@ -221,15 +230,25 @@ class _Request(Claim):
             outcome = await self._exchange(slot, parts)
             if not isinstance(outcome, Failure):
                 break
+            if layout.guessed and _OUTGROWN in outcome.message:
+                layout = codec.layouts.without_guesses(layout)  # Its reply then shows how much room is needed.
+                continue
             # A server that has restarted does not know the region. It ran nothing, so the request can go again.
-            if last or memory is None or memory.name not in outcome.message or "find" not in outcome.message:
+            if resent or memory is None or memory.name not in outcome.message or "find" not in outcome.message:
                 raise LoadgenError(self._session.settings.connection.hide(outcome.message))
-            memory.retired = True
-        assert not isinstance(outcome, Failure)
+            memory.retired = resent = True
         try:
-            return codec.replies.read(outcome, layout, memory, copy=lent is None)
+            arrays = codec.replies.read(outcome, layout, memory, copy=lent is None)
         except ValueError as error:
             raise self._session.settings.error(f"the server's reply cannot be read: {error}") from None
+        if layout.unsized:
+            codec.layouts.learn(layout, arrays)
+        if layout.wanted is None:
+            return arrays
+        # Some servers give every output, whatever was asked for.
+        if missing := [name for name in layout.wanted if name not in arrays]:
+            raise self._session.settings.error(f"the server's reply has no output {missing[0]!r}, only {list(arrays)}.")
+        return {name: arrays[name] for name in layout.wanted}
 
     async def _exchange(self, slot: Slot, parts: Sequence[bytes]) -> Outcome:
         session = self._session
@@ -263,21 +282,24 @@ class Loan:
         self._inferring = False
         self.inputs = MappingProxyType({})
 
-    def infer(self, *, parameters: Parameters = None, timeout: float | None = None) -> Arrays:
+    def infer(self, *, outputs: Outputs = None, parameters: Parameters = None, timeout: float | None = None) -> Arrays:
         """Sends `inputs` as they stand. The outputs are views, valid until the next call or the end of the block."""
-        return _run_blocking(self._infer(_Request(self._session, True, timeout), parameters))
+        return _run_blocking(self._infer(_Request(self._session, True, timeout), outputs, parameters))
 
-    async def infer_async(self, *, parameters: Parameters = None, timeout: float | None = None) -> Arrays:
+    async def infer_async(
+        self, *, outputs: Outputs = None, parameters: Parameters = None, timeout: float | None = None
+    ) -> Arrays:
         """`infer`, for asyncio."""
-        return await self._infer(_Request(self._session, False, timeout), parameters)
+        return await self._infer(_Request(self._session, False, timeout), outputs, parameters)
 
-    async def _infer(self, call: _Request, parameters: Parameters) -> Arrays:
+    async def _infer(self, call: _Request, outputs: Outputs, parameters: Parameters) -> Arrays:
         if self._held is None:
             raise LoadgenError("a slice is lent only inside its block: `with client.borrow() as loan:`")
         codec, slot, layout, lent = self._held
         await call.open()  # It never waits here, but refuses a client that is closed.
         if self._inferring or (slot.pending is not None and not slot.pending.done()):
             raise LoadgenError("this slice's last request is still unanswered. Leave the block, and borrow another.")
+        layout = codec.layouts.within(layout, None if outputs is None else check_outputs(outputs), lent.size)
         try:
             self._inferring = True
             if slot.busy:  # An interrupt cut the last request short.
