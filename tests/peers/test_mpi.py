@@ -49,6 +49,7 @@ def test_counted_ranks_send_exactly_their_counts(mpiexec, server):
     done, _ = mpiexec("-m first --request-count 3", "-m second --request-count 200")
     assert done.returncode == 0, done.stderr
     assert [len(server.records(name)) for name in ("first", "second")] == [3, 200]
+    assert "Request count: 200" in done.stdout and "\x1b" not in done.stdout
 
 
 def test_a_rank_that_cannot_start_ends_the_other_before_its_load(mpiexec, server):

@@ -95,6 +95,8 @@ def _measure(ctx: click.Context, /, **_: object) -> int:
     flags = Flags.from_command_line(ctx)
     if Path(sys.argv[0]).name == EXACT_FORMAT:
         flags.setdefault("format", EXACT_FORMAT)
+    if "enable_mpi" in flags:  # Open MPI gives each rank a terminal, and their live views would overwrite each other.
+        flags.setdefault("format", "plain")
     return measure(flags)
 
 
