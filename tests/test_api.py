@@ -89,3 +89,20 @@ except KeyboardInterrupt:
 def test_the_run_subpackage_does_not_hide_the_run_function():
     code = "import loadgen.run.probe, loadgen.api; assert loadgen.run is loadgen.api.run"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_run_over_grpc_in_a_forked_child_is_refused_and_does_not_crash(triton):
+    code = f"""
+import os, loadgen
+def measure():
+    loadgen.run("quick", url={triton.grpc!r}, protocol="grpc", request_count=1)
+measure()
+if not os.fork():
+    try:
+        measure()
+    except loadgen.LoadgenError as error:
+        print(error, flush=True)
+    os._exit(0)
+print(os.wait()[1])
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("'spawn', or use HTTP.\n0\n")

@@ -23,8 +23,9 @@ from loadgen.memory.layout import aligned
 from loadgen.plan import Parameter
 from loadgen.targets.kserve import grpc as grpc_messages
 from loadgen.targets.kserve import http as http_messages
-from loadgen.targets.kserve.grpc import GrpcEncoder, varint
+from loadgen.targets.kserve.grpc import GrpcEncoder
 from loadgen.targets.kserve.http import HttpEncoder
+from loadgen.wire.grpc import varint
 
 Shape = tuple[int, ...]
 Inputs = tuple[tuple[str, Shape, np.dtype[Any], int], ...]  # Each one's name, shape, dtype and bytes.

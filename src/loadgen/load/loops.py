@@ -272,7 +272,7 @@ class OpenLoop(Loop):
         self._started, self._slot_wait = [0] * parts.slots, [0] * parts.slots
         self._free = deque(range(parts.slots))
         self._release = self._free.append if in_turn else self._free.appendleft
-        self._room_since_ns = 0  # When a slot last came free with none beside it.
+        self._room_since_ns = 0  # The last time that a slot came free while all were busy.
         self._alarm = parts.clock.alarm(self._ring)
 
     def _begin(self, zero_ns: int) -> None:

@@ -16,10 +16,15 @@ from loadgen.errors import LoadgenError, option
 # Values of cudaError_t.
 _OUT_OF_MEMORY, _NOT_INITIALIZED, _STUB_DRIVER, _OLD_DRIVER, _NEEDS_NEWER_DRIVER = 2, 3, 34, 35, 36
 _GPU_TAKEN, _NO_GPU, _DRIVER_MISMATCH, _COMPAT_UNSUPPORTED = 46, 100, 803, 804
+_NOT_SUPPORTED = 801
 
 
 def _use_system_memory() -> str:
     return "use " + option("--shared-memory system", "shared_memory='system'")
+
+
+def _no_ipc() -> str:
+    return f"This platform has no CUDA IPC, as on Jetson and under WSL2. There, {_use_system_memory()}."
 
 
 def _advice(runtime: Any, status: int, otherwise: str) -> str:
@@ -43,6 +48,8 @@ def _advice(runtime: Any, status: int, otherwise: str) -> str:
         return f"Check nvidia-smi and CUDA_VISIBLE_DEVICES, or {_use_system_memory()}."
     if status == _GPU_TAKEN:
         return "Another process has the GPU to itself. Let processes share it: nvidia-smi --compute-mode=DEFAULT"
+    if status == _NOT_SUPPORTED:
+        return _no_ipc()
     if status == _NOT_INITIALIZED:
         return "CUDA does not work in a process that was forked after its parent used CUDA. Start it with 'spawn'."
     return otherwise or f"Check nvidia-smi, or {_use_system_memory()}."
@@ -112,8 +119,7 @@ class GpuMemory:
         release = runtime.ipcCloseMemHandle if ipc else runtime.free
         weakref.finalize(self, _release, release, self._pointer, device, os.getpid()).atexit = False
         if not ipc:
-            advice = f"This platform has no CUDA IPC, as on Jetson and under WSL2. There, {_use_system_memory()}."
-            with _explaining(runtime, f"cannot share memory on GPU {device} with another process", advice):
+            with _explaining(runtime, f"cannot share memory on GPU {device} with another process", _no_ipc()):
                 ipc = bytes(runtime.ipcGetMemHandle(self._pointer))
         self.ipc = ipc
 

@@ -19,7 +19,6 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 import numpy as np
-import numpy.ma  # np.unique and np.median import it at their first call, which would be during a load.
 
 from loadgen.errors import LoadgenError
 from loadgen.memory import cuda

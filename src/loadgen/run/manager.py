@@ -27,11 +27,11 @@ from loadgen.targets import traits_of
 _SHORT_TICK_S = 0.05
 _INTERRUPTED_DRAIN_S, _FAILED_DRAIN_S, _LONGEST_EARLY_DRAIN_S, _SPARE_DRAIN_S = 5.0, 1.0, 15.0, 5.0
 _COUNTERS_LAG_S = 0.05  # Triton counts batches, and an ensemble's steps, a moment after it has answered.
-_BOUND_TICKS = 4  # After these, a level that will be measured again with more workers is cut short.
+_BOUND_TICKS = 4  # A level whose workers are full for so many ticks is measured again with more workers.
 _AGE_CHECK_S = 2.0  # How often a look that waits for slow requests asks whether their age already fails a gate.
 
 
-class Progress(Protocol):
+class LevelObserver(Protocol):
     def tick(self, level: Level, latest: Window, errors: int, state: str) -> None: ...
 
     def window(self, number: int, window: Window) -> None: ...
@@ -69,7 +69,7 @@ def failure_reason(errors: Mapping[str, int], messages: Mapping[str, str]) -> st
 
 
 def with_warm_up(level: Level, sent: int, errors: Mapping[str, int], messages: Mapping[str, str]) -> Level:
-    """A level that is yet to be measured, with requests that came before its load."""
+    """Adds requests that were sent before the measured load to a level's attempts and errors."""
     return replace(
         level,
         attempts=level.attempts + sent,
@@ -81,7 +81,7 @@ def with_warm_up(level: Level, sent: int, errors: Mapping[str, int], messages: M
 class ConcurrencyManager:
     """Measures one level. `level` has its load, variant and repeat, and the requests of any earlier try."""
 
-    def __init__(self, model: PreparedModel, plan: Plan, level: Level, progress: Progress, barrier: LevelBarrier):
+    def __init__(self, model: PreparedModel, plan: Plan, level: Level, progress: LevelObserver, barrier: LevelBarrier):
         self._model, self._plan, self._level = model, plan, level
         self._progress, self._barrier = progress, barrier
         self._snapshots = CounterSnapshots(model.counters, progress.warn)
@@ -114,7 +114,10 @@ class ConcurrencyManager:
         except asyncio.CancelledError:
             self._model.pool.hurry()
             await self._load.drain(_INTERRUPTED_DRAIN_S)
-            level = await self._summary(outcome or LevelOutcome("interrupted"), self._ledger.spans()).in_full(None)
+            if fault := self._model.pool.fault:
+                self._progress.warn("worker", f"{fault}. Its requests in flight count as unanswered.")
+            outcome = outcome or LevelOutcome("interrupted", reason=fault)
+            level = await self._summary(outcome, self._ledger.spans()).in_full(None)
         finally:
             await gpus.close()
             self._snapshots.close()
@@ -241,7 +244,11 @@ class ConcurrencyManager:
         return outcome
 
     async def _watch(self, spec: LoadSpec, stabilizer: Stabilizer, start_ns: int) -> LevelOutcome:
-        """Ticks, and has each look judged once all of its requests have ended. The load stays on meanwhile."""
+        """Holds the load until the stabilizer has a verdict.
+
+        The stabilizer asks to judge the level up to some time, `look_ns`. That waits until every request that started
+        before it has ended, and the load stays on meanwhile.
+        """
         ledger, rate = self._ledger, self._level.rate
         watch, recent = OverloadWatch(rate or 0), deque[Activity](maxlen=_BOUND_TICKS)
         watched = rate is not None and not self._shape.long_trace  # A trace's bursts look like an overload.
@@ -268,7 +275,7 @@ class ConcurrencyManager:
                     return outcome
                 age_check_s, give_up_s = due_s + _AGE_CHECK_S, due_s + self._plan.connection.timeout_s + 1
                 if ledger.settled_ns < look_ns and stabilizer.tick_s > _SHORT_TICK_S:
-                    extra = await self._tick(due_s + _SHORT_TICK_S, state)  # Most often that is all that it takes.
+                    extra = await self._tick(due_s + _SHORT_TICK_S, state)  # Quick requests need no whole tick.
                     watch.add(extra)
 
             if ledger.settled_ns >= look_ns:

@@ -168,7 +168,7 @@ class PreparedModel:
         answer = await probe(
             replace(job, first_variation=variation), self.signature, self._sequence_ids[-1], self._clock
         )
-        # Triton counts late, and a request of another client that ours waited for could pass for it.
+        # Triton counts a request just after its answer. Read at once, its counters could hold another client's alone.
         await asyncio.sleep(min(0.1, answer.latency_us / 1e7))
         server = await snapshots.figures(before, await snapshots.at_rest(before, 1), range(1, 1), 0)
         queue_us = server.queue_us if server and not server.doubt else None

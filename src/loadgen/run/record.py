@@ -79,7 +79,7 @@ class Record:
             comparison = compare(base, run, gates.tolerance, gates.metrics, (name, "this run"))
         self.update(conclusions=conclusions(run), findings=findings(run), checks=check_run(run), comparison=comparison)
 
-    # A manager's `Progress`.
+    # A manager's `LevelObserver`.
 
     def tick(self, level: Level, latest: Window, errors: int, state: str) -> None:
         if self._latest and level.label == self._latest.label:

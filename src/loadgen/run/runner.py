@@ -76,7 +76,7 @@ class Runner:
         self._in_step: Ranks | None = None  # The ranks, if each keeps its load on until all have been measured.
         self._searched = 0  # Levels of a search so far. Each draws arrivals of its own.
         self._proven_rate = 0.0  # The most that a closed loop has shown the server to sustain.
-        self._proof_concurrency = 0  # The highest that such a loop has had.
+        self._proof_concurrency = 0  # The highest concurrency at which that has been tried.
         self.warn = self._record.warn
 
     @property
@@ -205,7 +205,7 @@ class Runner:
             level = await self._hold_each(0, load)
             self._searched += 1
             if passes(level):
-                return await self._unless_unsustained(model, level)
+                return await self._check_sustained(model, level)
             if level.pacing and level.pacing.cap and model.raise_cap():
                 self.warn("cap", f"the search raises {cap_flag(level)} above its default, which held requests back")
             elif retries and any(doubt.code in _PASSING_DOUBTS for doubt in doubts(model.plan, level)):
@@ -213,7 +213,7 @@ class Runner:
             else:
                 return level
 
-    async def _unless_unsustained(self, model: PreparedModel, level: Level) -> Level:
+    async def _check_sustained(self, model: PreparedModel, level: Level) -> Level:
         """A rate just over what the server can do passes for as long as its queue takes to grow.
 
         So a closed loop with more in flight must show that the server can do more. With under one request in flight

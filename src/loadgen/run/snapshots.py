@@ -23,7 +23,7 @@ class _Reading:
 
 @dataclass(frozen=True)
 class Snapshot:
-    at_s: float  # The earliest that the workers can have counted.
+    at_s: float  # When the workers took the samples that go with it, at the earliest.
     in_flight: int | None  # None at rest. An open loop may have 0, and send again before the counters are read.
     reading: "asyncio.Task[_Reading | LoadgenError]"
 

@@ -41,10 +41,10 @@ class LevelOutcome:
     start_ns: int = 0  # The requests that started from here up to `end_ns` are the measured ones.
     end_ns: int = NEVER
     reason: str | None = None
-    overload: Sequence[Activity] = ()  # The stretches that showed one.
-    bound: bool = False  # It was cut short, to be measured again with more workers.
+    overload: Sequence[Activity] = ()  # The stretches of time that showed an overload.
+    bound: bool = False  # A worker was at its limit, so the level was cut short to be measured with more.
     early: bool = False  # It ended before all of its requests had, because their age failed a gate.
-    last_snapshot: Snapshot | None = field(default=None, repr=False)  # Of a counted level, at rest.
+    last_snapshot: Snapshot | None = field(default=None, repr=False)  # The server's counters after a counted level.
 
 
 def cohort_window(plan: Plan, span: Span, pooled: bool) -> Window:
@@ -79,7 +79,7 @@ class LevelSummary:
         outcome: LevelOutcome,
         spans: Sequence[Span],
     ) -> None:
-        """`blank` has the level's load, all of its errors, and as its attempts the requests before these spans."""
+        """`blank` gives the level's load and errors. Its `attempts` counts the requests sent before `spans` began."""
         self._blank, self._plan, self._model, self._shape, self._slots = blank, plan, model, shape, slots
         self._outcome = outcome
         self._warm_up = [span for span in spans if span.end_ns <= outcome.start_ns]
@@ -88,7 +88,7 @@ class LevelSummary:
         self._whole = join(self._measured)
         self._cohort = self._whole.cohort
         self._activity = Activity.merged(outcome.overload) if outcome.overload else self._whole.activity
-        # Requests pace themselves by their starts only in a steady state, and a closed loop's first round is none.
+        # The rate of starts is the throughput only in a steady state, which leaves out a closed loop's first round.
         self._steady = outcome.status in ("stable", "unstable") and not outcome.bound
         self._steady &= bool(outcome.start_ns or blank.rate)
         self._throughput, self._duration_s = self._requests_per_s()

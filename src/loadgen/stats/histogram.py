@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import numpy.ma  # np.unique and np.median import it at their first call, which would be during a load.
 from numpy.typing import ArrayLike, NDArray
 
 _HALF_BITS = 10  # Three digits take 2,048 buckets at first, then 1,024 for each doubling.

@@ -401,3 +401,12 @@ class Channel:
                 del self.waiting[call]
                 call.on_status(failure, monotonic_ns())
         self.pool.flush()
+
+
+def varint(value: int) -> bytes:
+    """A length or a tag as protobuf writes it."""
+    encoded = bytearray()
+    while value > 0x7F:
+        encoded.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes([*encoded, value])

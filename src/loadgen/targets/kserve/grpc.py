@@ -20,7 +20,7 @@ from loadgen.plan import Parameter
 from loadgen.targets.base import Job, SequenceStep, VariedRequests, place_parameters, without_tail
 from loadgen.targets.senders import GrpcSender
 from loadgen.wire.framing import MAX_KEPT_BYTES, SMALL_BYTES, Buffer
-from loadgen.wire.grpc import PREFIX, Call
+from loadgen.wire.grpc import PREFIX, Call, varint
 from loadgen.wire.http2 import Http2
 from loadgen.wire.link import Link
 
@@ -212,14 +212,6 @@ def _typed(output: Any) -> tuple[bytes, ...]:
 def _set_parameters(parameters: Any, values: Mapping[str, Parameter]) -> None:
     for name, value in values.items():
         setattr(parameters[name], _PARAMETER_FIELDS[type(value)], value)
-
-
-def varint(value: int) -> bytes:
-    encoded = bytearray()
-    while value > 0x7F:
-        encoded.append(value & 0x7F | 0x80)
-        value >>= 7
-    return bytes([*encoded, value])
 
 
 SERVICE = "/inference.GRPCInferenceService"

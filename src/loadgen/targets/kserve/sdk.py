@@ -1,18 +1,19 @@
 """tritonclient with a plan's settings, and senders that use it: a comparison for users, and the tests' oracle."""
 
 import asyncio
+import os
 import ssl
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from itertools import count
 from time import monotonic_ns
 from typing import Any
 
-from loadgen.errors import BAD_REPLY, CONNECTION, REFUSED, TIMEOUT, Failure
+from loadgen.errors import BAD_REPLY, CONNECTION, REFUSED, TIMEOUT, Failure, LoadgenError
 from loadgen.inputs.tensors import from_array, to_array
 from loadgen.inputs.workload import Place, Request, Tensor
 from loadgen.plan import Connection, Endpoint
@@ -24,10 +25,20 @@ from loadgen.wire.link import REDIAL_PAUSE_S, describe
 OWN_ARGUMENTS = ("priority", "timeout")  # Request parameters that the SDK takes only as arguments of these names.
 
 
+@cache
+def _first_grpc_pid() -> int:
+    return os.getpid()
+
+
 def async_client(connection: Connection, endpoint: Endpoint) -> Any:
     if connection.protocol == "grpc":
         import tritonclient.grpc.aio
 
+        if _first_grpc_pid() != os.getpid():
+            raise LoadgenError(
+                "grpcio crashes in a process that was forked after its parent used it.\n"
+                "Start this process with 'spawn', or use HTTP."
+            )
         return tritonclient.grpc.aio.InferenceServerClient(**grpc_options(connection, endpoint))
     import tritonclient.http.aio
 

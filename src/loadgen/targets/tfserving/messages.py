@@ -18,6 +18,7 @@ from loadgen.inputs.signature import TensorSpec
 from loadgen.inputs.tensors import DTYPES, join_elements, split_elements
 from loadgen.inputs.workload import Request, Tensor
 from loadgen.wire.framing import MAX_KEPT_BYTES
+from loadgen.wire.grpc import varint
 
 # Each field is "TYPE NAME NUMBER", with * before a repeated one. On the wire a map is a repeated key and value, an enum
 # is an int32, and a message that is left unread is bytes.
@@ -158,11 +159,7 @@ def _one_field(datatype: str, items: list[bytes]) -> list[bytes]:
 def _delimited(message: str, field: str, parts: list[bytes]) -> list[bytes]:
     """A field's tag and length, and then its parts, which are not copied."""
     tag = _CLASSES[message].DESCRIPTOR.fields_by_name[field].number << 3 | _LENGTH_DELIMITED
-    return [_varint(tag) + _varint(sum(map(len, parts))), *parts]
-
-
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
+    return [varint(tag) + varint(sum(map(len, parts))), *parts]
 
 
 def decode(replies: list[bytes]) -> list[Tensor]:
