@@ -70,10 +70,10 @@ class RequestLayout:
     inputs: tuple[TensorLayout, ...]
     outputs: Mapping[str, TensorLayout]  # Their shapes are the signature's. The reply has the real ones.
     size: int  # The bytes that the request needs in a slice.
-    key: Inputs
-    wanted: Wanted
-    unsized: tuple[str, ...]  # Outputs that travel in the message only because no reply has given their size.
-    guessed: bool  # Whether an output's room comes from earlier replies, and so may be too small.
+    key: Inputs = ()
+    wanted: Wanted = None
+    unsized: tuple[str, ...] = ()  # Outputs that travel in the message only because no reply has given their size.
+    guessed: bool = False  # Whether an output's room comes from earlier replies, and so may be too small.
     reply_template: "_ReplyTemplate | Literal[False] | None" = None  # From its first reply. False if that gave none.
 
 
