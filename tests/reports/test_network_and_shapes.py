@@ -26,7 +26,7 @@ def test_parts_that_pass_the_mean_latency_leave_no_network_time_but_perf_analyze
     assert network(over, replace(under, concurrency=2)) == (["*", "0.50"], True)
     assert network(under) == (["0.50"], False)
     assert sum(split_us(over).values()) == 10_000
-    assert _level_row(run(over), over)["Network+Server Send/Recv"] == "0"
+    assert _level_row(run(over), over, False)["Network+Server Send/Recv"] == "0"
 
 
 @pytest.mark.parametrize("us", [0.0, 2.0])
