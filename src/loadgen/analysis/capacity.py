@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Literal
 
 from loadgen.analysis import figures
@@ -92,8 +91,8 @@ def capacity_sentence(run: Run) -> str:
     words = [
         f"Capacity is {'at least ' * bool(limit or at_top)}{_load(answer[0])} for {goal}{evidence and ': '}{evidence}."
     ]
-    if goodputs := [level.goodput for level in answer if level.goodput is not None]:
-        words.append(f"Goodput is {show('throughput', fmean(goodputs))}.")
+    if (goodput := _trial(run, answer).deciding.goodput) is not None:
+        words.append(f"Goodput is {show('throughput', goodput)}.")
     if (runs := sum(map(passes, answer))) > 1:
         words.append(f"It passed in {runs} runs, of {number(round(sum(each.duration_s for each in answer)))} s in all.")
     if following:

@@ -23,6 +23,7 @@ def name_points(axes: Any, names: Sequence[tuple[str, Point, str]], points: Sequ
     lines = [
         line.get_transform().transform_path(line.get_path()) for line in axes.lines if line.get_linestyle() != "None"
     ]
+    lines += [axes.transData.transform_path(bar) for bars in axes.collections for bar in bars.get_paths()]
     for words, point, colour in names:
         text = axes.annotate(words, point, (0, 0), textcoords="offset points", color=colour)
         free = []
