@@ -80,7 +80,7 @@ def test_versus_takes_two_targets_in_turns(versions, tmp_path):
 
 
 def test_the_capacity_profile_finds_a_concurrency_and_confirms_it(triton, tmp_path):
-    flags = ["--slo", "p50<60s", "--concurrency-range", "2:3", "--request-count", 60, "-o", "run.json"]
+    flags = ["--slo", "p50<60s", "--concurrency-range", "2:3", "-p", 250, "-s", 100_000, "-r", 100, "-o", "run.json"]
     done = run_here(tmp_path, "--profile", PROFILES / "capacity.toml", "-u", triton.http, *flags)
     run = load_run(tmp_path / "run.json")
     assert (done.code, run.capacity) == (0, {"concurrency": 3}), done.out
@@ -102,9 +102,9 @@ def test_the_gate_and_soak_profiles_run_and_the_command_line_overrides_them(trit
 
 
 def test_the_detector_profile_sweeps(triton, tmp_path):
-    flags = ["-u", triton.grpc, "--shared-memory", "system", "--request-count", 100, "-f", "yolo.csv"]
+    flags = ["-u", triton.grpc, "--shared-memory", "system", "-p", 20, "-r", 1, "-f", "yolo.csv"]
     done = run_here(tmp_path, "--profile", PROFILES / "yolo-cuda.toml", *flags)
-    assert done.code == 0, done.err
+    assert done.code == 2, done.err  # One window is never stable.
     assert list(pandas.read_csv(tmp_path / "yolo.csv")["Concurrency"]) == list(range(40, 101, 10))
 
 

@@ -32,7 +32,7 @@ def test_a_huge_rate_is_capped_in_flight_and_memory_and_ends_as_overloaded(loadg
         outcome, (level,) = finish(process), saved(loadgen, name)["levels"]
         assert (outcome.code, level["status"], level["errors"]) == (0, "overloaded", {}), (name, outcome.err)
         achieved = level["throughput"]["value"]
-        assert achieved <= 100
+        assert achieved <= 100 + 20 / level["duration_s"]  # Replies that are read late may cross its edge.
         assert f"{rates[name]:.6g} requests a second were asked for, and {achieved:.4g} were answered" in outcome.out
         assert achieved * level["server"]["request_us"] / 1e6 < 20 * 1.5  # Little's law: the number in the server.
         assert level["latency_us"]["max"]["value"] > 2e6  # The wait for a free slot counts.

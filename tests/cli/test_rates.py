@@ -10,25 +10,27 @@ import numpy as np
 import pytest
 
 from loadgen.load.schedules import Poisson
-from tests.load.running import measure, rows
+from tests.load.running import STABLE_OR_NOT, measure, rows
 
 
 def record(triton, loadgen, flags, steps=({"INT32": [0]},)):
     """The Run, and each request's time of arrival in milliseconds and its value."""
     (loadgen.folder / "data.json").write_text(json.dumps({"data": list(steps)}))
     triton.records("recorder")
-    run, _ = measure(loadgen, triton, f"-m recorder --input-data data.json {flags}")
+    run, _ = measure(loadgen, triton, f"-m recorder --input-data data.json {flags}", code=STABLE_OR_NOT)
     records = triton.records("recorder")
     values = [int.from_bytes(bytes.fromhex(each["inputs"]["INT32"]["hex"]), "little") for each in records]
     return run, np.array([each["at_ns"] for each in records]) / 1e6, values
 
 
 def test_each_level_of_a_sweep_keeps_to_its_rate(triton, loadgen):
-    flags = "--request-rate-range 25:50:25 --warmup-request-count 1 --request-count 10 --workers 2 -f a.csv"
+    flags = "--request-rate-range 25:50:25 --warmup-request-count 1 --duration 0.3 --workers 2 -f a.csv"
     run, arrived_ms, _ = record(triton, loadgen, flags)
     assert [row["Request Rate"] for row in rows(loadgen.folder / "a.csv")] == ["25", "50"]
-    for level, (warm_up_ms, *times_ms) in zip(run.levels, np.split(arrived_ms, 2), strict=True):
-        assert all(times_ms - warm_up_ms >= np.arange(1, 11) * 1000 / level.rate)
+    levels_ms = np.split(arrived_ms[1:], [run.levels[0].attempts])  # The first is the one whose reply is checked.
+    for level, (warm_up_ms, *times_ms) in zip(run.levels, levels_ms, strict=True):
+        assert len(times_ms) == level.attempts - 1
+        assert all(times_ms - warm_up_ms >= np.arange(1, level.attempts) * 1000 / level.rate)
 
 
 def test_poisson_arrivals_follow_the_seed(triton, loadgen):

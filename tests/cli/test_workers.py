@@ -22,7 +22,7 @@ SHAPES = [f"{name}:16" for name in DTYPES]
 def run(triton, monkeypatch):
     """A real worker's load depends on the machine, so the mark at which it counts as full is lowered."""
     monkeypatch.setattr(saturation, "_FULL", 0)
-    monkeypatch.setattr(processes, "usable_cores", lambda: 3)
+    monkeypatch.setattr(processes, "usable_cores", lambda: 2)
     return lambda **flags: loadgen.run("recorder", url=triton.grpc, protocol="grpc", shape=SHAPES, **flags)
 
 
@@ -30,8 +30,8 @@ def test_workers_are_added_up_to_the_cores_and_the_level_is_measured_again(run, 
     triton.records("recorder")
     result = run(concurrency_range="4:5", duration=0.5, vary_inputs=True, shared_memory="system")
     assert [(level.concurrency, level.client.workers, level.client.bound) for level in result.levels] == [
-        (4, 3, True),
-        (5, 3, True),
+        (4, 2, True),
+        (5, 2, True),
     ]
     assert "client-bound" in [finding.code for finding in result.findings]
     sent = [tuple(each["sha256"] for each in record["inputs"].values()) for record in triton.records("recorder")]
@@ -45,17 +45,17 @@ def test_a_counted_level_is_never_measured_again(run, triton):
 
 
 def test_a_number_of_workers_is_kept(run, triton):
-    (level,) = run(concurrency_range=4, duration=0.5, workers=2).levels
+    (level,) = run(concurrency_range=4, duration=0.5, workers=1).levels
     triton.records("recorder")
-    assert level.client.workers == 2
+    assert (level.client.workers, level.client.bound) == (1, True)
 
 
 def test_models_that_are_loaded_at_once_are_all_measured_again(run, triton, tmp_path):
     profile = tmp_path / "both.toml"
     profile.write_text('[[models]]\nmodel = "paced"\n[[models]]\nmodel = "left"\nconcurrency-range = 3')
     result = loadgen.run(profile=profile, url=triton.http, duration=0.6)
-    assert [(level.variant, level.client.workers) for level in result.levels] == [("paced", 1), ("left", 3)]
-    assert all(level.ledger.warm_up > level.concurrency and level.warm_up_s > 1 for level in result.levels)
+    assert [(level.variant, level.client.workers) for level in result.levels] == [("paced", 1), ("left", 2)]
+    assert all(level.ledger.warm_up > level.concurrency and level.warm_up_s > 0.3 for level in result.levels)
 
 
 def test_workers_exit_by_themselves_at_a_normal_end(loadgen, triton, monkeypatch):

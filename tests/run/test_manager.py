@@ -4,12 +4,13 @@ import json
 import math
 import os
 import signal
+from functools import partial
 
 import pytest
 
 from loadgen.analysis.gates import ExitCode
+from loadgen.run import runner
 from loadgen.run.manager import failure_reason
-from tests.load.running import STABLE_OR_NOT, run_here
 from tests.proxy import answered, finish, saved, until
 from tests.simulation.harness import simulate
 from tests.simulation.servers import Server, between, fixed, nth
@@ -45,12 +46,13 @@ def test_a_signal_keeps_a_level_for_each_model(loadgen, triton, tmp_path):
     ]
 
 
-def test_no_model_is_measured_before_the_load_of_all_has_begun(loadgen, triton, tmp_path):
-    flags = listing(tmp_path, {"model": "paced"}, {"model": "left", "request-rate-range": 2})  # It starts after 0.5 s.
-    assert run_here(tmp_path, *flags, "-u", triton.http, "--duration", 0.5).code in STABLE_OR_NOT
-    paced, left = saved(loadgen)["levels"]
-    assert paced["warm_up_s"] > 0.3 and left["warm_up_s"] > 0.5
-    assert paced["ledger"]["cool_down"] > 1  # Its load stayed on while the other was measured.
+def test_no_model_is_measured_before_the_load_of_all_has_begun(monkeypatch):
+    monkeypatch.setattr(runner, "Runner", partial(runner.Runner, together=True))
+    server = Server(nth(1, fixed(1), fixed(0.01)))  # One model's first reply is slow.
+    levels = simulate(server, "--versus m:2 --repeat 1 --duration 2").run.levels
+    assert [level.warm_up_s for level in levels] == pytest.approx([1, 1], abs=0.11)
+    assert len(server.log) == sum(level.ledger.sent for level in levels)
+    assert sum(each.sent_s <= 2.95 < each.ended_s for each in server.log) == 2
 
 
 @pytest.mark.parametrize("load", ["--request-rate-range 40", "--concurrency-range 2"], ids=["open", "closed"])
