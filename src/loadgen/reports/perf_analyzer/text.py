@@ -323,7 +323,7 @@ def _caveats(run: Run, level: Level) -> Iterator[str]:
         key = run.plan.statistic
         figures = f"{key} {wording.time(level.latency_us, key)} at {number(level.throughput.value)} inferences/s"
         left_out = f" ({figures}), so it is left out of the summary and the -f file" if over_limit(run, level) else ""
-        yield f"It did not meet {wording.limit(run)}{left_out}"
+        yield f"It {'was not shown to' if run.plan.load.slo else 'did not'} meet {wording.limit(run)}{left_out}"
     if level.errors:
         yield wording.error_total(level)
     if unanswered := wording.unanswered(level):
