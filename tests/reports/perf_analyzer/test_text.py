@@ -135,7 +135,7 @@ def test_levels_over_the_limit_or_without_a_success_give_scripts_no_figures():
 def test_a_level_that_misses_an_slo_stays_in_the_summary():
     text = perf_text.summary(run(level(within_limit=False), load={"slo": (SLO,)}, capacity={"concurrency": 24}))
     assert "Concurrency: 1, throughput" in text
-    assert "It did not meet p99<30ms" in text
+    assert "It was not shown to meet p99<30ms" in text
     assert "Capacity: concurrency 24, within p99<30ms" in text
 
 
