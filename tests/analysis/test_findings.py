@@ -167,7 +167,7 @@ def test_batching_is_advised_only_where_it_pays():
     said = advice(batching({1: 73, 2: 148, 3: 220}))
     assert list(said) == ["queue-bound"] and "larger batches would gain little" in said["queue-bound"]
     assert (
-        "40 ms plus 10 ms a row, so in batches of 8 the model would serve up to 2.0 times"
+        "40 ms plus 10 ms a row, so in batches of 8 the model would serve about 2.0 times"
         in (advice(batching({1: 50, 2: 60, 3: 70}))["small-batches"])
     )
     assert "worth trying" in advice(batching({4: 50}))["small-batches"]

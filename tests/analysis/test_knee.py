@@ -1,11 +1,14 @@
 from dataclasses import replace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from loadgen.analysis.knee import knees
 from loadgen.plan import Load
 from tests.analysis.builders import around, level, run
+from tests.simulation.harness import simulate
+from tests.simulation.servers import Server, fixed, lognormal
 
 
 def sweep(instances, loads=(1, 2, 3, 4, 6, 8, 12)):
@@ -52,3 +55,15 @@ def test_repeats_that_disagree_widen_the_interval():
         level(each, concurrency=n) for n, pair in ((1, (50, 50)), (2, (70, 130)), (4, (90, 130))) for each in pair
     ]
     assert knees(run(*levels))[None].outcome == "too noisy"
+
+
+@pytest.mark.parametrize("load", ["--concurrency-range 40:100:10", "--request-rate-range 1000:4000:1000"])
+@pytest.mark.parametrize("seed", range(3))
+def test_levels_of_a_few_requests_show_no_knee_in_a_server_that_has_none(load, seed):
+    measured = simulate(Server(lognormal(0.1, 0.5), seed=seed), f"{load} --request-count 100").run
+    assert knees(measured)[None].load is None
+
+
+def test_our_own_cap_is_not_the_servers_knee():
+    measured = simulate(Server(fixed(1)), "--request-rate-range 10,20,40,80 --max-in-flight 20 --duration 8").run
+    assert measured.conclusions[0].startswith("The server's knee is not known")

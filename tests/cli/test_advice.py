@@ -69,7 +69,7 @@ def row_us(level):
 
 
 def promised(message):
-    return float(re.search(r"up to ([\d.]+) times as much", message)[1])
+    return float(re.search(r"about ([\d.]+) times as much", message)[1])
 
 
 def test_a_rate_below_the_one_that_was_served_ends_an_overload_and_more_instances_a_queue(tried, configure):

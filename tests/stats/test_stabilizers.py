@@ -71,7 +71,7 @@ QUEUE = partial(Server, exponential(0.004), 1), "--request-rate-range 175 --requ
     ("server", "flags", "truth"),
     [
         (partial(Server, lognormal(0.003, 0.2)), "", lognormal_truth(0.003, 0.2, 1)),
-        (*QUEUE, queue_truth(0.004, 175)),
+        (QUEUE[0], f"{QUEUE[1]} --max-duration 8", queue_truth(0.004, 175)),
         (partial(Batcher, lognormal(0.245, 0.01), 0, 8), "--concurrency-range 8", lognormal_truth(0.245, 0.01, 8)),
     ],
     ids=["independent", "M/M/1", "batches"],

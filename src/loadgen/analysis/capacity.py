@@ -39,6 +39,10 @@ def _trial(run: Run, levels: Sequence[Level]) -> Trial:
         return Trial(levels, last, "failed", "errors")
     if failed:
         missed = "overloaded" if last.status == "overloaded" else f"missed {failed[0].text}"
+        found, breaches = last.estimate(failed[0].figure, failed[0].statistic), last.breaches.get(failed[0].text)
+        if last.status != "overloaded" and breaches and found and (found.low or 0) <= failed[0].limit:
+            # The interval alone would not have decided it.
+            missed = f"{breaches.over / max(1, breaches.samples):.0%} were over the limit"
         return Trial(levels, last, "failed", missed)
     return Trial(levels, last, "undecided", _why_undecided(run, last))
 

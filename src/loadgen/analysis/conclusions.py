@@ -41,6 +41,8 @@ def _knee_sentence(knee: Knee, statistic: str) -> str:
     point, last = knee.sweep[knee.at], knee.sweep[-1]
     if knee.outcome == "too narrow":
         return f"The sweep is too narrow to show a knee: it covers only {point.label} to {last.label}."
+    if knee.outcome == "own limit":
+        return f"The server's knee is not known: throughput levels off from {point.label}, but loadgen was the limit."
     if knee.outcome == "too noisy":
         return f"The sweep is too noisy to show a knee: throughput may be flat from {point.label}. Measure for longer."
     if knee.outcome == "not passed":

@@ -179,7 +179,7 @@ def _gain(cost: BatchCost | None, rows: float, larger: int) -> tuple[bool, str]:
     line = f"A batch takes {brief(round(cost.fixed_us))} plus {brief(round(cost.per_row_us))} a row"
     if gain < _LEAST_GAIN:
         return False, f"{line}, so larger batches would gain little."
-    return True, f"{line}, so in batches of {larger} the model would serve up to {gain:.1f} times as much."
+    return True, f"{line}, so in batches of {larger} the model would serve about {gain:.1f} times as much."
 
 
 def _stay_small(run: Run, level: Level, mean: float) -> str:

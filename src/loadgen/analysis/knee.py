@@ -4,12 +4,14 @@ The conclusions, the findings and the charts all take from here whether more loa
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
 from typing import Literal
 
-from loadgen.analysis.figures import is_search, repeats_of
+from loadgen.analysis.doubts import doubts
+from loadgen.analysis.figures import is_search, repeats_of, target_of
+from loadgen.plan import Plan
 from loadgen.result import Level, Run
 
 _LEAST_LOADS = 3
@@ -38,7 +40,7 @@ class Point:
         found = [level.throughput for level in self.repeats]
         values = [each.value for each in found]
         low = fmean(each.value if each.low is None else each.low for each in found)
-        high = fmean(each.value if each.high is None else each.high for each in found)
+        high = fmean(_highest_throughput(level) for level in self.repeats)
         return min(low, *values), max(high, *values)
 
     @property
@@ -52,6 +54,15 @@ class Point:
         return f"concurrency {level.concurrency}" if level.concurrency is not None else f"{level.load:,.10g} requests/s"
 
 
+def _highest_throughput(level: Level) -> float:
+    """A counted level also spends time filling and emptying, which lowers its throughput where it is short."""
+    high = level.throughput.high or level.throughput.value
+    if level.status != "counted" or "mean" not in level.latency_us:
+        return high
+    in_flight = level.concurrency or level.load * level.latency_us["mean"].value / 1e6
+    return max(high, level.throughput.value * (1 + 2 * in_flight / level.requests))
+
+
 @dataclass(frozen=True)
 class Knee:
     """`at` is an index into `sweep`, and its meaning follows the outcome:
@@ -60,9 +71,10 @@ class Knee:
     too noisy:  the intervals show neither that it grows from there nor that it is flat
     not passed: it clearly grew after that load, the last that could have been the knee
     too narrow: no load has enough of the sweep after it to tell, and `at` is 0
+    own limit:  throughput stops growing there, but loadgen was the limit at that load or a higher one
     """
 
-    outcome: Literal["found", "too noisy", "not passed", "too narrow"]
+    outcome: Literal["found", "too noisy", "not passed", "too narrow", "own limit"]
     sweep: Sequence[Point]  # Ascending.
     at: int
 
@@ -78,10 +90,18 @@ def knees(run: Run) -> dict[str | None, Knee]:
     for repeats in () if is_search(run) else repeats_of(measured):
         sweeps.setdefault(repeats[0].variant, []).append(Point(repeats))
     return {
-        variant: _knee(sorted(sweep, key=lambda point: point.load))
+        variant: _unless_own_limit(target_of(run, variant).plan, _knee(sorted(sweep, key=lambda point: point.load)))
         for variant, sweep in sweeps.items()
         if len(sweep) >= _LEAST_LOADS
     }
+
+
+def _unless_own_limit(plan: Plan, knee: Knee) -> Knee:
+    found = (doubt for point in knee.sweep[knee.at :] for level in point.repeats for doubt in doubts(plan, level))
+    limited = knee.outcome in ("found", "too noisy") and any(
+        doubt.code in ("capped", "client-bound") for doubt in found
+    )
+    return replace(knee, outcome="own limit") if limited else knee
 
 
 def _knee(sweep: list[Point]) -> Knee:

@@ -59,7 +59,7 @@ def cautions(base: Run, new: Run) -> list[str]:
     }
     if changed := [f"{name} {old!r}, then {now!r}" for name, (old, now) in pairs.items() if old and now and old != now]:
         notes.append(f"The runs were made on different machines ({'; '.join(changed)}), which may explain a change.")
-    files = [[PurePath(path).name for path in run.plan.data.files] for run in (base, new)]
+    files = [", ".join(PurePath(path).name for path in run.plan.data.files) or "none" for run in (base, new)]
     if files[0] != files[1]:
         notes.append(f"The runs read different data files ({files[0]}, then {files[1]}), which may explain a change.")
     return notes

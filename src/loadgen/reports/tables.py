@@ -126,6 +126,7 @@ def legend(run: Run, rows: Sequence[Level], columns: Sequence[Column]) -> list[s
         notes.append("imprecise: steady, but an interval is wider than ±30%. Measure for longer")
     if any(cell.startswith("~") for cell in cells):
         lacking = [(more, key) for level in rows for key, more in wording.samples_lacking(run, level).items()]
+        lacking = [(more, key) for more, key in lacking if any(key in column.name.split() for column in columns)]
         needs = ": {1} needs up to {0:,} more requests".format(*max(lacking)) if lacking else ""
         notes.append(f"~ has too few samples for an interval{needs}")
     if any(cell.startswith(">") for cell in cells):

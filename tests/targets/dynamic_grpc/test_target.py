@@ -90,6 +90,12 @@ def test_a_generator_needs_no_definition_and_no_extra(monkeypatch, compression):
                 first_reply(f"{line(server, 'Say', {'message': {}})} {more}")
 
 
+def test_a_generators_command_reaches_no_export(server, loadgen):
+    step = {"message_generator": "TOKEN=sesame42 " + generator(Path("out"), word("a"))["message_generator"]}
+    done = loadgen(*line(server, "Echo", step).split(), "--request-count", 1, "--profile-export-file", "export.json")
+    assert done.code == 0 and "sesame42" not in (loadgen.folder / "export.json").read_text()
+
+
 def test_a_length_of_zero_ends_a_generators_messages_with_a_warning_if_more_follows(server):
     reply = first_reply(line(server, "Echo", generator(Path("out"), word("a"), word(), word("b"))))
     assert server.calls == [("Echo", [word("a")])]

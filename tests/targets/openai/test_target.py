@@ -419,6 +419,7 @@ def test_any_other_endpoint_is_posted_the_bodies_as_they_are(server, loadgen):
     [
         (False, [b"\xff not JSON"], 0, None),
         (False, [202, b"{}"], 0, None),
+        (False, [b"\n<!DOCTYPE html><title>Log in</title>"], 0, "bad_reply"),
         (False, [b'{"error": null, "scores": []}'], 0, None),
         (False, [b'{"error": "asleep"}'], 0, "refused"),
         (False, [422, b'{"error": "no texts"}'], 0, "http_422"),

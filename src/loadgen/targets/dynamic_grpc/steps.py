@@ -18,6 +18,7 @@ from loadgen.inputs.signature import Signature, TensorSpec
 from loadgen.inputs.tensors import join_elements
 from loadgen.inputs.workload import Request, Tensor
 from loadgen.plan import Data, Plan
+from loadgen.secrecy import HIDDEN
 from loadgen.targets.dynamic_grpc.generator import run_generator, split_messages
 
 GENERATOR = "message_generator"
@@ -35,8 +36,8 @@ class CallStep:
     at_ms: float | None
 
     def as_written(self) -> Request:
-        """The request as an export shows it."""
-        text = self.value if self.key == GENERATOR and self.output is None else json.dumps(self.value, default=str)
+        """The request as an export shows it. A command may hold a secret, so it is left out."""
+        text = HIDDEN if self.key == GENERATOR and self.output is None else json.dumps(self.value, default=str)
         tensor = Tensor(self.key, "BYTES", (1,), (join_elements([text.encode(errors="replace")]),))
         return Request((tensor,), origin=self.origin, at_ms=self.at_ms)
 

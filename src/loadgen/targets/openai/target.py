@@ -149,6 +149,8 @@ class _PostingSlot(_Slot):
                 self._on_piece(b"\n\n", at_ns)  # The last event may lack its blank line.
                 if not self._responded:
                     raise ReplyError(BAD_REPLY, "the reply is not a stream of server-sent events")
+            elif body[:64].lstrip().lower().startswith((b"<!doctype html", b"<html")):
+                raise ReplyError(BAD_REPLY, "the reply is a web page, such as a proxy's login", body)
             elif reports_error(body):
                 raise ReplyError(REFUSED, "the server reported an error", body)
         except ProtocolError as error:
