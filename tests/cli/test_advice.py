@@ -15,6 +15,7 @@ from tests.load.running import STABLE_OR_NOT, measure, run_here
 from tests.support import Model, echo, start_triton
 
 BATCHER = "dynamic_batching {}"
+HASTY = "dynamic_batching { preferred_batch_size: [8, 64] }"  # Sixteen never share a batch, however they arrive.
 MODELS = {
     "single": echo(sleep_ms=50),
     "chilly": echo(sleep_ms=10, first_ms=800),
@@ -23,7 +24,7 @@ MODELS = {
         config="dynamic_batching { max_queue_delay_microseconds: 100000 }",
         parameters={"sleep_ms": 10},
     ),
-    "hasty": Model(max_batch_size=64, config=BATCHER, parameters={"sleep_ms": 60, "row_ms": 2}),
+    "hasty": Model(max_batch_size=64, config=HASTY, parameters={"sleep_ms": 60, "row_ms": 2}),
     "proportional": Model(max_batch_size=64, config=BATCHER, parameters={"row_ms": 40}),
     "full": Model(max_batch_size=2, config=BATCHER, parameters={"sleep_ms": 60, "row_ms": 2}),
     "unbatched": Model(max_batch_size=64, parameters={"sleep_ms": 30}),
@@ -97,12 +98,11 @@ def test_the_preferred_size_that_is_advised_ends_a_vain_wait(tried, configure):
 
 
 def test_the_settings_that_are_advised_fill_the_batches_with_the_gain_promised(tried, configure):
-    # Requests that arrive at once form one batch. Once they have split they stay split.
     before, said = tried("-m hasty --concurrency-range 1,16 --duration 1.2 --no-gather")
     pattern = r"never waits. Set max_queue_delay_microseconds to (\d+) and preferred_batch_size to (\[16\])"
     delay, sizes = re.search(pattern, said["small-batches"]).groups()
     settings = f"dynamic_batching {{ max_queue_delay_microseconds: {delay} preferred_batch_size: {sizes} }}"
-    configure("hasty", BATCHER, settings)
+    configure("hasty", HASTY, settings)
     after, now = tried("-m hasty2 --concurrency-range 16 --request-count 128 --no-gather")
     assert mean_batch(after.server) > 14 and not {"small-batches", "queue-delay"} & set(now)
     assert row_us(before) / row_us(after) == pytest.approx(promised(said["small-batches"]), rel=0.25)
