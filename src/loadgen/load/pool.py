@@ -102,6 +102,7 @@ class WorkerPool:
         self._answer_s = max(_ANSWER_S, plan.connection.timeout_s)
         self.spools: list[BinaryIO] = []
         self.fault: str | None = None
+        self._closing = False
 
     @property
     def size(self) -> int:
@@ -185,8 +186,10 @@ class WorkerPool:
 
     async def close(self) -> None:
         """When this returns, no worker has shared memory mapped. It may be called again."""
+        if self._closing:
+            return
+        self._closing, closed = True, False
         self.hurry()
-        closed = False
         try:
             await self._call_all(Worker.close, _CLOSE_S)
             closed = True
