@@ -116,7 +116,8 @@ GROUPS: dict[str, list[Option]] = {
     "Load": [
         Option("--concurrency-range", "START:END:STEP", "Requests in flight. Also a list, 1,4,16, or a factor, 1:64:x2. An END of 0 goes on until -l. Default: 1."),
         Option("--request-rate-range", "START:END:STEP", "Requests a second, sent whether or not others are answered. Also a list or a factor."),
-        _choice("--request-distribution", "constant|poisson", "Of the arrivals at a rate. Default: {default}.", "load.distribution"),
+        _choice("--request-distribution", "constant|poisson|gamma", "Of the arrivals at a rate. Default: {default}.", "load.distribution"),
+        _real("--burstiness", "SHAPE", "Of gamma arrivals, which it chooses. 1 is Poisson, less is burstier, and more is steadier. Default: {default}.", "load.burstiness", least=0.01, most=1e6, ours=True),
         Option("--request-intervals", "FILE", "Gaps between requests in microseconds, one a line, cycled.", "load.intervals_file", path=True),
         Option("--fixed-schedule", None, "Send each step of --input-data once, at its timestamp."),
         Option("--periodic-concurrency-range", "START:END:STEP", "Add requests to a decoupled model as responses come."),

@@ -144,7 +144,7 @@ class Load:
     start: float = 1
     end: float | None = 1  # None has no end: the latency limit or the SLO stops it.
     step: float = 1
-    distribution: Literal["constant", "poisson"] = "constant"
+    distribution: Literal["constant", "poisson", "gamma"] = "constant"
     intervals_file: str | None = None
     request_period: int = 10
     binary_search: bool = False
@@ -159,6 +159,7 @@ class Load:
     async_given: bool = False  # This and the next change only the settings that --format perf_analyzer prints.
     sync_given: bool = False
     levels: tuple[float, ...] = ()  # Of a list or a multiplying range, ascending. They take the place of `step`.
+    burstiness: float = 1.0  # The shape of gamma gaps.
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from loadgen.load.schedules import Constant, Fixed, Intervals, Poisson
+from loadgen.load.schedules import Constant, Fixed, Gamma, Intervals, Poisson
 
 WORKERS = st.integers(1, 7)
 
@@ -31,6 +31,13 @@ def test_the_workers_poisson_streams_add_up_to_independent_exponential_gaps(work
     assert gaps_ms.mean() == pytest.approx(5, rel=0.02)
     assert stats.kstest(gaps_ms, "expon", args=(0, 5)).pvalue > 0.01
     assert abs(np.corrcoef(gaps_ms[:-1], gaps_ms[1:])[0, 1]) < 0.03
+
+
+@pytest.mark.parametrize(("shape", "workers"), [(0.25, 1), (0.25, 4), (9, 3)])
+def test_gamma_gaps_keep_their_rate_and_their_shape_whatever_the_workers(shape, workers):
+    gaps_ms = np.diff([0, *arrivals(Gamma(200, shape, "seed"), workers, 20_000)]) / 1e6
+    assert (gaps_ms.mean(), gaps_ms.std()) == pytest.approx((5, 5 / shape**0.5), rel=0.05)
+    assert np.median(gaps_ms) == pytest.approx(stats.gamma.median(shape, scale=5 / shape), rel=0.1)
 
 
 def test_a_seed_repeats_its_arrivals_and_another_does_not():

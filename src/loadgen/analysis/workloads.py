@@ -95,6 +95,7 @@ def _workload(run: Run) -> dict[str, object]:
         "bursts": load.burst,
         "load levels": _levels(load) if ranged else None,
         "request distribution": load.distribution if load.mode == "rate" else None,
+        "burstiness": load.burstiness if load.distribution == "gamma" else None,
         "request period": load.request_period if load.mode == "periodic" else None,
         "protocol": plan.connection.protocol,
         "TLS": any(endpoint.secure for endpoint in plan.connection.endpoints),

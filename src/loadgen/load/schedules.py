@@ -35,6 +35,22 @@ class Poisson:
 
 
 @dataclass(frozen=True)
+class Gamma:
+    """Gaps whose squared coefficient of variation is 1 / shape.
+
+    Independent gamma streams would add up to one nearer Poisson's, so every worker draws the whole stream.
+    """
+
+    rate: float
+    shape: float
+    seed: str
+
+    def times(self, worker: int, workers: int) -> Iterator[int]:
+        draw, scale_ns = random.Random(self.seed).gammavariate, 1e9 / self.rate / self.shape
+        return map(round, islice(accumulate(draw(self.shape, scale_ns) for _ in count()), worker, None, workers))
+
+
+@dataclass(frozen=True)
 class Intervals:
     gaps_ns: tuple[int, ...]
 

@@ -329,7 +329,9 @@ def _load(flags: Flags) -> Load:
     if ranged and not (searched or load.levels) and ((load.end or 0) - load.start) / load.step > _MOST_LEVELS:
         raise LoadgenError(f"the range has more than {_MOST_LEVELS:,} levels.\nGive a larger STEP.")
     if load.mode != "rate":
-        flags.ignore("without a request rate", "request_distribution")
+        flags.ignore("without a request rate", "request_distribution", "burstiness")
+    elif "burstiness" in flags and flags.setdefault("request_distribution", "gamma") != "gamma":
+        flags.ignore(f"with --request-distribution {flags['request_distribution']}", "burstiness")
     if load.mode in ("concurrency", "periodic") and load.end is not None:
         flags.ignore("with a concurrency", "max_in_flight")
     if load.mode == "periodic":

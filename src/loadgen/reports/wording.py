@@ -374,7 +374,11 @@ def _arrivals(plan: Plan) -> str:
     return {
         "concurrency": "bursts" if plan.load.burst else "a closed loop",
         "periodic": "a growing closed loop",
-        "rate": "Poisson arrivals" if plan.load.distribution == "poisson" else "evenly spaced arrivals",
+        "rate": {
+            "constant": "evenly spaced arrivals",
+            "poisson": "Poisson arrivals",
+            "gamma": f"gamma arrivals of burstiness {plan.load.burstiness:g}",
+        }[plan.load.distribution],
         "intervals": f"the arrivals of {PurePath(plan.load.intervals_file or '').name}",
         "schedule": "the data's own timestamps",
     }[plan.load.mode]

@@ -7,7 +7,7 @@ from loadgen.errors import Failure, LoadgenError
 from loadgen.load.ledger import RequestLedger
 from loadgen.load.pool import WorkerPool
 from loadgen.load.samples import Samples
-from loadgen.load.schedules import Constant, Fixed, Intervals, Poisson, Schedule
+from loadgen.load.schedules import Constant, Fixed, Gamma, Intervals, Poisson, Schedule
 from loadgen.load.worker import LoadSpec
 from loadgen.plan import Plan
 from loadgen.result import Level
@@ -53,6 +53,8 @@ def _schedule(model: PreparedModel, plan: Plan, level: Level) -> Schedule | None
         return Intervals(model.gaps_ns)
     if plan.load.distribution == "poisson":
         return Poisson(level.rate, f"{plan.seed} {level.repeat}")
+    if plan.load.distribution == "gamma":
+        return Gamma(level.rate, plan.load.burstiness, f"{plan.seed} {level.repeat}")
     return Constant(level.rate)
 
 

@@ -222,7 +222,7 @@ def _search(run: Run, exact: bool) -> Iterator[str]:
         elif load.end:
             yield f"Request Rate limit: {real(load.end)} requests per seconds"
     if load.mode == "rate":
-        yield f"Using {'poisson' if load.distribution == 'poisson' else 'uniform'} distribution on request generation"
+        yield f"Using {load.distribution.replace('constant', 'uniform')} distribution on request generation"
     if load.binary_search:
         yield "Using Binary Search algorithm"
     yield from () if exact else _own_search(run)
