@@ -70,7 +70,7 @@ def report(requests, worker, until_ns):
             samples.lags.extend((each.lag_ns, 0))
             samples.streams.extend((first_ns, len(each.responses_ns)))
             samples.gaps.extend(each.gaps_ns)
-            samples.usage.extend((8, len(each.responses_ns), UNKNOWN, UNKNOWN))
+            samples.usage.extend((8, len(each.responses_ns), UNKNOWN, UNKNOWN, UNKNOWN))
         elif until_ns - TICK_NS < each.end_ns <= until_ns:
             getattr(samples, each.fate).extend((*times_ns, each.lag_ns, first_ns, samples.endpoint))
             samples.errors[each.fate] += 1

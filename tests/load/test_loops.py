@@ -141,7 +141,7 @@ def test_a_reply_with_tokens_ends_at_its_finish_reason(rig):
     load.loop.tokens(0, TokenUsage(None, 20, 32, 12 * MS, load.until(240)))
     load.end(0, 300)
     samples = load.loop.collect()
-    assert (times_ms(samples.times), list(samples.usage)) == ([0, 240], [UNKNOWN, 20, 32, 12 * MS])
+    assert (times_ms(samples.times), list(samples.usage)) == ([0, 240], [UNKNOWN, 20, 32, 12 * MS, UNKNOWN])
     assert spans_ms([samples.tallies["idle_ns"]]) == [60]
 
 

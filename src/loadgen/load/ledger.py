@@ -222,7 +222,8 @@ class RequestLedger:
             counts["responses"] = responses
             gap_owners = np.repeat(np.arange(len(starts)), np.maximum(responses - 1, 0))
         if samples.usage:
-            prompt, output, asked, times["time_per_token"] = _table(samples.usage, 4).T
+            prompt, output, asked, times["time_per_token"], cached = _table(samples.usage, 5).T
+            counts |= {"cached_tokens": np.maximum(cached, 0), "cache_reported": cached != UNKNOWN}
             counts |= {"prompt_tokens": np.maximum(prompt, 0), "uncounted": prompt == UNKNOWN, "output_tokens": output}
             counts["empty"] = counts["responses"] == 0 if samples.streams else np.zeros(len(starts), bool)
             counts |= {"asked_tokens": np.maximum(asked, 0), "unasked": asked == UNKNOWN}

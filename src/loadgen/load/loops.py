@@ -122,8 +122,8 @@ class Loop:
             samples.gaps.extend(gaps or ())
             self._first_response[slot] = self._last_response[slot] = 0
         if self._usage is not None:
-            (*counts, end_ns), self._usage = self._usage, None
-            samples.usage.extend(UNKNOWN if count is None else count for count in counts)
+            (*counts, end_ns, cached), self._usage = self._usage, None
+            samples.usage.extend(UNKNOWN if count is None else count for count in (*counts, cached))
         if self._routes:
             samples.endpoints.append(self._routes[slot])
         if (step := self._sends[slot][1]) is not None and step.end:

@@ -28,7 +28,8 @@ class Samples:
     lags: "array[int]" = field(default_factory=_rows)  # Send lag, and the part of it spent waiting for a free slot.
     streams: "array[int]" = field(default_factory=_rows)  # Time of the first response or 0, number of responses.
     gaps: "array[int]" = field(default_factory=_rows)  # Between responses: one fewer than a request's responses.
-    usage: "array[int]" = field(default_factory=_rows)  # Prompt, output and asked tokens, time per token; or UNKNOWN.
+    # Prompt, output and asked tokens, time per token, cached tokens. Any but the output may be UNKNOWN.
+    usage: "array[int]" = field(default_factory=_rows)
     endpoints: "array[int]" = field(default_factory=_rows)  # Where a worker takes turns among them.
 
     # Rows of start, end, send lag, time of the first response or 0, and endpoint.

@@ -72,6 +72,7 @@ class TokenUsage(NamedTuple):
     asked: int | None  # The request's max_tokens times its n. None if it set none, or the reply cannot be counted.
     per_token_ns: int | None  # The time per token of one choice. None unless two of its tokens came apart in time.
     finished_ns: int  # When the last finish reason came, which is where the latency ends.
+    cached: int | None = None  # Of the prompt's tokens, those from the prefix cache. None when the server does not say.
 
 
 class Sink(Protocol):

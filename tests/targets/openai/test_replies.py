@@ -1,5 +1,6 @@
 """Streams with the arrival time of each chunk written down, so that no clock is involved."""
 
+import json
 from itertools import pairwise
 
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 
 from loadgen.targets.base import TokenUsage
 from loadgen.targets.openai.replies import ReplyError, ReplyReader
-from tests.targets.openai.chunks import DONE, ROLE, STOP, WORD, delta, usage
+from tests.targets.openai.chunks import DONE, ROLE, STOP, WORD, delta, event, usage
 
 MS = 10**6
 TEXT_FIRST, EMPTY_FIRST = ["a"] * 20 + [""] * 80, [""] * 80 + ["a"] * 20
@@ -41,7 +42,7 @@ def test_tokens_with_no_text_are_counted_and_timed_like_the_others(texts, choice
 def test_choices_of_different_lengths_end_at_the_last_finish_reason():
     short = [(10, delta(index=1, content="a")), (20, delta("stop", 1, content="a"))]
     long = [(ms, WORD) for ms in range(30, 101, 10)]
-    assert read(*short, *long, (100, STOP), (100, usage(7, 10))) == ([10, 20], (7, 10, None, 10 * MS, 100 * MS))
+    assert read(*short, *long, (100, STOP), (100, usage(7, 10))) == ([10, 20], (7, 10, None, 10 * MS, 100 * MS, None))
 
 
 def test_tokens_that_no_chunk_shows_take_the_time_up_to_the_finish_reason():
@@ -60,7 +61,7 @@ def test_a_reply_in_one_chunk_has_no_time_per_token():
 
 @pytest.mark.parametrize(("closing", "prompt"), [(usage(7, 0), 7), (DONE, None)])
 def test_a_reply_with_no_tokens_has_an_output_of_zero(closing, prompt):
-    assert read((5, ROLE), (9, STOP), (12, closing)) == ([], (prompt, 0, None, None, 9 * MS))
+    assert read((5, ROLE), (9, STOP), (12, closing)) == ([], (prompt, 0, None, None, 9 * MS, None))
 
 
 def test_a_stream_that_leaves_one_choice_unfinished_is_broken():
@@ -72,7 +73,18 @@ def test_a_stream_that_leaves_one_choice_unfinished_is_broken():
 @pytest.mark.parametrize(("text", "asked"), [(b"", 32), (b"a b", None)])
 def test_an_uncounted_whole_reply_is_short_only_if_it_is_empty(text, asked):
     found = ReplyReader(32, keeps_text=False).read_whole(b'{"choices":[{"text":"%b"}]}' % text, False, 5)
-    assert found == (None, 0, asked, None, 5)
+    assert found == (None, 0, asked, None, 5, None)
+
+
+@pytest.mark.parametrize(
+    ("details", "cached"),
+    [({"cached_tokens": n}, n if n in (0, 7) else None) for n in (0, 7, 8, -1, "3", None)] + [(None, None), ([], None)],
+)
+def test_cached_tokens_are_read_where_they_can_be_part_of_the_prompt(details, cached):
+    counts = {"usage": {"prompt_tokens": 7, "completion_tokens": 1, "prompt_tokens_details": details}}
+    assert read((1, WORD), (2, STOP), (2, event(counts)))[1].cached == cached
+    whole = json.dumps(counts | {"choices": [{"text": "a"}]}).encode()
+    assert ReplyReader(None, keeps_text=False).read_whole(whole, False, 5).cached == cached
 
 
 @given(st.lists(st.text(), min_size=1, max_size=5), st.lists(st.integers(0, 600)))

@@ -38,6 +38,13 @@ class _Choice(msgspec.Struct):
 class _Usage(msgspec.Struct):
     prompt_tokens: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] | None = None
     completion_tokens: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] | None = None
+    prompt_tokens_details: Any = None
+
+    def cached(self) -> int | None:
+        """The prompt's tokens that the prefix cache held. A count that makes no sense is unknown, and no error."""
+        details = self.prompt_tokens_details
+        cached = details.get("cached_tokens") if isinstance(details, dict) else None
+        return cached if type(cached) is int and 0 <= cached <= (self.prompt_tokens or -1) else None
 
 
 class _Document(msgspec.Struct):
@@ -113,7 +120,7 @@ class ReplyReader:
         prompt, output = self._usage.prompt_tokens, self._usage.completion_tokens
         if self._has_content and not output:  # The server does not count, so the length is unknown, not short.
             return TokenUsage(None, 0, None, None, at_ns)
-        return TokenUsage(prompt, output or 0, self._asked, None, at_ns)
+        return TokenUsage(prompt, output or 0, self._asked, None, at_ns, self._usage.cached())
 
     def feed(self, piece: Buffer, at_ns: int) -> list[tuple[bytes, bool]]:
         """The chunks with a token that this piece of a stream completes, and whether each is of the timed choice."""
@@ -157,7 +164,8 @@ class ReplyReader:
         ]
         timeable = output > len(spans_ns) and any(choice.last_ns > choice.first_ns for choice in choices)
         per_token_ns = sum(spans_ns) // (output - len(spans_ns)) if timeable else None
-        return TokenUsage(prompt, output, self._asked, per_token_ns, max(ends))
+        cached = None if prompt is None else self._usage.cached()
+        return TokenUsage(prompt, output, self._asked, per_token_ns, max(ends), cached)
 
     def _parse(self, text: bytes) -> _Document:
         try:
