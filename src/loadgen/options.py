@@ -120,6 +120,7 @@ GROUPS: dict[str, list[Option]] = {
         _real("--burstiness", "SHAPE", "Of gamma arrivals, which it chooses. 1 is Poisson, less is burstier, and more is steadier. Default: {default}.", "load.burstiness", least=0.01, most=1e6, ours=True),
         Option("--request-intervals", "FILE", "Gaps between requests in microseconds, one a line, cycled.", "load.intervals_file", path=True),
         Option("--fixed-schedule", None, "Send each step of --input-data once, at its timestamp."),
+        _real("--replay-speed", "X", "Play a schedule, a recording, --request-intervals or the delays of chats X times as fast. Default: {default}.", "load.replay_speed", most=1e6, ours=True),
         Option("--periodic-concurrency-range", "START:END:STEP", "Add requests to a decoupled model as responses come."),
         _whole("--request-period", "N", "Responses after which it adds them. Default: {default}.", "load.request_period"),
         _real("-l --latency-threshold", "MS", "End the sweep at the first level this slow.", "load.latency_limit_ms", least=0),
@@ -151,7 +152,7 @@ GROUPS: dict[str, list[Option]] = {
     "Data": [
         _whole("-b --batch-size", "N", "Inferences in each request. Default: {default}.", "data.batch_size", ours=True),
         Option("--shape", "NAME:D1,D2", "A variable input's shape, without the batch dimension. Repeatable.", "data.shapes", multiple=True),
-        Option("--input-data", "random|zero|PATH", "A JSON, .npy or .npz file, a .txt or .jsonl file of sentences, or a folder. Repeatable. Default: random.", path=True, multiple=True),
+        Option("--input-data", "random|zero|PATH", "A JSON, .npy or .npz file, a .txt or .jsonl file of sentences, a folder, or a recording. Repeatable. Default: random.", path=True, multiple=True),
         _whole("--string-length", "N", "Of generated strings. Default: {default}.", "data.string_length", least=0),
         Option("--string-data", "TEXT", "Send this as every string.", "data.string_data"),
         _whole("--seed", "N", "For generated data, arrivals and sequences. Default: {default}.", "seed", least=0, ours=True),

@@ -88,6 +88,12 @@ class Data:
     check_reply: bool = True
     rtol: float = 1e-3
     atol: float = 1e-5
+    mean_batch_size: float | None = None  # Of a recording whose batch sizes differ. `batch_size` is then the largest.
+
+    @property
+    def inferences(self) -> float:
+        """In a mean request."""
+        return self.mean_batch_size or self.batch_size
 
 
 @dataclass(frozen=True)
@@ -159,6 +165,7 @@ class Load:
     async_given: bool = False  # This and the next change only the settings that --format perf_analyzer prints.
     sync_given: bool = False
     levels: tuple[float, ...] = ()  # Of a list or a multiplying range, ascending. They take the place of `step`.
+    replay_speed: float = 1.0  # Divides the times of a schedule or trace.
     burstiness: float = 1.0  # The shape of gamma gaps.
 
 

@@ -74,6 +74,7 @@ class TritonPythonModel:
             "parameters": json.loads(request.parameters()),
             "correlation_id": request.correlation_id(),
             "flags": request.flags(),
+            "outputs": sorted(request.requested_output_names()),
             "inputs": {name: self.describe(tensor) for name, tensor in inputs.items() if name in self.datatypes},
         }
         with self.records.open("a") as file:

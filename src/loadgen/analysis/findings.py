@@ -117,7 +117,7 @@ def _foreign_traffic(run: Run, level: Level) -> Found:
 def _overloaded(run: Run, level: Level) -> Found:
     if level.status != "overloaded":
         return None
-    answered = level.throughput.value / run.plan.data.batch_size
+    answered = level.throughput.value / run.plan.data.inferences
     return 2 + 1 / (2 + level.load), (  # The lowest such rate says the most.
         f"The load is more than is served at {level.label}: {number(answered)} requests a second were answered, so "
         "the latency only shows how long the backlog grew. Stay below that rate, or find a safe one with --slo."
@@ -125,7 +125,7 @@ def _overloaded(run: Run, level: Level) -> Found:
 
 
 def _queue_delay(run: Run, level: Level) -> Found:
-    model, server, rows = run.model, level.server, run.plan.data.batch_size
+    model, server, rows = run.model, level.server, run.plan.data.inferences
     delay_us, wanted = model.max_queue_delay_us, min(model.preferred_batch_sizes, default=model.max_batch_size or 0)
     if model.scheduler != "dynamic" or not delay_us or not server or not server.queue_us or not server.request_us:
         return None
@@ -160,13 +160,13 @@ def _largest_batch(run: Run) -> int:
 
 def _unused_batch(run: Run, level: Level) -> tuple[float, int] | None:
     """The mean batch and the one that the load could fill, where requests queue behind batches well short of that."""
-    model, mean, rows = run.model, mean_batch(level.server), run.plan.data.batch_size
+    model, mean, rows = run.model, mean_batch(level.server), run.plan.data.inferences
     if model.scheduler not in ("none", "dynamic") or mean is None or _queue_share(level) < 0.25:
         return None
     requests = _in_flight(level) / rows
     if level.concurrency and requests > 0.8 * level.concurrency:
         requests = level.concurrency  # A slot is empty only from a reply to its next request.
-    possible = rows * int(min(requests / (model.instances or 1), _largest_batch(run) / rows))
+    possible = int(rows * int(min(requests / (model.instances or 1), _largest_batch(run) / rows)))
     return None if mean > 0.65 * possible or _queue_delay(run, level) else (mean, possible)
 
 
@@ -193,7 +193,7 @@ def _mixed_shapes(sweep: _Sweep, run: Run, level: Level) -> Found:
     if (unused := _unused_batch(run, level)) is None:
         return None
     mean, possible = unused
-    shapes = mixed_shapes(run.model, possible / run.plan.data.batch_size)
+    shapes = mixed_shapes(run.model, possible / run.plan.data.inferences)
     pays, gain = _gain(sweep.cost, mean, possible)
     if shapes is None or not pays:
         return None
@@ -209,7 +209,7 @@ def _small_batches(sweep: _Sweep, run: Run, level: Level) -> Found:
         return None
     model, (mean, possible) = run.model, unused
     pays, gain = _gain(sweep.cost, mean, possible)
-    if not pays or mean > _largest_batch(run) / 3 or mixed_shapes(model, possible / run.plan.data.batch_size):
+    if not pays or mean > _largest_batch(run) / 3 or mixed_shapes(model, possible / run.plan.data.inferences):
         return None
     if model.scheduler == "none":
         why, lever = "there is no batcher", "Add dynamic_batching {} to config.pbtxt."
@@ -292,7 +292,7 @@ def _transport_bound(run: Run, level: Level) -> Found:
     elif how.shared_memory == "none" and (size is None or size >= _LARGE_BYTES):
         lever = "On the server's machine, use --shared-memory system. Elsewhere, send smaller tensors."
     else:
-        rows = ", or send more rows with -b" if (run.model.max_batch_size or 0) > run.plan.data.batch_size else ""
+        rows = ", or send more rows with -b" if (run.model.max_batch_size or 0) > run.plan.data.inferences else ""
         lever = f"The messages are small, so check the network, any proxy and the server's CPU{rows}."
         if run.model.platform == "python":
             lever += " Or the model answers after execute() has returned, which Triton's counters leave out."

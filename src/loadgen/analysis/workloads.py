@@ -77,7 +77,7 @@ def _workload(run: Run) -> dict[str, object]:
         "service kind": service.kind,
         # Another model may call its inputs by other names.
         "input datatypes and shapes": ", ".join(sorted(inputs.values())) or None,
-        "batch size": data.batch_size,
+        "batch size": data.inferences,
         "kind of data": "files" if data.files else data.generated,
         "strings": (data.string_data or f"{data.string_length} random characters") if strings else None,
         "--vary-inputs": data.vary,
@@ -92,6 +92,7 @@ def _workload(run: Run) -> dict[str, object]:
         "sequence length": (plan.sequences.length or 20) if generated_sequences else None,
         "live sequences": plan.sequences.count if run.model.sequences and load.mode != "concurrency" else None,
         "load mode": load.mode,
+        "--replay-speed": load.replay_speed,
         "bursts": load.burst,
         "load levels": _levels(load) if ranged else None,
         "request distribution": load.distribution if load.mode == "rate" else None,

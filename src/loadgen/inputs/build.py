@@ -124,14 +124,18 @@ def generate(rules: ShapeRules, data: Data, seed: int) -> Request:
     random = np.random.default_rng(seed % 2**64)
     tensors = []
     for spec, count in zip(specs, counts, strict=True):
-        if spec.datatype == "BYTES":
-            item = _strings(random, count, data.string_length) if text is None else join_elements([text]) * count
-        elif data.generated == "zero":
-            item = bytes(count * DTYPES[spec.datatype].itemsize)
-        else:
-            item = _numbers(random, count, spec.datatype)
+        item = generate_values(random, count, spec.datatype, data)
         tensors.append(rules.join(spec, rules.item_shape(spec), (item,) * data.batch_size))
     return Request(tuple(tensors), origin=ORIGIN)
+
+
+def generate_values(random: np.random.Generator, count: int, datatype: str, data: Data) -> bytes:
+    if datatype != "BYTES":
+        zeros = data.generated == "zero"
+        return bytes(count * DTYPES[datatype].itemsize) if zeros else _numbers(random, count, datatype)
+    if data.string_data is None:
+        return _strings(random, count, data.string_length)
+    return join_elements([data.string_data.encode(errors="surrogateescape")]) * count
 
 
 def _check_inputs(rules: ShapeRules) -> None:

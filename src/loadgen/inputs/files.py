@@ -15,6 +15,7 @@ import numpy as np
 from loadgen import units
 from loadgen.errors import LoadgenError
 from loadgen.inputs import limits
+from loadgen.inputs.recording import is_recording
 from loadgen.inputs.sentences import holds_sentences, read_sentences
 from loadgen.inputs.shapes import Shape, ShapeRules, fits
 from loadgen.inputs.signature import Signature, TensorSpec
@@ -69,6 +70,8 @@ def read_streams(files: Sequence[str], signature: Signature, warnings: list[str]
             continue
         flat += [row for step in loose for row in _rows(step, signature)]
         loose = []
+        if is_recording(path):
+            raise LoadgenError(f"{path} is a recording of KServe requests.\nGive it alone, and for a KServe model.")
         if path.is_dir():
             flat += _rows(_read_folder(path, signature), signature)
         elif holds_sentences(path):

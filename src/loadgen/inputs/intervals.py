@@ -12,8 +12,8 @@ from loadgen.inputs.files import read_bytes
 GAP = re.compile(r"\+?([0-9]{1,20})(?:\.0{1,2}|\.0{4,})?")
 
 
-def read_intervals(path: str | Path) -> tuple[int, ...]:
-    """The gap before each request, in nanoseconds. The file has microseconds."""
+def read_intervals(path: str | Path, speed: float = 1) -> tuple[int, ...]:
+    """The gap before each request, in nanoseconds. The file has microseconds, which `speed` divides."""
     try:
         lines = read_bytes(Path(path), limits.INTERVALS_BYTES).decode("utf-8-sig").splitlines()
     except UnicodeDecodeError:
@@ -30,4 +30,4 @@ def read_intervals(path: str | Path) -> tuple[int, ...]:
         gaps_ns.append(int(match[1]) * 1000)
     if not any(gaps_ns):
         raise LoadgenError(f"{path} has no gap above 0, so it sets no rate.\nGive one on each line, in microseconds.")
-    return tuple(gaps_ns)
+    return tuple(gap_ns and max(1, round(gap_ns / speed)) for gap_ns in gaps_ns)

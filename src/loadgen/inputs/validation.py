@@ -18,7 +18,7 @@ def check_reply(signature: Signature, request: Request, outputs: Sequence[Tensor
     """What the reply lacks: an output, or an output's values."""
     specs = {spec.name: spec for spec in signature.outputs}
     names = [output.name for output in outputs]
-    missing = [name for name in specs if name not in names]
+    missing = [name for name in request.outputs or specs if name not in names]
     if signature.max_batch_size is None:
         # Such servers choose among the outputs they list, or list none.
         if not outputs:

@@ -1,7 +1,10 @@
 """Requests as plain values, built once and the same for every way of sending them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from loadgen.plan import Parameter
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,14 @@ class TensorHeader(NamedTuple):
     place: Place | None = None
 
 
+class RecordedStep(NamedTuple):
+    """A request's part in a recorded sequence."""
+
+    number: int  # Of the sequence's id among those of the recording, from 0.
+    start: bool
+    end: bool
+
+
 @dataclass(frozen=True)
 class Request:
     inputs: tuple[Tensor, ...]
@@ -53,6 +64,10 @@ class Request:
     origin: str = ""  # For messages, such as "data.json, step 3".
     at_ms: float | None = None  # When a fixed schedule sends it.
     pause_ms: float = 0  # How long a closed loop waits after its reply.
+    # The rest are those of a recorded request.
+    outputs: tuple[str, ...] = ()  # Asked for, unless the job lists outputs for all requests. () is all.
+    parameters: Mapping[str, Parameter] = field(default_factory=dict, hash=False)  # The plan's override them.
+    step: RecordedStep | None = None  # Under a fixed schedule.
 
 
 @dataclass(frozen=True)
@@ -61,3 +76,5 @@ class Workload:
     streams: tuple[range, ...]  # Indexes of requests. A sequence follows one range; other loads cycle through all.
     steps: int | None = None  # How many the data files' first stream has. None for generated data.
     warnings: tuple[str, ...] = ()
+    recorded: bool = False
+    batch_sizes: tuple[int, ...] = ()  # Of each request, where they differ.

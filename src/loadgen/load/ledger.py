@@ -5,6 +5,7 @@ Each request is entered once, when it ends or is given up, in the span in which 
 times    a name of the metric table; "send_lag" and "own_lag", which leaves out the wait for a free slot;
          ("unanswered", name) for the samples that are only an age; ("latency", endpoint)
 counts   "succeeded", "failed", "unanswered", "given_up"; "in_flight_ns"; "good"; sums of responses and tokens;
+         "inferences" of successes, where batch sizes differ;
          ("requests" | "succeeded" | "errors", endpoint); ("samples" | "over", a threshold's text);
          ("send_lag" | "own_lag", a threshold's text) for the samples that are over only by that lag;
          ("requests" | "served_ns", "capped" | "free"), by whether the request waited for a slot
@@ -216,6 +217,8 @@ class RequestLedger:
             times |= {"send_lag": lags, "own_lag": lags - slot_waits}
             for kind, chosen in (("capped", slot_waits > 0), ("free", slot_waits <= 0)):
                 counts |= {("requests", kind): chosen, ("served_ns", kind): chosen * (ends - starts - lags)}
+        if samples.inferences:
+            counts["inferences"] = _column(samples.inferences)
         if samples.streams:
             first, responses = _table(samples.streams, 2).T
             times["first_response"] = np.where(responses > 0, first - samples.zero_ns - starts, UNKNOWN)

@@ -30,6 +30,7 @@ class LoopParts:
     streamed: bool = False  # Whether a request has any number of responses.
     endpoint: int = 0
     routes: Sequence[int] = ()  # The endpoint of each slot's request, where the sender takes turns among them.
+    batch_sizes: Sequence[int] = ()  # Of each request of the workload, where they differ.
 
 
 class Loop:
@@ -45,6 +46,7 @@ class Loop:
             parts.clock.now_ns,
         )
         self._gather, self._streamed, self._routes = parts.gather, parts.streamed, parts.routes
+        self._batch_sizes = parts.batch_sizes
         self._sent = [0] * slots  # 0 while the slot is free.
         self._started = self._sent  # Where latency starts.
         self._freed_at = [0] * slots
@@ -126,6 +128,8 @@ class Loop:
             samples.usage.extend(UNKNOWN if count is None else count for count in (*counts, cached))
         if self._routes:
             samples.endpoints.append(self._routes[slot])
+        if self._batch_sizes:
+            samples.inferences.append(self._batch_sizes[self._sends[slot][0]])
         if (step := self._sends[slot][1]) is not None and step.end:
             samples.tallies["sequences"] += 1
         self._add_time(self._started[slot])

@@ -31,6 +31,7 @@ class Samples:
     # Prompt, output and asked tokens, time per token, cached tokens. Any but the output may be UNKNOWN.
     usage: "array[int]" = field(default_factory=_rows)
     endpoints: "array[int]" = field(default_factory=_rows)  # Where a worker takes turns among them.
+    inferences: "array[int]" = field(default_factory=_rows)  # Where batch sizes differ.
 
     # Rows of start, end, send lag, time of the first response or 0, and endpoint.
     failed: "array[int]" = field(default_factory=_rows)

@@ -19,7 +19,8 @@ from loadgen.load.loops import ClosedLoop, Loop, LoopParts, OpenLoop, PausingLoo
 from loadgen.load.replies import Inspector, ReplyChecker
 from loadgen.load.routing import RoundRobinSender
 from loadgen.load.samples import Samples
-from loadgen.load.schedules import Schedule
+from loadgen.load.schedules import Fixed, Schedule
+from loadgen.load.sequence_replay import RecordedFeed, SequenceReplayLoop
 from loadgen.load.spool import write_row
 from loadgen.targets import make_sender
 from loadgen.targets.base import Job, Sender
@@ -40,6 +41,7 @@ class WorkerConfig:
     sequence_ids: range
     spool: Path | None = None
     counter: int | None = None  # A file that all workers have open, whose offset counts the requests they have drawn.
+    batch_sizes: tuple[int, ...] = ()  # Of each request, where they differ.
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,8 @@ class Worker:
         job, endpoints = self._config.job, len(self._config.job.plan.connection.endpoints)
         slots = share(spec.slots, job.worker, job.workers)
         sender, routes = self._sender_to(self._endpoint), list[int]()
-        if slots and spec.slots < endpoints:
+        replays_sequences = self._config.signature.sequences and isinstance(spec.schedule, Fixed)
+        if slots and spec.slots < endpoints and not replays_sequences:  # Their steps keep to no slot.
             sender = RoundRobinSender([self._sender_to(each) for each in range(endpoints)], self._endpoint, slots)
             routes = sender.routes
         self._exported = spec.exported
@@ -110,6 +113,7 @@ class Worker:
         parts = LoopParts(
             sender, feed, checker, self._clock, slots, timeout_s, gather, job.decoupled, self._endpoint, routes
         )
+        parts = replace(parts, batch_sizes=self._config.batch_sizes)
         self._loop, self._started = self._make_loop(spec, parts), False
         failure = await sender.open(slots, min(slots, _OPEN_LOOP_CONNECTIONS) if spec.schedule else slots, self._loop)
         gc.collect()
@@ -133,6 +137,10 @@ class Worker:
     def _make_loop(self, spec: LoadSpec, parts: LoopParts) -> Loop:
         job, sequences = self._config.job, self._config.signature.sequences
         load, workers = job.plan.load, min(job.workers, spec.slots)
+        if sequences and isinstance(spec.schedule, Fixed):
+            times_ns, ids = spec.schedule.times_ns, self._config.sequence_ids
+            feed = RecordedFeed(job.requests, spec.first_request, times_ns, ids, job.worker, workers)
+            return SequenceReplayLoop(replace(parts, feed=feed), feed)
         if spec.schedule is not None and parts.slots:
             count = None if spec.count is None else share(spec.count, job.worker, workers)
             return OpenLoop(parts, islice(spec.schedule.times(job.worker, workers), count), in_turn=sequences)
@@ -140,7 +148,8 @@ class Worker:
             return PeriodicLoop(parts, int(load.start), int(load.step), load.request_period)
         if any(request.pause_ms for request in job.requests):
             return PausingLoop(parts, [request.pause_ms / 1000 for request in job.requests])
-        if sequences or spec.count or parts.streamed or parts.routes or parts.sender.reading or not parts.gather:
+        needs_more_than_times = sequences or parts.streamed or parts.routes or parts.sender.reading or parts.batch_sizes
+        if needs_more_than_times or spec.count or not parts.gather:
             return ClosedLoop(parts)
         # The feed gives each slot its first request, and these follow.
         size, turns = len(job.requests), range(parts.slots, parts.slots + len(job.requests))

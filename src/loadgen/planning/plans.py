@@ -109,7 +109,8 @@ def _simultaneous(models: list[Flags]) -> dict[str | None, Plan]:
         plan = make_plan(flags)
         if unfit := {"versus", "slo", "binary_search", "profile_export_file"} & flags.keys():
             raise LoadgenError(f"{spell(min(unfit))} is for one model, and the profile lists {len(models)}.")
-        if _has_several_levels(plan.load) or plan.measurement.rule == "count":
+        scheduled = all("fixed_schedule" in each for each in models)  # They then start together.
+        if _has_several_levels(plan.load) or (plan.measurement.rule == "count" and not scheduled):
             raise LoadgenError(
                 f"model '{plan.model}' is loaded beside others, so it takes one steady load, not a range or a count."
             )
@@ -328,6 +329,11 @@ def _load(flags: Flags) -> Load:
     searched = "slo" in flags or "binary_search" in flags
     if ranged and not (searched or load.levels) and ((load.end or 0) - load.start) / load.step > _MOST_LEVELS:
         raise LoadgenError(f"the range has more than {_MOST_LEVELS:,} levels.\nGive a larger STEP.")
+    if "replay_speed" in flags and load.mode not in ("schedule", "intervals") and "session_concurrency" not in flags:
+        raise LoadgenError(
+            "--replay-speed scales a schedule or a trace, and this load has none.\n"
+            "Add --fixed-schedule or --request-intervals, or leave it out."
+        )
     if load.mode != "rate":
         flags.ignore("without a request rate", "request_distribution", "burstiness")
     elif "burstiness" in flags and flags.setdefault("request_distribution", "gamma") != "gamma":

@@ -52,7 +52,7 @@ def levels(run: Run, latest: int | None = None) -> Grid:
     if is_search(run):
         return _search(run, latest)
     rows = ordered(run) if latest is None else list(run.levels[-latest:])
-    sizes = [str(target_of(run, level.variant).plan.data.batch_size) for level in rows]
+    sizes = [f"{round(target_of(run, level.variant).plan.data.inferences, 2):.9g}" for level in rows]
     columns = [*filter(_filled, [Column("-b", sizes if len(set(sizes)) > 1 else [])]), *figures(run, rows)]
     status = Column("status", [status_of(run, level) for level in rows], words=True)
     footnotes = [f"{letter} is {variant}" for variant, letter in names(run).items() if letter != variant]

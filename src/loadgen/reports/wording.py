@@ -176,8 +176,9 @@ def setting(run: Run) -> list[str]:
         parts += dict.fromkeys(map(transport, targets))
     if traits.tensors and all(shapes(each.model) == shapes(run.model) for each in targets):
         parts += [f"{name}={tensor}" for name, tensor in shapes(run.model).items()]
-    if traits.tensors and len({each.plan.data.batch_size for each in targets}) == 1:
-        parts.append(f"batch {run.plan.data.batch_size}")
+    if traits.tensors and len({each.plan.data.inferences for each in targets}) == 1:
+        mean = run.plan.data.mean_batch_size
+        parts.append(f"mixed batches, {mean:.3g} on average" if mean else f"batch {run.plan.data.batch_size}")
     return list(filter(None, parts))
 
 

@@ -25,7 +25,7 @@ _PATIENCE = 24  # Levels, after which the best load so far is confirmed and not 
 _SLOWEST_LEVEL_S = 60  # With no range, rates that take longer to support the SLO's percentile are not tried.
 
 
-async def find_capacity(load: Load, hold: MeasureLevel, closed: Closed, batch_size: int = 1) -> float | None:
+async def find_capacity(load: Load, hold: MeasureLevel, closed: Closed, batch_size: float = 1) -> float | None:
     """Returns a load that passed twice, or None when none did."""
     lowest, first, highest = await _bounds(load, closed, batch_size)
     ladder = _ladder(lowest, first, highest, whole=load.mode == "concurrency")
@@ -64,7 +64,7 @@ async def find_capacity(load: Load, hold: MeasureLevel, closed: Closed, batch_si
                 at, moves, restarts = rung, 0, restarts + 1
 
 
-async def _bounds(load: Load, closed: Closed, batch_size: int) -> tuple[float, float, float]:
+async def _bounds(load: Load, closed: Closed, batch_size: float) -> tuple[float, float, float]:
     """The lowest load to try, the first, and the highest."""
     if load.mode == "concurrency":
         # A closed loop is not slow at its low end, and at its high end it may be slow enough to time out.
@@ -101,7 +101,7 @@ def _ladder(lowest: float, first: float, highest: float, whole: bool) -> list[fl
     return [int(rung) for rung in rungs] if whole else rungs
 
 
-def _hint(load: Load, level: Level, batch_size: int) -> float | None:
+def _hint(load: Load, level: Level, batch_size: float) -> float | None:
     """Where this level suggests that the answer lies."""
     if load.mode != "concurrency":
         return 0.99 * level.throughput.value / batch_size if level.status == "overloaded" else None

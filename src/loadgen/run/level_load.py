@@ -1,6 +1,7 @@
 """One level's load, seen from the parent: what the workers are told, and the ticks that fill its ledger."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from loadgen.errors import Failure, LoadgenError
@@ -83,11 +84,13 @@ class RunningLoad:
     def now_s(self) -> float:
         return (self._clock.now_ns() - self.zero_ns) / 1e9
 
-    async def start(self, spec: LoadSpec) -> Failure | None:
-        """Says why it cannot connect, if so."""
+    async def start(self, spec: LoadSpec, ready: Callable[[], Awaitable[None]] | None = None) -> Failure | None:
+        """Says why it cannot connect, if so. `ready` is awaited just before the load's zero."""
         if (failure := await self._pool.prepare(spec)) or self._pool.fault:
             return failure
         self._snapshot = await self._snapshots.at_rest()
+        if ready is not None:
+            await ready()
         self._cpu_ns, self._started = self._clock.cpu_ns(), True
         self.zero_ns = await self._pool.start()
         return None

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from typing import Literal, Protocol
 
@@ -46,11 +47,24 @@ class LevelBarrier:
         self.starting = set(variants)  # The variants whose load is not yet under way.
         self.measuring = set(self.starting)  # Those that lack a verdict.
         self.ended: list[str | None] = []  # Those whose load has ended, in that order.
+        self._all_ready = asyncio.Event()
 
     @property
     def waiting(self) -> bool:
         """Whether a level that has its verdict must keep up its load."""
         return bool(self.measuring) and not self.ended
+
+    def leave_start(self, variant: str | None) -> None:
+        """This variant's schedule is ready to start, or never will be. It has its own end, so needs no verdict."""
+        self.starting.discard(variant)
+        self.measuring.discard(variant)
+        if not self.starting:
+            self._all_ready.set()
+
+    async def start_together(self, variant: str | None) -> None:
+        """Waits until every model's schedule is ready, so that their times keep in step."""
+        self.leave_start(variant)
+        await self._all_ready.wait()
 
     def exchange(self) -> None:
         """Shares the state with any models in other processes. Called at each tick, and when a load ends."""
@@ -129,17 +143,20 @@ class ConcurrencyManager:
         return LevelSummary(level, self._plan, self._model.model, self._shape, self._model.most_slots, outcome, spans)
 
     async def _hold(self) -> LevelOutcome:
+        variant, in_step = self._level.variant, self._plan.load.mode == "schedule"
         try:
             warm_up, spec = load_specs(self._model, self._plan, self._level)
             if warm_up is not None:
                 await self._warm_up(warm_up)
                 spec = replace(spec, checks_first=spec.checks_first and not self._model.checked)
-            await self._start(spec)
+            await self._start(spec, partial(self._barrier.start_together, variant) if in_step else None)
             return await (self._until_verdict(spec) if spec.count is None else self._until_counted(spec))
         except _CutShortError as error:
             return error.outcome
         finally:
-            self._barrier.ended.append(self._level.variant)
+            if in_step:
+                self._barrier.leave_start(variant)
+            self._barrier.ended.append(variant)
             self._barrier.exchange()
 
     async def _warm_up(self, spec: LoadSpec) -> None:
@@ -149,8 +166,8 @@ class ConcurrencyManager:
         self._level = replace(level, warm_up_s=level.warm_up_s + whole.length_s)
         self._new_load()
 
-    async def _start(self, spec: LoadSpec) -> None:
-        if failure := await self._load.start(spec):
+    async def _start(self, spec: LoadSpec, ready: Callable[[], Awaitable[None]] | None = None) -> None:
+        if failure := await self._load.start(spec, ready):
             self._ledger.enter_unconnected(failure)
             raise _CutShortError("failed", failure_reason(self._ledger.errors, self._ledger.messages))
         if self._model.pool.fault:

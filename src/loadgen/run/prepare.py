@@ -11,7 +11,7 @@ from loadgen.errors import CONNECTION, TIMEOUT, LoadgenError
 from loadgen.inputs.intervals import read_intervals
 from loadgen.inputs.shape_mix import shape_mix
 from loadgen.inputs.vary import first_number
-from loadgen.inputs.workload import Tensor
+from loadgen.inputs.workload import Tensor, Workload
 from loadgen.load.clock import Clock
 from loadgen.load.pool import Launcher, LocalLauncher, WorkerPool
 from loadgen.load.processes import ProcessLauncher
@@ -26,6 +26,18 @@ from loadgen.targets.base import Job, RefusedError
 _END_ID = 2**31  # Some models keep a correlation id in 32 bits.
 _OWN_IDS = 2**28
 _MOST_IN_FLIGHT, _MOST_SEQUENCES = 16_000, 1024  # How far a search raises a default cap.
+
+
+def _at_speed(workload: Workload, plan: Plan) -> Workload:
+    """The workload with its timestamps and pauses scaled by --replay-speed."""
+    if plan.service.sessions and not any(request.pause_ms for request in workload.requests):
+        raise LoadgenError('--replay-speed scales the "delay" between turns, and these chats have none.\nLeave it out.')
+    speed = plan.load.replay_speed
+    requests = tuple(
+        replace(each, at_ms=each.at_ms and each.at_ms / speed, pause_ms=each.pause_ms / speed)
+        for each in workload.requests
+    )
+    return replace(workload, requests=requests)
 
 
 class PreparedModel:
@@ -45,7 +57,8 @@ class PreparedModel:
 
     async def describe(self) -> None:
         plan = self.plan
-        self.gaps_ns = read_intervals(plan.load.intervals_file) if plan.load.intervals_file else ()
+        speed = plan.load.replay_speed
+        self.gaps_ns = read_intervals(plan.load.intervals_file, speed) if plan.load.intervals_file else ()
         self.pool = WorkerPool(plan, self._launcher(), self._clock)
         self._stack.push_async_callback(self.pool.close)
         await self.pool.launch()
@@ -53,6 +66,8 @@ class PreparedModel:
         described = await self.target.describe()
         self.server, self.workload, self.counters = described.server, described.workload, described.counters
         self.signature = signature = described.signature
+        if speed != 1:
+            self.workload = _at_speed(self.workload, plan)
         for warning in self.workload.warnings:
             self._warn(warning)
         self.model = Model(
@@ -89,7 +104,8 @@ class PreparedModel:
         load = self.plan.load
         if load.mode in ("concurrency", "periodic"):
             return int(max(load.start, load.max_in_flight if load.end is None else load.end))
-        return self._raised_cap or (self.plan.sequences.count if self.signature.sequences else load.max_in_flight)
+        slot_each = self.signature.sequences and load.mode != "schedule"
+        return self._raised_cap or (self.plan.sequences.count if slot_each else load.max_in_flight)
 
     def raise_cap(self) -> bool:
         """Lets an open loop have more in flight, unless the user set the cap or regions have been sized for it."""
@@ -105,7 +121,14 @@ class PreparedModel:
         settings = self.plan.sequences
         first = settings.first_id or random.SystemRandom().randrange(1 << 20, _END_ID - _OWN_IDS)
         ids = range(first, settings.end_id or (2**63 if settings.first_id else first + _OWN_IDS))
-        if self.signature.sequences and len(ids) < self.most_slots:
+        if self.plan.load.mode == "schedule":
+            recorded = len({request.step.number for request in self.workload.requests if request.step})
+            if len(ids) < recorded:
+                raise LoadgenError(
+                    f"--sequence-id-range holds {len(ids)} ids (its end is excluded), but the recording has "
+                    f"{recorded:,}.\nWiden the range, or leave it out."
+                )
+        elif self.signature.sequences and len(ids) < self.most_slots:
             raise LoadgenError(
                 f"--sequence-id-range holds {len(ids)} ids (its end is excluded), but {self.most_slots} sequences "
                 "are live at once.\nWiden the range, or leave it out."
@@ -114,12 +137,13 @@ class PreparedModel:
 
     async def start(self, spool_folder: Path | None) -> None:
         """Tries a request, and gives the workers their job. Raises RefusedError when no request gets through."""
-        plan, signature = self.plan, self.signature
+        plan, signature, workload = self.plan, self.signature, self.workload
+        lists_outputs = signature.max_batch_size is not None and not workload.recorded
         job = Job(
             plan,
             plan.connection.endpoints[0],
-            self.workload.requests,
-            tuple(spec.name for spec in signature.outputs if signature.max_batch_size is not None),
+            workload.requests,
+            tuple(spec.name for spec in signature.outputs if lists_outputs),
             signature.decoupled,
             first_variation=first_number() if plan.data.vary else None,
             shape_tensors=frozenset(spec.name for spec in signature.inputs if spec.is_shape_tensor),
@@ -135,7 +159,8 @@ class PreparedModel:
             raise
         self._job = job
         self._stack.push_async_callback(self.pool.close)  # Workers let go of the regions before the target frees them.
-        await self.pool.open(WorkerConfig(job, signature, self.workload.streams, self._sequence_ids), spool_folder)
+        config = WorkerConfig(job, signature, workload.streams, self._sequence_ids, batch_sizes=workload.batch_sizes)
+        await self.pool.open(config, spool_folder)
 
     async def outwait_backlog(self) -> None:
         """Waits for the server's queues to empty. They serve in order, so an answer to a new request shows it."""

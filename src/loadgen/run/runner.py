@@ -176,7 +176,7 @@ class Runner:
         model = next(iter(self._models.values()))
         load = model.plan.load
         if load.slo or load.binary_search:
-            batch_size = model.plan.data.batch_size
+            batch_size = model.plan.data.inferences
             answer = await (
                 find_capacity(load, self._try, self._closed_loop, batch_size) if load.slo else bisect(load, self._try)
             )
@@ -219,7 +219,7 @@ class Runner:
         So a closed loop with more in flight must show that the server can do more. With under one request in flight
         on average, the server is often idle, which shows the same.
         """
-        plan, batch_size = model.plan, model.plan.data.batch_size
+        plan, batch_size = model.plan, model.plan.data.inferences
         in_flight = level.load * level.latency_us["mean"].value / 1e6
         if level.rate is None or in_flight < 1 or not plan.load.slo:
             return level

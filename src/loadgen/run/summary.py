@@ -47,16 +47,22 @@ class LevelOutcome:
     last_snapshot: Snapshot | None = field(default=None, repr=False)  # The server's counters after a counted level.
 
 
+def _batch_size(plan: Plan, cohort: Cohort) -> float:
+    """The inferences in a mean successful request."""
+    counts = cohort.counts
+    return counts["inferences"] / counts["succeeded"] if counts["inferences"] else plan.data.inferences
+
+
 def cohort_window(plan: Plan, span: Span, pooled: bool) -> Window:
     counts = span.cohort.counts
     errors = counts["failed"] + counts["unanswered"] - counts["given_up"]
-    throughput, latency_us = span.rate * plan.data.batch_size, _window_latency(plan, span.latency)
+    throughput, latency_us = span.rate * _batch_size(plan, span.cohort), _window_latency(plan, span.latency)
     return Window(span.start_ns / 1e9, span.duration_s, counts["succeeded"], errors, throughput, latency_us, pooled)
 
 
 def activity_window(plan: Plan, start_s: float, activity: Activity, pooled: bool) -> Window:
     """A window of the requests that ended in it, for the live view and for a level with no steady state."""
-    throughput, latency_us = activity.rate * plan.data.batch_size, _window_latency(plan, activity.latency)
+    throughput, latency_us = activity.rate * plan.data.inferences, _window_latency(plan, activity.latency)
     errors = activity.errors.total()
     return Window(start_s, activity.duration_s, activity.succeeded, errors, throughput, latency_us, pooled)
 
@@ -108,10 +114,10 @@ class LevelSummary:
                 "overloaded",
                 f"{rate:.6g} requests a second were asked for, and {answered:.4g} were answered",
             )
-        throughput = _scaled(self._throughput, plan.data.batch_size)
+        throughput = _scaled(self._throughput, batch_size := _batch_size(plan, self._cohort))
         good = counts["good"] / max(1, counts["succeeded"])
         # Random arrivals may run above the rate that was asked for, and that surplus is not the server's to claim.
-        offered = rate * plan.data.batch_size if rate and plan.load.mode == "rate" else throughput.value
+        offered = rate * batch_size if rate and plan.load.mode == "rate" else throughput.value
         streamed = self._model.decoupled
         return replace(
             self._blank,
@@ -211,7 +217,8 @@ class LevelSummary:
     def _capped(self) -> bool:
         """Whether requests waited for a free slot, while the server showed no sign of queueing those in flight."""
         counts = self._cohort.counts
-        if not counts["requests", "capped"]:
+        # A recorded step that waits does so for the reply to the step before it.
+        if not counts["requests", "capped"] or (self._model.sequences and self._plan.load.mode == "schedule"):
             return False
         free = [span.cohort.counts for span in (*self._warm_up, self._whole)]
         free_ns = sum(each["served_ns", "free"] for each in free) / max(
@@ -281,7 +288,7 @@ class LevelSummary:
     def _windows(self) -> tuple[Window, ...]:
         plan, whole = self._plan, self._whole
         if self._outcome.status == "counted":
-            throughput = self._throughput.value * plan.data.batch_size
+            throughput = self._throughput.value * _batch_size(plan, self._cohort)
             return (replace(cohort_window(plan, whole, True), duration_s=self._duration_s, throughput=throughput),)
         if self._steady:
             shown = self._warm_up[1:] if self._plan.measurement.discard_s != 0 else self._warm_up  # Not the lead-in.
@@ -293,7 +300,7 @@ class LevelSummary:
 
     def _endpoints(self) -> tuple[EndpointFigures, ...]:
         endpoints, counts = self._plan.connection.endpoints, self._cohort.counts
-        per_success = self._throughput.value * self._plan.data.batch_size / max(1, counts["succeeded"])
+        per_success = self._throughput.value * _batch_size(self._plan, self._cohort) / max(1, counts["succeeded"])
         return tuple(
             EndpointFigures(
                 str(endpoint),

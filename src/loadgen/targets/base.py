@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from loadgen.errors import Failure
 from loadgen.inputs.signature import Document, Signature
@@ -22,6 +22,7 @@ from loadgen.wire.framing import Buffer
 
 # Decodes a reply's outputs when something needs them. Raises ValueError for a broken body.
 Reply = Callable[[], list[Tensor]]
+T = TypeVar("T")
 
 
 class SequenceStep(NamedTuple):
@@ -57,6 +58,13 @@ class Job:
 
     def sequence_parameters(self, step: SequenceStep) -> dict[str, Parameter]:
         return {"sequence_id": self.sequence_id(step), "sequence_start": step.start, "sequence_end": step.end}
+
+    def parameters_of(self, request: Request) -> dict[str, Parameter]:
+        return {**request.parameters, **self.plan.data.parameters}
+
+    def own_outputs(self, request: Request) -> dict[str, Place | None]:
+        """The outputs that this request alone asks for. A list for the whole job takes their place."""
+        return {} if self.outputs else dict.fromkeys(request.outputs)
 
     def output_places(self, slot: int) -> dict[str, Place | None]:
         if self.output_slices is None:
@@ -200,6 +208,18 @@ class VariedRequests:
 
     def tail_size(self, request: int) -> int:
         return self.variations[request].size if self.active else 0
+
+
+def encode_each(requests: Iterable[Request], encode: Callable[[int, Request], T]) -> list[T]:
+    """Encodes requests by their index. Those that a recording repeats share their inputs, and get one encoding."""
+    encoded: dict[object, T] = {}
+    each = []
+    for index, request in enumerate(requests):
+        key = id(request.inputs), request.outputs, id(request.parameters)
+        if key not in encoded:
+            encoded[key] = encode(index, request)
+        each.append(encoded[key])
+    return each
 
 
 def without_tail(parts: list[Buffer], size: int) -> list[Buffer]:

@@ -82,6 +82,7 @@ _CALLS: dict[str, tuple[Any, ...]] = {
     "InferenceRequestSetBoolParameter": (_P, c_char_p, c_bool),
     "InferenceRequestSetDoubleParameter": (_P, c_char_p, c_double),
     "InferenceRequestAddInput": (_P, c_char_p, c_int, _P, c_uint64),
+    "InferenceRequestAddRequestedOutput": (_P, c_char_p),
     "InferenceRequestAppendInputData": (_P, c_char_p, _P, c_size_t, c_int, c_int64),
     "InferenceRequestSetReleaseCallback": (_P, Event, _P),
     "InferenceRequestSetResponseCallback": (_P, _P, _P, Event, _P),

@@ -12,9 +12,9 @@ from typing import Any
 
 from loadgen.errors import BAD_REPLY, Failure, LoadgenError
 from loadgen.inputs.signature import Document
-from loadgen.inputs.workload import Tensor
+from loadgen.inputs.workload import Request, Tensor
 from loadgen.plan import Endpoint, Parameter, Plan, Service
-from loadgen.targets.base import Job, Probe, Reply, Sender, SequenceStep, Sink, VariedRequests
+from loadgen.targets.base import Job, Probe, Reply, Sender, SequenceStep, Sink, VariedRequests, encode_each
 from loadgen.targets.c_api import library as c
 from loadgen.targets.c_api.library import Library, TritonError, find_layout
 from loadgen.targets.c_api.server import PendingRequest, Server, off_loop
@@ -137,7 +137,7 @@ class CApiSender:
             [self._input(each, self._varied.tail_size(index) * (each is request.inputs[-1])) for each in request.inputs]
             for index, request in enumerate(self._varied.requests)
         ]
-        self._settings = [_setting(name, value) for name, value in plan.data.parameters.items()]
+        self._settings = encode_each(job.requests, lambda _, request: _settings(job, request))
         self._sent: dict[int, _Sent] = {}
         self.reading = False
 
@@ -166,7 +166,7 @@ class CApiSender:
                     api.InferenceRequestAppendInputData(made, each.name, data, size, c.CPU, 0)
             if tail:
                 api.InferenceRequestAppendInputData(made, inputs[-1].name, tail, len(tail), c.CPU, 0)
-            for function, arguments in self._settings:
+            for function, arguments in self._settings[request]:
                 getattr(api, function)(made, *arguments)
             if step is not None:
                 if self._job.string_ids:
@@ -218,6 +218,12 @@ class CApiSender:
     async def close(self) -> None:
         for slot in list(self._sent):
             self.cancel(slot)
+
+
+def _settings(job: Job, request: Request) -> list[tuple[str, tuple[object, ...]]]:
+    """The functions to call on a new request, each with its further arguments."""
+    settings = [_setting(name, value) for name, value in job.parameters_of(request).items()]
+    return settings + [("InferenceRequestAddRequestedOutput", (name.encode(),)) for name in job.own_outputs(request)]
 
 
 def _setting(name: str, value: Parameter) -> tuple[str, tuple[object, ...]]:

@@ -48,7 +48,8 @@ class CopySender:
         examples: list[Request] = []
         self._layouts: list[int] = []  # For each request, which set of shapes it has.
         for request in self._varied.requests:
-            key = tuple((tensor.name, tensor.shape, tensor.size) for tensor in request.inputs)
+            shapes = tuple((tensor.name, tensor.shape, tensor.size) for tensor in request.inputs)
+            key = shapes, repr(request.parameters)
             if key not in layouts:
                 layouts[key] = len(examples)
                 examples.append(request)
@@ -179,7 +180,7 @@ def _placed(request: Request, places: Mapping[str, Place]) -> Request:
         place, size = places[tensor.name], tensor.place.size if tensor.place else tensor.size
         place = input_place(place.region, place.offset, size)
         inputs.append(Tensor(tensor.name, tensor.datatype, tensor.shape, place=place))
-    return Request(tuple(inputs))
+    return Request(tuple(inputs), parameters=request.parameters)
 
 
 def _moved(places: Mapping[str, Place], region: Region) -> dict[str, Place]:

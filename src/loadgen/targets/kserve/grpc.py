@@ -17,7 +17,7 @@ from loadgen.errors import BAD_REPLY, CONNECTION, REFUSED, Failure
 from loadgen.inputs.tensors import DTYPES, from_array
 from loadgen.inputs.workload import Place, Request, Tensor, TensorHeader
 from loadgen.plan import Parameter
-from loadgen.targets.base import Job, SequenceStep, VariedRequests, place_parameters, without_tail
+from loadgen.targets.base import Job, SequenceStep, VariedRequests, encode_each, place_parameters, without_tail
 from loadgen.targets.senders import GrpcSender
 from loadgen.wire.framing import MAX_KEPT_BYTES, SMALL_BYTES, Buffer
 from loadgen.wire.grpc import PREFIX, Call, varint
@@ -87,18 +87,20 @@ class Messages:
         self._job, self._encoder = job, GrpcEncoder(job.plan.model, job.plan.version)
         self._varied = VariedRequests(job)
         self.varies = self._varied.active
-        self._bodies = [self._body(index, request) for index, request in enumerate(self._varied.requests)]
+        self._bodies = encode_each(self._varied.requests, self._body)
         self._sizes = [sum(map(len, body)) for body in self._bodies]
         self._relocated: dict[int, bytes] = {}  # The encoded outputs of each slot that `relocate` has moved.
         compression = job.plan.transport.compression
-        self._packed = [_Packed(body, compression == "gzip") for body in self._bodies if compression != "none"]
+        packed = self._varied.requests if compression != "none" else ()
+        self._packed = encode_each(packed, lambda index, _: _Packed(self._bodies[index], compression == "gzip"))
 
     def _body(self, index: int, request: Request) -> list[Buffer]:
-        plan = self._job.plan
-        parameters = dict(plan.data.parameters)
-        if plan.transport.streaming:
+        parameters = self._job.parameters_of(request)
+        if self._job.plan.transport.streaming:
             parameters["triton_enable_empty_final_response"] = True
         parts: list[Buffer] = [self._encoder.inputs(request.inputs) + self._encoder.parameters(parameters)]
+        if request.outputs:
+            parts.append(self._encoder.outputs(self._job.own_outputs(request)))
         for tensor in request.inputs:
             if tensor.place is None:
                 parts += [_raw_input_tag(tensor.size), *tensor.chunks]

@@ -16,7 +16,7 @@ from loadgen.errors import Failure, LoadgenError
 from loadgen.inputs.tensors import DTYPES, from_array, to_array
 from loadgen.inputs.workload import Place, Request, Tensor, TensorHeader
 from loadgen.plan import Connection, Endpoint, Parameter
-from loadgen.targets.base import Job, SequenceStep, VariedRequests, place_parameters, without_tail
+from loadgen.targets.base import Job, SequenceStep, VariedRequests, encode_each, place_parameters, without_tail
 from loadgen.targets.connection import http_head, refusal
 from loadgen.targets.senders import HttpSender, HttpSlot
 from loadgen.wire.framing import SMALL_BYTES, Buffer
@@ -99,8 +99,8 @@ class Messages:
         self._varied = VariedRequests(job)
         self.varies = self._varied.active
         self._as_json = plan.transport.input_format == "json"
-        self._bodies = [self._body(index, request) for index, request in enumerate(self._varied.requests)]
-        self._end = self._ending({})
+        self._bodies = encode_each(self._varied.requests, self._body)
+        self._ends = encode_each(job.requests, lambda index, _: self._ending(index, {}))
         self._relocated: dict[int, bytes] = {}  # The encoded outputs of each slot that `relocate` has moved.
 
     def _body(self, index: int, request: Request) -> _Body:
@@ -120,13 +120,16 @@ class Messages:
         self._relocated[slot] = self._encoder.outputs(outputs)
         self._bodies[index] = self._body(index, request)
 
-    def _ending(self, more: dict[str, Parameter]) -> bytes:
-        return self._encoder.parameters(self._job.plan.data.parameters | more, bool(self._job.outputs))
+    def _ending(self, index: int, more: dict[str, Parameter]) -> bytes:
+        job, request = self._job, self._job.requests[index]
+        outputs = self._encoder.outputs(job.own_outputs(request)) if request.outputs else b""
+        return outputs + self._encoder.parameters(job.parameters_of(request) | more, bool(outputs or job.outputs))
 
     def frame(self, request: int, outputs: bytes, step: SequenceStep | None) -> tuple[Sequence[Buffer], int]:
         """The whole request, head included, and its size."""
         body = self._bodies[request]
-        rest, tail = outputs + (self._end if step is None else self._ending(self._job.sequence_parameters(step))), b""
+        end = self._ends[request] if step is None else self._ending(request, self._job.sequence_parameters(step))
+        rest, tail = outputs + end, b""
         if self.varies and self._as_json:
             rest = self._json_tail(request) + rest
         elif self.varies:

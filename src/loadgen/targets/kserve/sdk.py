@@ -17,7 +17,7 @@ from loadgen.errors import BAD_REPLY, CONNECTION, REFUSED, TIMEOUT, Failure, Loa
 from loadgen.inputs.tensors import from_array, to_array
 from loadgen.inputs.workload import Place, Request, Tensor
 from loadgen.plan import Connection, Endpoint
-from loadgen.targets.base import Job, Reply, SequenceStep, Sink, VariedRequests
+from loadgen.targets.base import Job, Reply, SequenceStep, Sink, VariedRequests, encode_each
 from loadgen.targets.connection import address, refusal
 from loadgen.targets.kserve.http import json_values
 from loadgen.wire.link import REDIAL_PAUSE_S, describe
@@ -140,8 +140,7 @@ class _Sdk:
         self._varied = VariedRequests(job)
         self._inputs = [[_with_array(tensor) for tensor in request.inputs] for request in self._varied.requests]
         self._outputs: list[list[Any]] = []
-        self._parameters = dict(job.plan.data.parameters)
-        self._arguments = {name: self._parameters.pop(name) for name in OWN_ARGUMENTS if name in self._parameters}
+        self._arguments = encode_each(job.requests, lambda _, request: self._fixed_arguments(request))
         self.headers = call_headers(job.plan.connection)
         if self._http:
             # Left to itself, aiohttp asks for gzip, and Triton then compresses every reply.
@@ -156,6 +155,13 @@ class _Sdk:
 
     def _form(self, tensor_format: str | None) -> dict[str, bool]:
         return {"binary_data": tensor_format != "json"} if self._http else {}
+
+    def _fixed_arguments(self, request: Request) -> dict[str, Any]:
+        parameters, form = self.job.parameters_of(request), self._form(self.job.plan.transport.output_format)
+        arguments: dict[str, Any] = {name: parameters.pop(name) for name in OWN_ARGUMENTS if name in parameters}
+        if own := self.job.own_outputs(request):
+            arguments["outputs"] = [self._module.InferRequestedOutput(name, **form) for name in own]
+        return arguments | {"parameters": parameters or None}
 
     def _input(self, tensor: Tensor, array: Any) -> Any:
         built = self._module.InferInput(tensor.name, list(tensor.shape), tensor.datatype)
@@ -190,8 +196,7 @@ class _Sdk:
             "model_version": plan.version,
             "inputs": [self._input(*each) for each in inputs],
             "outputs": self._outputs[slot] or None,
-            "parameters": self._parameters or None,
-            **self._arguments,
+            **self._arguments[request],
             **(self.job.sequence_parameters(step) if step else {}),
         }
 

@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from loadgen.errors import LoadgenError
 from loadgen.inputs.build import build_workload
+from loadgen.inputs.replay import is_replay, recorded_workload
 from loadgen.inputs.signature import Signature, TensorSpec
 from loadgen.inputs.tensors import item_bytes
 from loadgen.inputs.vary import Variation
-from loadgen.inputs.workload import Tensor, Workload
+from loadgen.inputs.workload import Request, Tensor, Workload
 from loadgen.memory.regions import free_bytes
 from loadgen.plan import Endpoint, Plan, Sequences, TensorFormat
 from loadgen.targets import traits_of
@@ -42,8 +43,12 @@ class KServeTarget(Target):
             for control in self._controls
         ]
         called = [await describe_model(self._controls[0], *named) for named in plan.measurement.composing_models]
-        self._signature = signature = model.signature.calling([each.signature for each in called])
-        workload = build_workload(signature, plan.data, plan.seed, plan.load.mode == "schedule")
+        signature = model.signature.calling([each.signature for each in called])
+        if is_replay(plan):
+            plan, signature, workload = recorded_workload(plan, signature)
+        else:
+            workload = build_workload(signature, plan.data, plan.seed, plan.load.mode == "schedule")
+        self.plan, self._signature, self._recorded = plan, signature, workload.recorded
         check_fit(plan, signature, workload, self.warn)
 
         extensions = server.get("extensions") or ()
@@ -64,13 +69,18 @@ class KServeTarget(Target):
         elif plan.connection.protocol == "http" and _wants_binary_reply(plan):
             if plan.measurement.rule != "count":
                 job = await self._confirm_binary_outputs(job, await probe(job), probe)
-            else:  # No request may be spent on finding out whether the outputs must be listed.
+            elif not self._recorded:  # No request may be spent on finding out whether the outputs must be listed.
                 job = replace(job, outputs=tuple(spec.name for spec in self._signature.outputs))
         if transport.shared_memory == "none":
             return job
-        sizes = output_sizes(plan, self._signature)
+        signature = replace(self._signature, outputs=_asked_for(self._signature, job.requests))
+        if self._recorded:
+            job = replace(job, outputs=tuple(spec.name for spec in signature.outputs))
+            if any(request.outputs and set(request.outputs) != set(job.outputs) for request in job.requests):
+                self.warn("in shared memory, each request asks for all the outputs that any recorded one did")
+        sizes = output_sizes(plan, signature)
         if not sizes:
-            sizes = output_sizes(plan, self._signature, await self._sample_outputs(job, probe)) or {}
+            sizes = output_sizes(plan, signature, await self._sample_outputs(job, probe)) or {}
         memory = SharedMemory(transport.shared_memory, transport.cuda_device, self._controls, self.warn)
         self.stack.push_async_callback(memory.release)
         return await memory.place(job, sizes, slots)
@@ -99,7 +109,7 @@ class KServeTarget(Target):
         """
         if not _wants_binary_reply(self.plan) or not any(output.in_json for output in outputs):
             return job
-        if not job.outputs:
+        if not (job.outputs or self._recorded):
             listing = replace(job, outputs=tuple(output.name for output in outputs))
             with suppress(RefusedError):
                 if not any(output.in_json for output in await probe(listing)):
@@ -131,6 +141,12 @@ class KServeTarget(Target):
         return StreamSender(job) if transport.streaming else UnarySender(job)
 
 
+def _asked_for(signature: Signature, requests: Sequence[Request]) -> tuple[TensorSpec, ...]:
+    """The outputs that any of these requests gets."""
+    lists = {request.outputs for request in requests}
+    return tuple(spec for spec in signature.outputs if any(not names or spec.name in names for names in lists))
+
+
 def _wants_binary_reply(plan: Plan) -> bool:
     return plan.transport.output_format == "binary" and plan.transport.shared_memory == "none"
 
@@ -153,13 +169,13 @@ def check_fit(plan: Plan, signature: Signature, workload: Workload, warn: Callab
         raise LoadgenError(
             f"--periodic-concurrency-range counts a decoupled model's responses, and '{name}' is not one."
         )
-    if plan.load.mode == "schedule" and signature.sequences:
+    if plan.load.mode == "schedule" and signature.sequences and not workload.recorded:
         raise LoadgenError(f"--fixed-schedule sends single requests, and model '{name}' takes sequences.")
     if transport.shared_memory == "none" and signature.max_batch_size is not None:
         _check_json("input", transport.input_format, [each for sent in workload.requests for each in sent.inputs])
-        _check_json("output", transport.output_format, signature.outputs)
+        _check_json("output", transport.output_format, _asked_for(signature, workload.requests))
     if transport.client == "tritonclient":
-        _check_sdk_parameters(plan)
+        _check_sdk_parameters(plan, workload)
     if transport.shared_memory != "none" and transport.output_bytes is not None:
         sizes = [
             (item_bytes(spec.datatype) or 0) * math.prod(max(0, size) for size in spec.shape)
@@ -177,8 +193,9 @@ def check_fit(plan: Plan, signature: Signature, workload: Workload, warn: Callab
         warn(f"the --sequence flags have no effect: model '{name}' takes no sequences")
 
 
-def _check_sdk_parameters(plan: Plan) -> None:
-    for name, value in plan.data.parameters.items():
+def _check_sdk_parameters(plan: Plan, workload: Workload) -> None:
+    recorded = [each for request in workload.requests for each in request.parameters.items()]
+    for name, value in (*plan.data.parameters.items(), *recorded):
         if name == "headers" or (name in OWN_ARGUMENTS and not (type(value) is int and value >= 0)):
             raise LoadgenError(
                 f"tritonclient reserves the request parameter '{name}', and cannot send {value!r} as it.\n"

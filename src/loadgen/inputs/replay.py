@@ -1,0 +1,202 @@
+"""Builds the requests of one model from a recording, just as its application sent them."""
+
+import math
+import os
+import reprlib
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from loadgen.errors import LoadgenError
+from loadgen.inputs import limits, recording
+from loadgen.inputs.build import generate_values
+from loadgen.inputs.recording import StoredRequest, StoredTensor
+from loadgen.inputs.shapes import check_request_size
+from loadgen.inputs.signature import Signature
+from loadgen.inputs.tensors import item_bytes
+from loadgen.inputs.workload import RecordedStep, Request, Tensor, Workload
+from loadgen.plan import Parameter, Plan
+
+# The senders set these themselves.
+_SENDERS_OWN = (
+    *("sequence_id", "sequence_start", "sequence_end"),
+    *("binary_data_output", "triton_enable_empty_final_response"),
+)
+
+_Line = tuple[int, StoredRequest]
+
+
+def is_replay(plan: Plan) -> bool:
+    return len(plan.data.files) == 1 and recording.is_recording(plan.data.files[0])
+
+
+def recorded_workload(plan: Plan, signature: Signature) -> tuple[Plan, Signature, Workload]:
+    """Also gives the plan with the recording's batch sizes, and the signature with its sequences.
+
+    For a fixed schedule the requests are in the order of their times. Otherwise each sequence is a stream.
+    """
+    folder = Path(plan.data.files[0])
+    if plan.data.batch_size != 1:
+        raise LoadgenError(f"-b {plan.data.batch_size}: recorded requests keep their own batch sizes.\nLeave it out.")
+    manifest = recording.read_manifest(folder)
+    every = sorted(recording.read_requests(folder), key=lambda line: line[1].at_ns)
+    lines = _of_model(every, plan, folder)
+    zero_ns = every[0][1].at_ns  # Of all models, so that those of one replay keep in step.
+    if every[-1][1].at_ns - zero_ns > limits.TIMESTAMP_MS * 10**6:
+        raise recording.damaged(folder / recording.REQUESTS, "its times span more than 30 days")
+    warnings = manifest.warnings(folder, lines[0][1].model)
+    if manifest.requests is None:
+        warnings.append(f"the recording {folder} was never closed, so it may lack its last requests")
+    elif manifest.requests != len(every):
+        warnings.append(f"the recording {folder} holds {len(every):,} requests, but {manifest.requests:,} were saved")
+    if plan.data.shapes:
+        warnings.append("--shape has no effect: recorded requests keep their own shapes")
+
+    with recording.open_part(folder, recording.TENSORS) as file:
+        tensors = _Tensors(file, plan)
+        whole = [line for line in lines if tensors.holds(line[1])]
+        if len(whole) < len(lines):
+            cut = f"{folder / recording.TENSORS} is cut short, and lacks the data of {len(lines) - len(whole):,}"
+            if not whole:
+                raise LoadgenError(f"{cut} requests, which is all.\nCopy the recording again, or make a new one.")
+            warnings.append(f"{cut} of {len(lines):,} requests. They are left out.")
+        steps = _steps([stored for _, stored in whole], warnings)
+        shared: dict[str, dict[str, Parameter]] = {}  # Equal parameters are kept once.
+        requests = []
+        for (number, stored), step in zip(whole, steps, strict=True):
+            origin = f"{folder / recording.REQUESTS}, line {number}"
+            inputs = tensors.inputs(stored.inputs, origin)
+            own = {name: value for name, value in stored.parameters.items() if name not in _SENDERS_OWN}
+            at_ms, own = (stored.at_ns - zero_ns) / 1e6, shared.setdefault(repr(own), own)
+            requests.append(Request(inputs, (), origin, at_ms, outputs=stored.outputs, parameters=own, step=step))
+    if tensors.generated:
+        warnings.append(
+            f"the recording has only the shapes of input {', '.join(map(repr, sorted(tensors.generated)))} where it "
+            "lay in a CUDA or other unreadable region, so generated values are sent"
+        )
+    signature = replace(signature, sequences=signature.sequences or any(steps))
+    streams = _sequences(requests) if signature.sequences and plan.load.mode != "schedule" else [requests]
+    ranges = tuple(range(start, end) for start, end in pairwise([0, *accumulate(map(len, streams))]))
+    ordered = tuple(request for stream in streams for request in stream)
+    sizes = _batch_sizes(ordered, signature)
+    mixed = len(set(sizes)) > 1
+    data = replace(plan.data, batch_size=max(sizes), mean_batch_size=sum(sizes) / len(sizes) if mixed else None)
+    workload = Workload(ordered, ranges, len(streams[0]), tuple(warnings), True, sizes if mixed else ())
+    return replace(plan, data=data), signature, workload
+
+
+def _of_model(lines: list[_Line], plan: Plan, folder: Path) -> list[_Line]:
+    """The requests that were sent to the plan's model. A recording of one model serves for any other too."""
+    targets = list(dict.fromkeys((stored.model, stored.version) for _, stored in lines))
+    if not targets:
+        raise LoadgenError(f"the recording {folder} holds no request.")
+    named = [target for target in targets if target[0] == plan.model] or targets
+    chosen = [target for target in named if target == (plan.model, plan.version)] or named
+    if len(chosen) > 1:
+        listed = ", ".join(f"-m {reprlib.repr(model)}" + f" -x {version}" * bool(version) for model, version in named)
+        asked = f"{plan.model!r}" + f", version {plan.version}" * bool(plan.version)
+        raise LoadgenError(f"the recording {folder} has no request to model {asked}.\nGive one of: {listed[:1000]}")
+    return [line for line in lines if (line[1].model, line[1].version) == chosen[0]]
+
+
+class _Tensors:
+    """Reads or generates each distinct tensor once, so that equal requests share their memory and their encoding."""
+
+    def __init__(self, file: BinaryIO, plan: Plan) -> None:
+        self._file, self._file_bytes = file, os.fstat(file.fileno()).st_size
+        self._data, self._random = plan.data, np.random.default_rng(plan.seed % 2**64)
+        self._room = self._file_bytes + limits.FILE_BYTES
+        self._values: dict[object, bytes] = {}
+        self._inputs: dict[tuple[StoredTensor, ...], tuple[Tensor, ...]] = {}
+        self.generated: set[str] = set()  # Names of inputs.
+
+    def holds(self, request: StoredRequest) -> bool:
+        return all(each.data is None or sum(each.data) <= self._file_bytes for each in request.inputs)
+
+    def inputs(self, stored: tuple[StoredTensor, ...], origin: str) -> tuple[Tensor, ...]:
+        if stored not in self._inputs:
+            check_request_size(sum(map(self._size, stored)), origin)
+            try:
+                self._inputs[stored] = tuple(map(self._tensor, stored))
+            except ValueError as error:
+                raise recording.damaged(origin, error) from None
+        return self._inputs[stored]
+
+    def _size(self, stored: StoredTensor) -> int:
+        if stored.data is not None:
+            return stored.data[1]
+        return math.prod(stored.shape) * (item_bytes(stored.datatype) or 4 + self._data.string_length)
+
+    def _tensor(self, stored: StoredTensor) -> Tensor:
+        recording.check_tensor(stored.datatype, stored.shape, None)
+        count = math.prod(stored.shape)
+        key = stored.data or (stored.datatype, count)
+        if key not in self._values:
+            self._room -= self._size(stored)
+            if self._room < 0:
+                raise ValueError(f"its tensors take over {limits.FILE_BYTES:,} bytes more than were saved")
+            if stored.data is None:
+                self._values[key] = generate_values(self._random, count, stored.datatype, self._data)
+            else:
+                self._file.seek(stored.data[0])
+                self._values[key] = self._file.read(stored.data[1])
+        if stored.data is None:
+            self.generated.add(stored.name)
+        recording.check_tensor(stored.datatype, stored.shape, self._values[key])
+        return Tensor(stored.name, stored.datatype, stored.shape, (self._values[key],))
+
+
+def _steps(requests: Sequence[StoredRequest], warnings: list[str]) -> list[RecordedStep | None]:
+    """A sequence that the recording cuts off gets its missing flag, so that the server takes it and then frees it."""
+    numbers: dict[Parameter, int] = {}
+    live: dict[int, int] = {}  # By a sequence's number: the place of its latest step, unless that ended it.
+    steps: list[RecordedStep | None] = []
+    unstarted = 0
+    for place, request in enumerate(requests):
+        if not (sequence_id := request.parameters.get("sequence_id")):  # Triton takes 0 and "" for none.
+            steps.append(None)
+            continue
+        number = numbers.setdefault(sequence_id, len(numbers))
+        start, end = (bool(request.parameters.get(flag)) for flag in ("sequence_start", "sequence_end"))
+        unstarted += not start and number not in live
+        steps.append(RecordedStep(number, start or number not in live, end))
+        live[number] = place
+        if end:
+            del live[number]
+    for place in live.values():
+        steps[place] = (step := steps[place]) and step._replace(end=True)
+    if unstarted:
+        warnings.append(f"the recording lacks the start of {unstarted:,} of its sequences: the first step starts each")
+    if live:
+        warnings.append(f"the recording lacks the end of {len(live):,} of its sequences: the last step ends each")
+    return steps
+
+
+def _sequences(requests: Sequence[Request]) -> list[list[Request]]:
+    """A request that belongs to no sequence makes one of its own."""
+    streams: list[list[Request]] = []
+    latest: dict[int, list[Request]] = {}
+    for request in requests:
+        step = request.step
+        if step is None or step.start:
+            streams.append([])
+            latest[step.number if step else -1] = streams[-1]
+        latest[step.number if step else -1].append(replace(request, step=None))
+    return streams
+
+
+def _batch_sizes(requests: Sequence[Request], signature: Signature) -> tuple[int, ...]:
+    """The inferences in each request. With no config, a model batches along a leading -1, as it does for -b."""
+    specs = signature.inputs
+    if signature.max_batch_size is None:
+        batched = {spec.name for spec in specs if spec.shape[:1] == (-1,) and len(spec.shape) > 1}
+    else:
+        batched = {spec.name for spec in specs if signature.max_batch_size and not spec.is_shape_tensor}
+    return tuple(
+        next((max(1, each.shape[0]) for each in request.inputs if each.shape and each.name in batched), 1)
+        for request in requests
+    )
