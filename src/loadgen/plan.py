@@ -59,7 +59,7 @@ class Connection:
 class Transport:
     """How inference requests and their tensors travel."""
 
-    client: Literal["loadgen", "tritonclient"] = "loadgen"
+    client: Literal["loadgen", "tritonclient", "python-json"] = "loadgen"
     streaming: bool = False
     input_format: TensorFormat | None = None  # None is binary where the server takes it.
     output_format: TensorFormat | None = None

@@ -29,6 +29,11 @@ def test_the_costliest_step_is_named_with_its_lever_and_the_floor():
     assert "61 ms by shm-copy." in floor and "90% of that: the model is the limit" in floor
 
 
+def test_json_is_priced_as_an_application_pays_for_it():
+    cost, _ = ladder(http_binary=28_000, http_json=320_000, python_json=1_170_000).conclusions
+    assert "is JSON: python-json takes 1.17 s where http-binary takes 28 ms. Send binary" in cost
+
+
 def test_the_wire_is_held_against_shared_memory_with_its_copies():
     cost, floor = ladder(grpc=400_000, system_shm=56_000, shm_copy=200_000).conclusions
     assert "grpc takes 400 ms where shm-copy takes 200 ms. Use shared memory" in cost

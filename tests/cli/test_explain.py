@@ -9,6 +9,7 @@ from loadgen.demo.server import free_ports
 ROUTES = [
     "http-binary",
     "http-json",
+    "python-json",
     "grpc",
     "grpc-stream",
     "system-shm",
@@ -18,6 +19,7 @@ ROUTES = [
     "tritonclient",
     "c-api",
 ]
+AGAINST = {"http-json": "http-binary", "python-json": "http-json", "shm-register": "shm-copy", "tritonclient": "grpc"}
 
 
 def saved(loadgen):
@@ -41,7 +43,7 @@ def test_every_route_is_measured_or_says_why_not(triton, installation, loadgen):
         level["requests"] and level["server"]["requests"] and routes[name]["timer"] for name, level in levels.items()
     )
     means = {name: level["latency_us"]["mean"]["value"] for name, level in levels.items()}
-    for name, against in {"http-json": "http-binary", "shm-register": "shm-copy", "tritonclient": "grpc"}.items():
+    for name, against in AGAINST.items():
         assert (routes[name]["against"], routes[name]["step_us"]) == (against, means[name] - means[against])
     clients = {name: level["client"] for name, level in levels.items()}
     assert {name for name, client in clients.items() if client["copy_in_us"]} == {"shm-copy", "shm-register"}

@@ -18,7 +18,7 @@ _WIRE = ("http-binary", "grpc", "grpc-stream")
 _PRACTICAL = (*_WIRE, "shm-copy")  # The routes that send fresh data, as an application must.
 # A route, those that an application can take in its place, what it pays for, and what to do.
 _REMEDIES = (
-    ("http-json", ("http-binary",), "JSON", "Send binary tensors"),
+    *((name, ("http-binary",), "JSON", "Send binary tensors") for name in ("python-json", "http-json")),
     ("shm-register", ("shm-copy",), "registering regions for each request", "Register them once, and reuse them"),
     ("tritonclient", _WIRE[:2], "tritonclient's work on each request", "Build requests once, or use loadgen.Client"),
     *((name, ("shm-copy",), "carrying tensors over the wire", "Use shared memory") for name in _WIRE[:2]),
@@ -136,7 +136,7 @@ def _fastest(run: Run, means: dict[str, Estimate]) -> str | None:
     if server is None or server.request_us is None or server.doubt or run.model.decoupled:
         return f"{words}."
     share = min(1.0, min(server.busy_us, server.request_us) / mean_us)
-    advice = ", so send larger batches" if (run.model.max_batch_size or 0) > run.plan.data.batch_size else ""
+    advice = ", so send larger batches" if (run.model.max_batch_size or 0) > run.plan.data.inferences else ""
     limit = "the model is the limit" if share >= 0.75 else f"the rest is the way there and back{advice}"
     return f"{words}. The server's queue and compute are {share:.0%} of that: {limit}."
 

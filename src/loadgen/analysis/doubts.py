@@ -31,7 +31,8 @@ def doubts(plan: Plan, level: Level) -> list[Doubt]:
 def _doubts(plan: Plan, level: Level) -> Iterator[Doubt]:
     client, pacing = level.client, level.pacing
     median_us = level.latency_us["p50"].value if "p50" in level.latency_us else 0.0
-    pause_us = client.longest_pause_s * 1e6
+    # Encoding a large tensor as JSON holds a worker up, and is the very thing that this client measures.
+    pause_us = 0 if plan.transport.client == "python-json" else client.longest_pause_s * 1e6
     if pause_us >= max(_PAUSE_S * 1e6, median_us / 10) and client.paused_s >= _PAUSED_SHARE * level.duration_s:
         cause = f"loadgen itself did not run for {client.longest_pause_s:.2g} s"
         yield Doubt("client-paused", cause, "It was stopped, or its host stalled. Measure again.")
@@ -74,8 +75,8 @@ def cap_flag(level: Level) -> str:
 
 
 def _more_cores(plan: Plan, level: Level) -> str:
-    if plan.transport.client == "tritonclient":
-        return "Leave out --client tritonclient to measure the server, or add --workers."
+    if plan.transport.client != "loadgen":
+        return f"Leave out --client {plan.transport.client} to measure the server, or add --workers."
     if plan.load.workers is not None or plan.measurement.rule == "count":
         return f"Raise --workers above {level.client.workers}, if there are cores to spare."
     return "Give loadgen more cores, or spread it over machines with --ray-address."

@@ -133,6 +133,9 @@ def timer(run: Run) -> str:
     elif how.client == "tritonclient":
         start, end = "before tritonclient builds a request", "when it has parsed the reply"
         work = "Each request is built anew from arrays."
+    elif how.client == "python-json":
+        start, end = "before a request's arrays are encoded", "when its reply has been decoded to arrays"
+        work = "Python's json module does both, for each request."
     elif traits.counts_tokens(plan.service):
         start, end, work = "a request's first byte", "its reply's last byte", "Making the prompt is not timed."
     else:

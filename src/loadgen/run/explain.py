@@ -32,7 +32,8 @@ _BINARY, _JSON = (dict.fromkeys(("input_format", "output_format"), form) for for
 # Each comes after its bases.
 _WAYS = (
     _Way("http-binary", None, (), _BINARY, "http"),
-    _Way("http-json", "JSON in place of binary tensors", ("http-binary",), _JSON, "http"),
+    _Way("http-json", "prebuilt JSON in place of binary tensors", ("http-binary",), _JSON, "http"),
+    _Way("python-json", "encoding and decoding JSON for each request", ("http-json",), {"client": "python-json"}),
     _Way("grpc", "gRPC in place of HTTP", ("http-binary",), {}, "grpc"),
     _Way("grpc-stream", "a stream in place of a call for each request", ("grpc",), {"streaming": True}, "grpc"),
     _Way("system-shm", "tensors that lie ready in shared memory", _ANY_WIRE, {"shared_memory": "system"}),

@@ -20,6 +20,7 @@ from loadgen.targets.kserve.control import Control, describe_model, read_server_
 from loadgen.targets.kserve.copy_sender import CopySender
 from loadgen.targets.kserve.counters import StatisticsReader
 from loadgen.targets.kserve.http import KServeHttpSender
+from loadgen.targets.kserve.json_sender import JsonSender
 from loadgen.targets.kserve.sdk import OWN_ARGUMENTS, SdkSender, SdkStreamSender
 from loadgen.targets.kserve.shared_memory import SharedMemory, output_sizes, too_small
 
@@ -134,6 +135,8 @@ class KServeTarget(Target):
             return CopySender(job, job.input_slices, KServeTarget.make_sender)
         if transport.client == "tritonclient":
             return SdkStreamSender(job) if transport.streaming else SdkSender(job)
+        if transport.client == "python-json":
+            return JsonSender(job)
         if job.plan.connection.protocol == "http":
             return KServeHttpSender(job)
         from loadgen.targets.kserve.grpc import StreamSender, UnarySender  # gRPC is slow to import.
