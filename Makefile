@@ -30,7 +30,7 @@ test-gpu: .venv/installed-dev
 gpu-pack: .venv/installed
 	$(BIN)/python -m benchmarks.gpu_pack dist/gpu-pack.tar.xz
 
-# Against perf_analyzer, Model Analyzer and other servers, which it installs into the cache. It needs micromamba and Java.
+# Against perf_analyzer, Model Analyzer and other servers, which it installs into the cache. It needs micromamba.
 test-peers: .venv/installed-dev
 	$(BIN)/python -m pip install --quiet --editable '.[mpi,ray]'
 	$(BIN)/python -m compileall -q src

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import random
-import shutil
 import tempfile
 import zipfile
 from pathlib import Path
@@ -13,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from loadgen.demo.server import free_ports
-from tests.peers.install import pinned_environment, running
+from tests.peers.install import conda_environment, pinned_environment, running
 from tests.peers.side_by_side import side_by_side
 
 HANDLER = Path(__file__).parent / "models/on_torchserve.py"
@@ -23,7 +22,7 @@ UPLOADS = {"small": b"\1\2\3", "photo": random.Random(0).randbytes(300_000), "fa
 @pytest.fixture(scope="module")
 def torchserve():
     """Version 1.0 of the model `sum`, with the token that TorchServe asks for by default."""
-    assert shutil.which("java"), "TorchServe needs Java 17 or newer. On Debian: apt install default-jre-headless"
+    java = conda_environment("openjdk", "openjdk=17")
     program = pinned_environment("torchserve") / "torchserve"
     with tempfile.TemporaryDirectory() as name:  # A short path, since the workers' Unix sockets lie in it.
         folder, ports = Path(name), free_ports([0] * 5)
@@ -47,6 +46,7 @@ def torchserve():
         ]
         log, records = folder / "log", folder / "records"
         environment = os.environ | {"TEMP": name, "TMPDIR": name, "RECORDS": str(records)}
+        environment["JAVA_HOME"] = str(java.parent / "lib/jvm")
 
         def take_records():
             lines = records.read_text().splitlines()
