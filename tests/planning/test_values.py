@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -55,3 +56,9 @@ def test_any_text_is_refused_or_read_as_something_sound(text):
     with suppress(LoadgenError):
         shown = str(addresses.parse_url("-u", text).endpoint("http", False))
         assert shown.isascii() and shown.isprintable() and " " not in shown
+
+
+@pytest.mark.parametrize("text", ["0:8:x2", "1:9999:x2", "1,9999"])
+def test_an_error_in_a_part_of_a_range_quotes_the_whole(text):
+    with pytest.raises(LoadgenError, match=f"--concurrency-range '?{text}'? is"):
+        values.parse_levels("--concurrency-range", text, True, 100)

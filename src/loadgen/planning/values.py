@@ -12,8 +12,14 @@ _LEAST_FACTOR = 1.01
 _RESERVED_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end", "binary_data_output")
 
 
-def parse_range(flag: str, text: str, whole: bool, most: float) -> tuple[float, float | None, float]:
-    """Start, end and step. The end is 1 when it is left out, and None for 0."""
+def parse_range(
+    flag: str, text: str, whole: bool, most: float, given: str | None = None
+) -> tuple[float, float | None, float]:
+    """Start, end and step. The end is 1 when it is left out, and None for 0.
+
+    Where `text` is only a part of the flag's value, errors quote that value, `given`.
+    """
+    given = given or text
     try:
         numbers = [float(part) for part in text.split(":")]
         start, end, step = [int(each) if whole else each for each in [*numbers, 1, 1][:3]]
@@ -21,9 +27,9 @@ def parse_range(flag: str, text: str, whole: bool, most: float) -> tuple[float, 
         numbers, start, end, step = [], 0, 0, 0
     if len(numbers) > 3 or not (start > 0 and end >= 0 and step > 0) or not math.isfinite(step):
         least = "1 or more" if whole else "above 0"
-        raise LoadgenError(f"{flag} {text!r} is not a range.\nGive START, START:END or START:END:STEP, each {least}.")
+        raise LoadgenError(f"{flag} {given!r} is not a range.\nGive START, START:END or START:END:STEP, each {least}.")
     if max(start, end) > most or start < 1e-6:
-        raise LoadgenError(f"{flag} {text} is out of range: the limits are {1 if whole else 1e-6:g} and {most:,.0f}.")
+        raise LoadgenError(f"{flag} {given} is out of range: the limits are {1 if whole else 1e-6:g} and {most:,.0f}.")
     return start, end or None, step
 
 
@@ -39,13 +45,13 @@ def parse_levels(flag: str, text: str, whole: bool, most: float) -> tuple[tuple[
         if not all(re.fullmatch(pattern, each) and float(each) for each in numbers):
             kind = "whole numbers of 1 or more" if whole else "numbers above 0"
             raise LoadgenError(f"{flag} {text!r} is not a list.\nGive {kind}, such as 1,4,16. A thousand is 1000.")
-        loads = tuple(parse_range(flag, each, whole, most)[0] for each in numbers)
+        loads = tuple(parse_range(flag, each, whole, most, text)[0] for each in numbers)
         if loads != (ascending := tuple(sorted(set(loads)))):
             raise LoadgenError(f"{flag} {text} must ascend.\nGive {','.join(f'{each:.12g}' for each in ascending)}.")
         return loads, False
     if not (parts := re.fullmatch(r"([^:]*:[^:]*):[xX](.*)", text)):
         return (), False
-    start, end, _ = parse_range(flag, parts[1], whole, most)
+    start, end, _ = parse_range(flag, parts[1], whole, most, text)
     if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", parts[2]) or (factor := float(parts[2])) < _LEAST_FACTOR:
         raise LoadgenError(f"{flag} {text!r} needs a factor of {_LEAST_FACTOR} or more.\nGive one such as 1:64:x2.")
     if end is not None and end < start:
