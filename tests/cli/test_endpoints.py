@@ -49,7 +49,8 @@ def test_one_endpoint_that_dies_ends_the_sweep_and_is_named(loadgen, triton, own
     (first, *_) = first_levels(loadgen, process)
     os.killpg(doomed.process.pid, signal.SIGKILL)
     outcome, levels = finish(process, 30), saved(loadgen)["levels"]
-    assert outcome.code == 99 and "was lost" in outcome.err and doomed.http in outcome.err.splitlines()[-1]
+    assert outcome.code == 99 and "could not be reached" in outcome.err
+    assert doomed.http in outcome.err.splitlines()[-1]
     assert levels[0] == first and levels[-1]["status"] == "failed"
     assert first["throughput"]["value"] == pytest.approx(sum(part["throughput"] for part in first["endpoints"]))
 

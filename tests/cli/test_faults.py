@@ -50,7 +50,7 @@ def test_a_server_that_dies_ends_the_sweep_and_finished_levels_stay(loadgen, own
     for name, process in runs.items():
         outcome, levels = finish(process), saved(loadgen, name)["levels"]
         assert outcome.code == 99, name
-        assert re.search("error: .*connection .*was lost", outcome.err), (name, outcome.err)
+        assert re.search("error: .*the server could not be reached", outcome.err), (name, outcome.err)
         assert levels[: len(before[name])] == before[name]
         last = levels[-1]
         assert last["status"] == "failed", name

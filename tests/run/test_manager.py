@@ -83,7 +83,8 @@ def test_a_server_that_starts_to_fail_every_request_fails_the_level():
 def test_a_lost_connection_is_named_before_the_commonest_cause():
     messages = {cause: f"words of {cause}" for cause in ("connection", "http_400", "http_503")}
     assert failure_reason({"http_400": 1, "http_503": 9}, messages) == "every request failed: words of http_503"
-    assert failure_reason({"connection": 1, "http_503": 9}, messages) == "the connection was lost: words of connection"
+    reason = failure_reason({"connection": 1, "http_503": 9}, messages)
+    assert reason == "the server could not be reached: words of connection"
 
 
 def test_silence_fails_the_level_at_the_timeout():

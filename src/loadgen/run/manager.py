@@ -77,8 +77,7 @@ class _CutShortError(Exception):
 
 def failure_reason(errors: Mapping[str, int], messages: Mapping[str, str]) -> str:
     if CONNECTION in errors:
-        message = messages[CONNECTION]
-        return message if "was lost" in message else f"the connection was lost: {message}"
+        return f"the server could not be reached: {messages[CONNECTION]}"
     return f"every request failed: {messages[max(errors, key=lambda cause: errors[cause])]}"
 
 
