@@ -101,7 +101,7 @@ def test_a_replay_sends_the_recorded_bytes_shapes_outputs_and_parameters(triton,
     assert (transport.streaming, transport.input_format == "json") == ("streaming" in route, "json_tensors" in route)
 
 
-def test_a_moved_recording_of_two_models_is_replayed_in_step(triton, loadgen, tmp_path):
+def test_a_moved_recording_of_two_models_is_replayed_whole(triton, loadgen, tmp_path):
     steps = [step(7, 1400, 1, start=True), step(7, 1500, 2, end=True)]
     everything = RecordedRequest("recorder", "", 1250 * MS, (numbers(1),))
     save(tmp_path / "traffic", [*mixed(), everything, *steps])

@@ -134,7 +134,7 @@ class _Tensors:
     def _tensor(self, stored: StoredTensor) -> Tensor:
         recording.check_tensor(stored.datatype, stored.shape, None)
         count = math.prod(stored.shape)
-        key = stored.data or (stored.datatype, count)
+        key = stored.data, stored.datatype, count
         if key not in self._values:
             self._room -= self._size(stored)
             if self._room < 0:
@@ -144,9 +144,9 @@ class _Tensors:
             else:
                 self._file.seek(stored.data[0])
                 self._values[key] = self._file.read(stored.data[1])
+                recording.check_tensor(stored.datatype, stored.shape, self._values[key])
         if stored.data is None:
             self.generated.add(stored.name)
-        recording.check_tensor(stored.datatype, stored.shape, self._values[key])
         return Tensor(stored.name, stored.datatype, stored.shape, (self._values[key],))
 
 

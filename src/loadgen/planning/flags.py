@@ -192,6 +192,8 @@ def _convert(option: Option, value: object, folder: Path) -> object:
             raise click.BadParameter("the path is empty.")
         generated = ("random", "zero") if option.name == "input_data" else ()
         expand = os.path.expanduser  # pathlib's raises for a name such as ~data.json.
-        texts = [text if text.lower() in generated else str(folder / expand(text)) for text in texts]
+        paths = {text: str(folder / expand(text)) for text in texts if text.lower() not in generated}
+        paths = {text: f"./{path}" if path.lower() in generated else path for text, path in paths.items()}
+        texts = [paths.get(text, text) for text in texts]
     converted = tuple(option.type.convert(text, option, None) for text in texts)
     return (converted or None) if option.multiple else converted[0]

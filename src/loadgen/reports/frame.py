@@ -85,7 +85,7 @@ def _row(run: Run, level: Level) -> dict[str, object]:
         "repeat": level.repeat,
         "concurrency": level.concurrency,
         "rate_per_s": level.rate,
-        "batch_size": target.plan.data.batch_size,
+        "batch_size": target.plan.data.inferences,
         "status": level.status,
         "within_limit": level.within_limit,
         "duration_s": level.duration_s,

@@ -385,7 +385,7 @@ def _arrivals(plan: Plan) -> str:
         }[plan.load.distribution],
         "intervals": f"the arrivals of {PurePath(plan.load.intervals_file or '').name}",
         "schedule": "the data's own timestamps",
-    }[plan.load.mode]
+    }[plan.load.mode] + (f" at {plan.load.replay_speed:g} times the speed" if plan.load.replay_speed != 1 else "")
 
 
 def _data(plan: Plan) -> str:

@@ -60,7 +60,10 @@ def header(run: Run, exact: bool = False) -> str:
     if run.model.data_streams is not None:
         steps = f" with {run.model.data_steps} step/steps" if run.model.data_steps is not None else ""
         lines.append(f" Successfully read data for {run.model.data_streams} stream/streams{steps}.")
-    settings = [f"Batch size: {run.plan.data.batch_size}", f"Service Kind: {traits.heading or traits.kind.upper()}"]
+    settings = [
+        f"Batch size: {round(run.plan.data.inferences, 2)}",
+        f"Service Kind: {traits.heading or traits.kind.upper()}",
+    ]
     settings += [*_rule(run, exact), *_search(run, exact)]
     settings.append(
         f"Using {'synchronous' if exact and not _asynchronous(run) else 'asynchronous'} calls for inference"
