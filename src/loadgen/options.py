@@ -11,8 +11,8 @@ from typing import Any
 import click
 
 from loadgen.metrics import METRICS
-from loadgen.plan import Plan
-from loadgen.secrecy import HIDDEN, url_without_secrets
+from loadgen.plan import MOST_TOKENS, Plan
+from loadgen.secrecy import HIDDEN, body_without_secrets, url_without_secrets
 from loadgen.targets import KINDS
 
 MOST_IN_FLIGHT = 100_000
@@ -171,8 +171,12 @@ GROUPS: dict[str, list[Option]] = {
     ],
     "Language models, with --service-kind openai": [
         Option("--endpoint", "PATH", "v1/chat/completions, which is the default, v1/completions or v1/embeddings. Any other path is posted the bodies of --input-data.", "service.path", hide=url_without_secrets),
-        _whole("--prompt-tokens", "N", "About how long a generated prompt is. Default: {default}.", "service.prompt_tokens", most=10**7, ours=True),
-        _whole("--output-tokens", "N", "How many tokens to ask for.", "service.output_tokens", most=10**7, ours=True),
+        Option("--prompt-tokens", "N|LOW:HIGH|MEAN~SD", f"How long a generated prompt is: a number, a uniform range or a normal distribution. Default: {_DEFAULTS.service.prompt_tokens}.", ours=True),
+        Option("--output-tokens", "N|LOW:HIGH|MEAN~SD", "How many tokens to ask for, likewise.", ours=True),
+        _whole("--shared-prefix-tokens", "N", "How many of a generated prompt's first tokens other requests have too.", "service.prefix_tokens", least=0, most=MOST_TOKENS, ours=True),
+        _whole("--prefix-count", "K", "How many such prefixes there are. Default: {default}.", "service.prefix_count", most=10_000, ours=True),
+        Option("--tokenizer", "NAME|PATH", "For exact prompt lengths, and to count replies where the server does not. Needs the tokenizer extra.", "service.tokenizer", ours=True),
+        Option("--extra-body", "JSON", "An object to merge into every request. null removes a field.", "service.extra_body", ours=True, hide=body_without_secrets),
         _whole("--session-concurrency", "N", "Hold this many chats of several turns.", most=MOST_IN_FLIGHT),
         Option("--api-key-env", "NAME", "The environment variable that holds the key.", ours=True),
     ],

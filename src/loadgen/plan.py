@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from loadgen.metrics import METRICS, split_key
-from loadgen.secrecy import HIDDEN, url_without_secrets, without_secrets
+from loadgen.secrecy import HIDDEN, body_secrets, body_without_secrets, url_without_secrets, without_secrets
 
 Protocol = Literal["http", "grpc"]
 TensorFormat = Literal["binary", "json"]
@@ -12,6 +12,8 @@ LoadMode = Literal["concurrency", "rate", "intervals", "schedule", "periodic"]
 Parameter = bool | int | float | str
 
 DEFAULT_PERCENTILES = (50.0, 90.0, 95.0, 99.0)
+MOST_TOKENS = 10**7  # Of a prompt or a reply.
+OUTPUT_TOKENS = "{output_tokens}"  # As a value in --extra-body, it stands for each request's own output length.
 
 
 @dataclass(frozen=True)
@@ -88,12 +90,26 @@ class Data:
     check_reply: bool = True
     rtol: float = 1e-3
     atol: float = 1e-5
+    checksum: int | None = None  # The target finds this out: of the prompts in the files.
     mean_batch_size: float | None = None  # Of a recording whose batch sizes differ. `batch_size` is then the largest.
 
     @property
     def inferences(self) -> float:
         """In a mean request."""
         return self.mean_batch_size or self.batch_size
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """A distribution of lengths in tokens: normal if it has a deviation, and otherwise uniform."""
+
+    mean: float
+    deviation: float | None = None
+    low: int = 1  # This and the next are those of a uniform one. Both are included.
+    high: int = MOST_TOKENS
+
+    def __str__(self) -> str:
+        return f"{self.low}:{self.high}" if self.deviation is None else f"{self.mean:.10g}~{self.deviation:.10g}"
 
 
 @dataclass(frozen=True)
@@ -110,6 +126,14 @@ class Service:
     signature_name: str = "serving_default"  # For TensorFlow Serving.
     method: str = ""  # This and the next are for any gRPC service. The form is PACKAGE.SERVICE/METHOD.
     proto_file: str | None = None
+    # The rest are for OpenAI endpoints. With a distribution, `prompt_tokens` or `output_tokens` is its rounded mean.
+    prompt_lengths: Lengths | None = None
+    output_lengths: Lengths | None = None
+    prefix_tokens: int = 0
+    prefix_count: int = 1
+    tokenizer: str | None = None
+    extra_body: str | None = field(default=None, repr=False)  # A JSON object, whose strings may be secrets.
+    ignore_eos: bool = False  # The target finds this out: every request tells the model not to stop early.
 
 
 @dataclass(frozen=True)
@@ -228,14 +252,16 @@ class Plan:
 
     def hide(self, text: str) -> str:
         """The text without any secret of this plan."""
-        return without_secrets(text, self.connection.headers, (self.service.path, self.load.ray_address or ""))
+        urls = self.service.path, self.load.ray_address or ""
+        return without_secrets(text, self.connection.headers, urls, body_secrets(self.service.extra_body or "{}"))
 
     def without_secrets(self) -> "Plan":
         ray_address = self.load.ray_address and url_without_secrets(self.load.ray_address)
+        extra_body = self.service.extra_body and body_without_secrets(self.service.extra_body)
         return replace(
             self,
             connection=replace(self.connection, headers=dict.fromkeys(self.connection.headers, HIDDEN)),
-            service=replace(self.service, path=url_without_secrets(self.service.path)),
+            service=replace(self.service, path=url_without_secrets(self.service.path), extra_body=extra_body),
             load=replace(self.load, ray_address=ray_address),
         )
 

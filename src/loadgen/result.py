@@ -144,7 +144,7 @@ class Pacing:
 class Tokens:
     """Of a language model."""
 
-    source: Literal["usage", "chunks"]  # Chunks stand in for tokens when the server counts none.
+    source: Literal["usage", "chunks", "tokenizer"]  # The last two stand in where the server counts no tokens.
     output: int
     prompt: int | None
     output_per_s: Estimate

@@ -1,15 +1,18 @@
 """Keeps secrets out of text that is shown or saved, even where a server has echoed them.
 
 A secret is a header's value, or the credentials or the query of a URL, and also each part of those, such as one cookie.
+So is any string in --extra-body, but for the well-known settings of the API.
 """
 
 import base64
 import html
 import json
 import re
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
+from typing import Any
 from urllib.parse import quote, quote_plus, unquote, unquote_plus
 
 HIDDEN = "(hidden)"
@@ -17,6 +20,9 @@ HIDDEN = "(hidden)"
 _SHORTEST = 6  # A shorter value would match by chance, and mangle the message.
 _PREFIX = 12  # This much of a secret's start is taken for a secret that was cut short.
 _CREDENTIALS = re.compile(r"([^/,]*)@")
+_CREDENTIAL_KEY = re.compile(r"key|secret|passw|auth|credential|token(?!s|_id|iz)", re.IGNORECASE)
+_SETTINGS = {"model", "type", "stop", "effort", "reasoning_effort", "service_tier", "tool_choice", "verbosity"}
+_NO_SECRET = re.compile(r"\(hidden( [0-9a-f]{4})?\)|\{output_tokens\}")
 
 
 def url_without_secrets(url: str) -> str:
@@ -25,8 +31,38 @@ def url_without_secrets(url: str) -> str:
     return _CREDENTIALS.sub(f"{HIDDEN}@", start) + (mark and mark + HIDDEN)
 
 
-def without_secrets(text: str, headers: Mapping[str, str], urls: Iterable[str] = ()) -> str:
-    longest_first = _spellings(tuple(headers.values()), tuple(urls))
+def body_without_secrets(text: str) -> str:
+    """For a JSON object, whose keys it sorts. It keeps enough to tell whether two runs sent the same."""
+    try:
+        return json.dumps(_masked(json.loads(text), "", []), sort_keys=True)
+    except (ValueError, RecursionError):
+        return HIDDEN
+
+
+@lru_cache(16)
+def body_secrets(text: str) -> tuple[str, ...]:
+    found: list[str] = []
+    with suppress(ValueError, RecursionError):
+        _masked(json.loads(text), "", found)
+    return tuple(found)
+
+
+def _masked(value: Any, key: str, found: list[str]) -> Any:
+    """A credential leaves no trace, since a new one is no new workload. Other text leaves 16 bits of a checksum."""
+    credential = _CREDENTIAL_KEY.search(key)
+    if isinstance(value, dict):
+        return {name: _masked(each, key if credential else name, found) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_masked(each, key, found) for each in value]
+    secret = type(value) in (str, int) if credential else isinstance(value, str) and key not in _SETTINGS
+    if not secret or _NO_SECRET.fullmatch(text := str(value)):
+        return value
+    found += [text, *text.split()[-1:]] if credential else [text]
+    return HIDDEN if credential else f"(hidden {zlib.crc32(text.encode(errors='replace')) & 0xFFFF:04x})"
+
+
+def without_secrets(text: str, headers: Mapping[str, str], urls: Iterable[str] = (), more: Iterable[str] = ()) -> str:
+    longest_first = _spellings(tuple(headers.values()), tuple(urls), tuple(more))
     for secret in longest_first:
         text = text.replace(secret, HIDDEN)
     for secret in longest_first:
@@ -36,15 +72,16 @@ def without_secrets(text: str, headers: Mapping[str, str], urls: Iterable[str] =
 
 
 @lru_cache(16)
-def _spellings(header_values: tuple[str, ...], urls: tuple[str, ...]) -> list[str]:
+def _spellings(header_values: tuple[str, ...], urls: tuple[str, ...], more: tuple[str, ...]) -> list[str]:
     """Each secret in every form that a server is likely to echo it in, the longest first."""
     secrets = {part for value in header_values for part in _header_parts(value)}
-    secrets |= {part for url in urls for part in _url_parts(url)}
+    secrets |= {part for url in urls for part in _url_parts(url)} | set(more)
     secrets |= {decode(secret) for secret in secrets for decode in (unquote, unquote_plus)}
     spellings = set()
     for secret in secrets:
         in_json = json.dumps(secret)[1:-1]
         spellings |= {secret, in_json, in_json.replace("/", "\\/"), html.escape(secret)}
+        spellings.add(json.dumps(secret, ensure_ascii=False)[1:-1])
         raw = secret.encode(errors="surrogateescape")
         spellings |= {quote(raw, ""), quote(raw, "/?=&%:@"), quote_plus(raw)}
     return sorted((each for each in spellings if len(each) >= _SHORTEST), key=len, reverse=True)

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.tools import report
 from loadgen.demo.cache import cached
-from loadgen.targets.openai.prompts import random_prompt
+from loadgen.targets.openai.generated import WORDS, PromptWriter
 from tests.peers.install import conda_environment, pinned_environment, running
 
 KEY = "sk-only-for-this-test"
@@ -132,7 +132,8 @@ def test_embeddings_count_their_input(loadgen, tmp_path):
 
 @pytest.mark.parametrize("tokens", [8, 128, 20_000])
 def test_a_generated_prompt_is_at_most_one_token_too_long(llama, tokens):
-    assert {llama.count(random_prompt(tokens).decode()) - tokens for _ in range(20)} <= {0, 1}
+    write = PromptWriter(WORDS, tokens, 0).write
+    assert {llama.count(b"".join(write(tokens)).decode()) - tokens for _ in range(20)} <= {0, 1}
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ def _doubts(plan: Plan, level: Level) -> Iterator[Doubt]:
 def _short_replies(plan: Plan, level: Level) -> str | None:
     if (tokens := level.tokens) is None:
         return None
-    least = _CAPPED_LENGTH if plan.service.output_tokens is None else _FORCED_LENGTH
+    least = _FORCED_LENGTH if plan.service.output_tokens or plan.service.ignore_eos else _CAPPED_LENGTH
     if tokens.asked and tokens.output < least * tokens.asked:
         held, asked = (number(round(total / level.requests, 1)) for total in (tokens.output, tokens.asked))
         return f"replies held {held} tokens on average, where {asked} were asked for"

@@ -7,9 +7,9 @@ from pathlib import PurePath
 
 from loadgen.analysis.figures import each_target, is_search
 from loadgen.errors import LoadgenError
-from loadgen.plan import Load
+from loadgen.plan import Lengths, Load
 from loadgen.result import Run
-from loadgen.secrecy import url_without_secrets
+from loadgen.secrecy import body_without_secrets, url_without_secrets
 from loadgen.targets import traits_of
 
 
@@ -62,6 +62,13 @@ def cautions(base: Run, new: Run) -> list[str]:
     files = [", ".join(PurePath(path).name for path in run.plan.data.files) or "none" for run in (base, new)]
     if files[0] != files[1]:
         notes.append(f"The runs read different data files ({files[0]}, then {files[1]}), which may explain a change.")
+    elif len({run.plan.data.checksum for run in (base, new)} - {None}) > 1:
+        notes.append(f"The prompts or lengths from {files[0]} differ between the runs, which may explain a change.")
+    was, now = base.plan.service, new.plan.service
+    if base.plan.seed != new.plan.seed and (now.prompt_lengths or now.output_lengths):
+        notes.append("The runs drew their lengths with different values of --seed, which may explain a change.")
+    if was.tokenizer != now.tokenizer:
+        notes.append(f"The runs used different tokenizers ({was.tokenizer}, then {now.tokenizer}) to count lengths.")
     return notes
 
 
@@ -73,6 +80,7 @@ def _workload(run: Run) -> dict[str, object]:
     http, ranged = plan.connection.protocol == "http", load.mode in ("concurrency", "rate", "periodic")
     strings = not data.files and any(kind.startswith("BYTES") for kind in inputs.values())
     generated_sequences = run.model.sequences and not data.files
+    generated_prompts = traits.tokens and not data.files
     facts: dict[str, object] = {
         "service kind": service.kind,
         # Another model may call its inputs by other names.
@@ -85,8 +93,12 @@ def _workload(run: Run) -> dict[str, object]:
         "endpoint": url_without_secrets(service.path) if traits.path else None,
         "gRPC method": service.method or None,
         "model signature": service.signature_name,
-        "prompt tokens": service.prompt_tokens if traits.tokens and not data.files else None,
-        "output tokens": (service.output_tokens or "no limit") if traits.tokens else None,
+        "prompt tokens": _tokens(service.prompt_tokens, service.prompt_lengths) if generated_prompts else None,
+        "output tokens": _tokens(service.output_tokens, service.output_lengths) if traits.tokens else None,
+        "shared prefix tokens": service.prefix_tokens,
+        "prefix count": service.prefix_count,
+        "use of --tokenizer": service.tokenizer is not None,
+        "--extra-body": body_without_secrets(service.extra_body or "{}"),
         "chat sessions": service.sessions,
         "sequences": run.model.sequences if inputs else None,
         "sequence length": (plan.sequences.length or 20) if generated_sequences else None,
@@ -111,6 +123,10 @@ def _workload(run: Run) -> dict[str, object]:
         "--shared-memory-use": transport.memory_use,
     }
     return {name: fact for name, fact in facts.items() if fact is not None}
+
+
+def _tokens(count: int | None, lengths: Lengths | None) -> int | str:
+    return str(lengths) if lengths else count or "no limit"
 
 
 def _levels(load: Load) -> str:

@@ -1,8 +1,9 @@
 """Requests as plain values, built once and the same for every way of sending them."""
 
-from collections.abc import Mapping
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from loadgen.plan import Parameter
 
@@ -70,11 +71,25 @@ class Request:
     step: RecordedStep | None = None  # Under a fixed schedule.
 
 
+class NumberedRequests(Sequence[Request]):
+    """Requests that a sender puts together from their number, which goes on counting past the last of them.
+
+    Workers never share a number, and sequences take the streams in turn.
+    """
+
+    continues: bool  # Whether a level starts where the last one stopped, and not at 0, so that no cache knows its data.
+
+    @abstractmethod
+    def at_speed(self, speed: float) -> Self:
+        """With its timestamps and pauses divided by `speed`."""
+
+
 @dataclass(frozen=True)
 class Workload:
-    requests: tuple[Request, ...]
+    requests: Sequence[Request]
     streams: tuple[range, ...]  # Indexes of requests. A sequence follows one range; other loads cycle through all.
     steps: int | None = None  # How many the data files' first stream has. None for generated data.
     warnings: tuple[str, ...] = ()
     recorded: bool = False
     batch_sizes: tuple[int, ...] = ()  # Of each request, where they differ.
+    reuse_warning: str | None = None  # For when numbered requests have all been used, and are sent again.

@@ -2,6 +2,7 @@
 
 import os
 import random
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, count, islice, repeat
@@ -36,6 +37,28 @@ def numbers(worker: int, workers: int, own: int | None, shared: range = range(0)
         yield shared[drawn - 1]
 
 
+class Numbering:
+    """One worker's way through numbered requests, or through their streams."""
+
+    def __init__(self, first: int) -> None:
+        self._first = first
+        self.next_number = 0
+
+    def _each(self, numbers: Iterator[int]) -> Iterator[int]:
+        for number in numbers:
+            self.next_number = self._first + number + 1
+            yield self._first + number
+
+    def steps(self, numbers: Iterator[int]) -> Feed:
+        return StepFeed(sys.maxsize, 0, self._each(numbers))
+
+    def streams(self, numbers: Iterator[int], streams: Sequence[range]) -> Iterator[range]:
+        for number in self._each(numbers):
+            lap, index = divmod(number, len(streams))
+            passed = lap * streams[-1].stop
+            yield range(passed + streams[index].start, passed + streams[index].stop)
+
+
 class StepFeed:
     """The workload's requests in turn."""
 
@@ -68,9 +91,11 @@ class SequenceSource:
         self._settings, self._streams, self._whole = settings, streams, whole
         self._ids = chain.from_iterable(repeat(ids))
         self._random = random.Random(seed)
+        self.in_turn: Iterator[range] | None = None  # The streams to take, in place of random ones.
 
     def begin(self, taken: set[int]) -> _LiveSequence:
-        stream, length = self._random.choice(self._streams), self._settings.length
+        stream = next(self.in_turn) if self.in_turn else self._random.choice(self._streams)
+        length = self._settings.length
         if length is None and self._whole:
             length = len(stream)
         else:

@@ -237,7 +237,7 @@ class PausingLoop(ClosedLoop):
         self._resting: dict[int, asyncio.TimerHandle] = {}
 
     def _freed(self, slot: int) -> None:
-        if self._pauses_s and (pause_s := self._pauses_s[self._sends[slot][0]]):
+        if self._pauses_s and (pause_s := self._pauses_s[self._sends[slot][0] % len(self._pauses_s)]):
             self._resting[slot] = asyncio.get_running_loop().call_later(pause_s, self._wake, slot)
         else:
             super()._freed(slot)

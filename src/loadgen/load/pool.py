@@ -16,6 +16,7 @@ from typing import BinaryIO, Protocol
 
 from loadgen.errors import Failure, LoadgenError
 from loadgen.inputs.vary import first_number
+from loadgen.inputs.workload import NumberedRequests
 from loadgen.load.clock import Clock
 from loadgen.load.samples import Samples
 from loadgen.load.worker import Answer, Call, LoadSpec, T, Worker, WorkerConfig
@@ -102,6 +103,7 @@ class WorkerPool:
         self._answer_s = max(_ANSWER_S, plan.connection.timeout_s)
         self.spools: list[BinaryIO] = []
         self.fault: str | None = None
+        self.next_number = 0  # Of numbered requests: the first that lies past all that have been sent.
         self._closing = False
 
     @property
@@ -156,6 +158,8 @@ class WorkerPool:
         if self._counter is not None:
             os.lseek(self._counter, 0, os.SEEK_SET)
         self._latest = [Samples()] * self.size
+        if isinstance(requests := self._config.job.requests, NumberedRequests) and requests.continues:
+            spec = replace(spec, first_request=self.next_number)
         failures = await self._call_all(partial(Worker.prepare, spec=spec), self._answer_s + SET_UP_S)
         return next(filter(None, failures), None)
 
@@ -173,7 +177,9 @@ class WorkerPool:
         await self._call_all(Worker.stop, self._answer_s)
 
     async def end(self) -> list[Samples]:
-        return self._complete(await self._call_all(Worker.end, self._answer_s))
+        last = self._complete(await self._call_all(Worker.end, self._answer_s))
+        self.next_number = max([self.next_number, *(samples.next_number for samples in last)])
+        return last
 
     def _complete(self, answers: Sequence[Samples | None]) -> list[Samples]:
         """A worker that gave no samples has nothing new to report, and its requests in flight stay so."""

@@ -52,6 +52,7 @@ class Samples:
     finished: bool = False  # Nothing is in flight, and nothing more will be sent.
     broken: Failure | None = None  # What was wrong with the first reply.
     warnings: tuple[str, ...] = ()  # What was odd about it.
+    next_number: int = 0  # In a level's last samples, of numbered requests: one more than the last that was sent.
 
     def unchanged(self) -> "Samples":
         """The samples that stand in for a lost worker's next ones."""

@@ -13,6 +13,7 @@ from typing import BinaryIO, Generic, TypeVar
 
 from loadgen.errors import Failure, LoadgenError
 from loadgen.inputs.signature import Signature
+from loadgen.inputs.workload import NumberedRequests
 from loadgen.load import feeds
 from loadgen.load.clock import Clock
 from loadgen.load.loops import ClosedLoop, Loop, LoopParts, OpenLoop, PausingLoop, PeriodicLoop
@@ -107,6 +108,11 @@ class Worker:
         if slots and sender.reading:
             self._inspector.open()
         feed: feeds.Feed = feeds.StepFeed(len(job.requests), spec.first_request, self._numbers(spec))
+        self._numbering = feeds.Numbering(spec.first_request)
+        if isinstance(job.requests, NumberedRequests):
+            feed = self._numbering.steps(self._numbers(spec))
+            own = feeds.numbers(job.worker, min(job.workers, spec.slots), None)
+            self._sequences.in_turn = self._numbering.streams(own, self._config.streams)
         if self._config.signature.sequences:
             feed = feeds.SequenceFeed(self._sequences, self._numbers(spec))
         timeout_s, gather = job.plan.connection.timeout_s, job.plan.transport.gather
@@ -149,7 +155,7 @@ class Worker:
         if any(request.pause_ms for request in job.requests):
             return PausingLoop(parts, [request.pause_ms / 1000 for request in job.requests])
         needs_more_than_times = sequences or parts.streamed or parts.routes or parts.sender.reading or parts.batch_sizes
-        if needs_more_than_times or spec.count or not parts.gather:
+        if needs_more_than_times or spec.count or not parts.gather or isinstance(job.requests, NumberedRequests):
             return ClosedLoop(parts)
         # The feed gives each slot its first request, and these follow.
         size, turns = len(job.requests), range(parts.slots, parts.slots + len(job.requests))
@@ -180,6 +186,8 @@ class Worker:
         if loop is None:
             return None
         samples = loop.collect() if self._started else None
+        if samples is not None:
+            samples.next_number = self._numbering.next_number
         loop.close()
         if self._spool is not None and self._exported:
             write_row(self._spool, None)

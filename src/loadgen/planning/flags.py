@@ -1,6 +1,7 @@
 """The flags that a user gave: on the command line, in a TOML profile, or as keywords of `loadgen.run`."""
 
 import difflib
+import json
 import os
 import re
 import tomllib
@@ -181,6 +182,10 @@ def _option(key: str, source: str) -> Option:
 def _convert(option: Option, value: object, folder: Path) -> object:
     if option.is_flag or (option.count and isinstance(value, bool)):
         return click.BOOL.convert(str(value), option, None)
+    if option.name == "extra_body" and isinstance(value, dict):
+        return json.dumps(value, default=str)
+    if option.name == "tokenizer" and isinstance(value, os.PathLike | str) and os.path.exists(folder / value):  # noqa: PTH110
+        return str(folder / value)
     values = value if isinstance(value, list) and option.multiple else [value]
     if any(isinstance(each, bool) or not isinstance(each, str | int | float) for each in values):
         raise click.BadParameter(f'give text in quotes or a number, as in "{option.metavar}".')

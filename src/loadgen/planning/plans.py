@@ -48,6 +48,7 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "request_parameter": values.parse_parameters,
     "sequence_length": lambda length: length or None,
     "endpoint": lambda path: path.strip("/"),
+    "extra_body": values.parse_extra_body,
     "grpc_method": lambda method: method.removeprefix("/"),
     "require": lambda texts: tuple(map(parse_threshold, texts)),
     "max_error_rate": parse_share,
@@ -79,6 +80,7 @@ def make_plan(given: Flags) -> Plan:
     load = _load(flags)
     _check_transport(flags, traits, derived["connection.protocol"])
     derived |= _data(flags) | _sequences(flags, load) | _measurement(flags, load) | _gates(flags) | _trace(flags)
+    derived |= _prompts(flags)
     derived["measurement.metrics_url"] = _metrics_url(flags, derived["connection.endpoints"][0])
     return with_fields(Plan(flags["model"], load=load), table_fields(flags) | derived)
 
@@ -463,6 +465,27 @@ def _data(flags: Flags) -> Fields:
     else:
         flags.ignore("without validation data", "rtol", "atol")
     return {"data.files": files, "data.generated": generated[-1] if generated else "random"}
+
+
+def _prompts(flags: Flags) -> Fields:
+    fields: Fields = {}
+    for part in ("prompt", "output"):
+        if (name := f"{part}_tokens") in flags:
+            fields[f"service.{name}"], fields[f"service.{part}_lengths"] = values.parse_lengths(
+                spell(name), flags[name]
+            )
+    if _data_files(flags):
+        flags.ignore("with prompts from a file", "shared_prefix_tokens", "prefix_count")
+    if not (prefix := flags.get("shared_prefix_tokens")):
+        flags.ignore("without --shared-prefix-tokens", "prefix_count")
+        return fields
+    tokens, lengths = fields.get("service.prompt_tokens", Service.prompt_tokens), fields.get("service.prompt_lengths")
+    if prefix > (lengths.low if lengths and lengths.deviation is None else tokens):
+        raise LoadgenError(
+            f"--shared-prefix-tokens {prefix} is part of the prompt, which --prompt-tokens {lengths or tokens} makes "
+            f"shorter than that.\nGive the whole length, such as --prompt-tokens {prefix + tokens}."
+        )
+    return fields
 
 
 def _sequences(flags: Flags, load: Load) -> Fields:

@@ -1,14 +1,16 @@
 """Parsers for the values of single flags, such as ranges, shapes and request parameters."""
 
+import json
 import math
 import re
 from collections.abc import Iterable
 from itertools import count, takewhile
 
 from loadgen.errors import LoadgenError
-from loadgen.plan import Parameter
+from loadgen.plan import MOST_TOKENS, Lengths, Parameter
 
 _LEAST_FACTOR = 1.01
+_DEEPEST_BODY = 100
 _RESERVED_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end", "binary_data_output")
 
 
@@ -85,6 +87,55 @@ def parse_discard(text: str) -> float | None:
     if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]*)?|\.[0-9]+", text):
         raise LoadgenError(f"--discard {text!r} is neither auto nor a number of seconds.\nGive one such as 2.5, or 0.")
     return float(text)
+
+
+def parse_lengths(flag: str, text: str) -> tuple[int, Lengths | None]:
+    """The mean number of tokens, and their distribution if they vary."""
+    whole, real = r" *\+?([0-9][0-9_]{0,17}(?<!_)) *", r" *([0-9]{1,18}(?:\.[0-9]+)?) *"
+    if parts := re.fullmatch(f"{whole}(?::{whole})?", text.replace("__", "?")):
+        low, high = int(parts[1]), int(parts[2] or parts[1])
+        if low > high:
+            raise LoadgenError(
+                f"{flag} {text} ends below its start.\nGive {high}:{low}, or {low}~{high} for a normal distribution."
+            )
+        lengths, varies, ends = Lengths((low + high) / 2, None, low, high), low < high, [float(low), high]
+    elif parts := re.fullmatch(f"{real}~{real}", text):
+        mean, deviation = float(parts[1]), float(parts[2])
+        lengths, varies, ends = Lengths(mean, deviation), deviation > 0, [mean, max(1, deviation)]
+    else:
+        raise LoadgenError(
+            f"{flag} {text!r} is not a length.\n"
+            "Give a number such as 512, a uniform range such as 100:500, or a mean and a deviation such as 512~128."
+        )
+    if min(ends) < 1 or max(ends) > MOST_TOKENS:
+        raise LoadgenError(f"{flag} {text} is out of range: the limits are 1 and {MOST_TOKENS:,}.")
+    return round(lengths.mean), lengths if varies else None
+
+
+def parse_extra_body(text: str) -> str:
+    """The object in one spelling. No message quotes it, since it may hold a secret."""
+    example = """Give one in single quotes, such as --extra-body '{"temperature": 0, "stream_options": null}'."""
+    try:
+        body = json.loads(text)
+        json.dumps(body, allow_nan=False, ensure_ascii=False).encode()
+    except json.JSONDecodeError as error:
+        problem = error.msg.removesuffix(" at")
+        raise LoadgenError(f"--extra-body is not JSON: {problem} at character {error.pos + 1}.\n{example}") from None
+    except (ValueError, RecursionError):
+        raise LoadgenError("--extra-body holds NaN, infinity, broken Unicode or too deep a nesting.") from None
+    if not isinstance(body, dict):
+        raise LoadgenError(f"--extra-body is not a JSON object.\n{example}")
+    if _depth(body) > _DEEPEST_BODY:
+        raise LoadgenError(f"--extra-body nests more than {_DEEPEST_BODY} deep.")
+    return json.dumps(body)
+
+
+def _depth(value: object) -> int:
+    depth, level = 0, [value]
+    while level := [each for each in level if isinstance(each, dict | list)]:
+        depth += 1
+        level = [item for each in level for item in (each.values() if isinstance(each, dict) else each)]
+    return depth
 
 
 def parse_models(text: str) -> tuple[tuple[str, str], ...]:

@@ -392,7 +392,13 @@ def _data(plan: Plan) -> str:
     if names := [PurePath(path).name or path for path in plan.data.files]:
         return ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1} more files"
     if traits_of(plan).tokens:
-        return f"generated prompts of about {count(plan.service.prompt_tokens, 'token')}"
+        service, about = plan.service, "" if plan.service.tokenizer else "about "
+        length = f"{service.prompt_lengths} tokens" if service.prompt_lengths else count(service.prompt_tokens, "token")
+        prefixes = (
+            "a shared prefix" if service.prefix_count == 1 else f"one of {service.prefix_count:,} shared prefixes"
+        )
+        shared = f" that start with {prefixes} of {service.prefix_tokens:,}" if service.prefix_tokens else ""
+        return f"generated prompts of {about}{length}{shared}"
     return "random data" if plan.data.generated == "random" else "zeros"
 
 

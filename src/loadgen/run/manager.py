@@ -134,6 +134,7 @@ class ConcurrencyManager:
         finally:
             await gpus.close()
             self._snapshots.close()
+        self._model.warn_of_reuse()
         since_s = self.zero_ns / 1e9 + (outcome.start_ns / 1e9 if outcome else 0)
         return replace(level, gpus=gpus.figures(since_s)) if level.duration_s else level
 

@@ -11,7 +11,7 @@ from loadgen.errors import CONNECTION, TIMEOUT, LoadgenError
 from loadgen.inputs.intervals import read_intervals
 from loadgen.inputs.shape_mix import shape_mix
 from loadgen.inputs.vary import first_number
-from loadgen.inputs.workload import Tensor, Workload
+from loadgen.inputs.workload import NumberedRequests, Tensor, Workload
 from loadgen.load.clock import Clock
 from loadgen.load.pool import Launcher, LocalLauncher, WorkerPool
 from loadgen.load.processes import ProcessLauncher
@@ -33,6 +33,8 @@ def _at_speed(workload: Workload, plan: Plan) -> Workload:
     if plan.service.sessions and not any(request.pause_ms for request in workload.requests):
         raise LoadgenError('--replay-speed scales the "delay" between turns, and these chats have none.\nLeave it out.')
     speed = plan.load.replay_speed
+    if isinstance(workload.requests, NumberedRequests):
+        return replace(workload, requests=workload.requests.at_speed(speed))
     requests = tuple(
         replace(each, at_ms=each.at_ms and each.at_ms / speed, pause_ms=each.pause_ms / speed)
         for each in workload.requests
@@ -176,6 +178,12 @@ class PreparedModel:
                     if error.last.cause != TIMEOUT:
                         break
 
+    def warn_of_reuse(self) -> None:
+        workload = self.workload
+        available = len(workload.streams if self.signature.sequences else workload.requests)
+        if workload.reuse_warning and self.pool.next_number > available:
+            self._warn(workload.reuse_warning)
+
     def can_grow(self, slots: int) -> bool:
         """Whether a level may be measured again with more workers. One that is counted never is."""
         return not self._counted and self.pool.can_grow(slots)
@@ -202,4 +210,5 @@ class PreparedModel:
         for warning in answer.warnings:
             self._warn(warning)
         self.checked = True
+        self.pool.next_number = max(1, self.pool.next_number)  # The server's cache now knows the first request.
         return answer.outputs

@@ -204,7 +204,7 @@ class LevelSummary:
         ):
             return None
         return Tokens(
-            source="chunks" if counts["uncounted"] else "usage",
+            source=("tokenizer" if self._plan.service.tokenizer else "chunks") if counts["uncounted"] else "usage",
             output=counts["output_tokens"],
             prompt=None if counts["uncounted"] else counts["prompt_tokens"],
             output_per_s=self._per_s("output_tokens"),

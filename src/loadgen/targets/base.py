@@ -5,7 +5,7 @@ A `Target` is the control half, and runs in the parent. A `Sender` is built in e
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from itertools import count
@@ -37,7 +37,7 @@ class Job:
 
     plan: Plan
     endpoint: Endpoint
-    requests: tuple[Request, ...] = field(repr=False)
+    requests: Sequence[Request] = field(repr=False)
     outputs: tuple[str, ...]
     decoupled: bool = False
     output_slices: Slices | None = None

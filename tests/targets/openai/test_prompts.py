@@ -1,4 +1,8 @@
+import base64
+import csv
+import io
 import json
+import pickle
 import re
 
 import pytest
@@ -7,100 +11,258 @@ from hypothesis import strategies as st
 
 from loadgen.errors import LoadgenError
 from loadgen.inputs import limits
-from loadgen.plan import Data, Load, Plan, Service, Transport
-from loadgen.targets.openai.prompts import build_prompts, random_prompt
+from loadgen.targets.openai import files, forms
+from loadgen.targets.openai.store import BodyReader
+from tests.targets.openai.building import built, chat, lines, save_tokenizer, words_of
+
+STREAM = {"stream": True, "stream_options": {"include_usage": True}}
+PNG = b"\x89PNG\r\n\x1a\n and so on"
 
 
 @pytest.fixture(scope="module")
-def build(tmp_path_factory):
-    path = tmp_path_factory.mktemp("prompts") / "in.jsonl"
-
-    def build(text=None, streaming=False, mode="concurrency", **service):
-        if text is not None:
-            path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        data, transport = Data(files=() if text is None else (str(path),)), Transport(streaming=streaming)
-        plan = Plan("m", data=data, transport=transport, load=Load(mode), service=Service("openai", **service))
-        workload, streamed = build_prompts(plan)
-        return [json.loads(request.inputs[0].data[4:]) for request in workload.requests], workload, streamed
-
-    return build
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("prompts")
 
 
-def chat(text, **more):
-    return {"model": "m", "messages": [{"role": "user", "content": text}], **more}
+@pytest.fixture(scope="module")
+def read(folder):
+    def read(text, name="in.jsonl", **flags):
+        (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return built(input_data=str(folder / name), **flags)
+
+    return read
 
 
-def lines(*values):
-    return "\n".join(map(json.dumps, values))
+def talk(*turns, **more):
+    """A ShareGPT conversation of turns such as "human: Hello"."""
+    return {"conversations": [dict(zip(("from", "value"), each.split(": "), strict=True)) for each in turns], **more}
 
 
-@given(st.lists(st.text(min_size=1), min_size=1, max_size=4), st.sampled_from(["\n", "\r\n", "\n \n"]), st.booleans())
-def test_prompts_survive_however_the_file_is_saved(build, prompts, end, marked):
-    text = "\ufeff" * marked + "".join(json.dumps(each, ensure_ascii=False) + end for each in prompts)
-    assert build(text)[0] == [chat(prompt) for prompt in prompts]
+PROMPTS = st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1), min_size=1, max_size=5)
+ENDINGS = st.sampled_from(["\n", "\r\n", "\n \n"])
+
+
+@given(PROMPTS, ENDINGS, st.booleans(), st.sampled_from([None, 1]), st.integers(3, 40), st.integers(0, 5))
+def test_json_survives_however_it_is_saved_and_wherever_it_is_cut(read, prompts, end, marked, indent, piece, checked):
+    entries, mark = [{"prompt": prompt} for prompt in prompts], "\ufeff" * marked
+    each = [json.dumps(entry, ensure_ascii=False, indent=indent) for entry in entries]
+    listed = f"[{f',{end}'.join(each)}{end}]"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(files, "_PIECE_BYTES", piece + 20)
+        patch.setattr(files, "_CHECKED_ENTRIES", checked)
+        for text in (end.join(each), listed, f'{{"data": {listed}}}'):
+            assert read(mark + text).bodies == [chat(prompt) for prompt in prompts]
+
+
+@given(PROMPTS.filter(lambda prompts: all(map(str.strip, prompts))), st.sampled_from(",;\t"))
+def test_a_spreadsheets_cells_survive(read, prompts, delimiter):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows([["Prompt", "output_length"], [], *([each, 3] for each in prompts)])
+    assert read("\ufeff" + text.getvalue(), "in.csv").bodies == [chat(prompt, max_tokens=3) for prompt in prompts]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "prompts"),
+    [
+        ("in.txt", 'Hi, you\r\n\r\n  "To be"?\r\n{x}', ["Hi, you", '"To be"?', "{x}"]),
+        ("in.txt", '[INST] Hi\r"42"\r42', ["[INST] Hi", '"42"', "42"]),
+        ("in", '"To be" is whose?', ['"To be" is whose?']),
+        ("in.txt", '{"prompt": "a"}\n"b"', ["a", "b"]),
+        ("in.csv", 'prompt\nHi, you\n"a ""b"""\n42', ["Hi, you", 'a "b"', "42"]),
+        ("in.dat", "text;max_tokens\ntrue;", ["true"]),
+    ],
+)
+def test_text_and_csv_are_known_by_their_content(read, name, text, prompts):
+    assert read(text, name).bodies == [chat(prompt) for prompt in prompts]
 
 
 @pytest.mark.parametrize(
     "value",
-    ["hi", ["hi"], {"prompt": "hi"}, {"text": "hi"}, chat("hi"), {"data": [{"payload": [chat("hi")]}]}],
+    [
+        "hi",
+        ["hi"],
+        {"prompt": "hi", "image": None, "top_p": None},
+        {"text": "hi", "input_length": 1},
+        {"instruction": "hi", "input": "", "output": "Hello", "text": "### hi ### Hello"},
+        chat("hi"),
+        {"data": [{"payload": [chat("hi")]}]},
+        {"version": 1, "data": ["hi"]},
+        {"custom_id": "1", "method": "POST", "url": "/v1/chat/completions", "body": chat("hi")},
+    ],
 )
-def test_every_form_of_a_request_gives_the_same_body(build, value):
-    assert build(json.dumps(value, indent=2))[0] == [chat("hi")]
+def test_every_form_of_a_request_gives_the_same_body(read, value):
+    found = read(json.dumps(value, indent=2))
+    assert (found.bodies, found.warnings) == ([chat("hi")], ())
 
 
-def test_a_prompt_goes_where_its_endpoint_wants_it(build):
-    assert build('"hi"', path="v1/completions")[0] == [{"model": "m", "prompt": "hi"}]
-    bodies, _, streamed = build('"hi"', path="x/embeddings?v=1", streaming=True, output_tokens=5)
-    assert (bodies, streamed) == ([{"model": "m", "input": "hi"}], False)
+def test_an_instruction_comes_before_its_input(read):
+    entry = {"input": "Rain fell.", "instruction": "Translate:", "output": "Il pleuvait."}
+    assert read(json.dumps([entry])).bodies == [chat("Translate:\n\nRain fell.")]
 
 
-def test_a_stream_asks_for_usage_unless_the_body_says_otherwise(build):
-    usage, none = ({"stream": True, "stream_options": {"include_usage": each}} for each in (True, False))
-    assert build(lines(chat("a", stream=False)), streaming=True)[::2] == ([chat("a", **usage)], True)
-    bodies, _, streamed = build(lines(chat("a", stream=True), chat("b", **none)))
-    assert (bodies, streamed) == ([chat("a", **usage), chat("b", **none)], True)
+def test_a_prompt_goes_where_its_endpoint_wants_it(read):
+    assert read('"hi"', endpoint="v1/completions").bodies == [{"model": "m", "prompt": "hi"}]
+    found = read('{"text": "hi", "output_length": 4}', endpoint="x/embeddings?v=1", streaming=True, output_tokens=5)
+    assert (found.bodies, found.streamed, found.asked) == ([{"model": "m", "input": "hi"}], False, [None])
 
 
-def test_output_tokens_replace_the_limit_of_a_body(build):
-    bodies, *_ = build(lines(chat("a", max_tokens=1), chat("b", max_completion_tokens=1)), output_tokens=9)
-    assert bodies == [chat("a", max_tokens=9, ignore_eos=True), chat("b", max_completion_tokens=9, ignore_eos=True)]
+def test_a_stream_asks_for_usage_unless_the_body_says_otherwise(read):
+    assert read(lines(chat("a", stream=False)), streaming=True).bodies == [chat("a", **STREAM)]
+    unasked = chat("b", stream=True, stream_options={"include_usage": False})
+    found = read(lines(chat("a", stream=True), unasked, chat("c", stream=True, stream_options=None)))
+    assert (found.bodies, found.streamed) == ([chat("a", **STREAM), unasked, chat("c", stream=True)], True)
 
 
-def test_turns_are_grouped_by_session_with_no_rest_after_the_last(build):
+def test_a_length_in_the_data_becomes_the_limit(read):
+    found = read(lines({"text": "a", "output_length": 7}, {"prompt": "b", "output_tokens": 9.0, "n": 2}))
+    assert found.bodies == [chat("a", max_tokens=7), chat("b", max_tokens=9, n=2)]
+    assert (found.asked, found.ignore_eos) == ([7, 18], False)
+
+
+def test_output_tokens_replace_the_limit_of_a_body(read):
+    found = read(lines(chat("a", max_tokens=1), chat("b", max_completion_tokens=1)), output_tokens=9)
+    forced = [chat("a", max_tokens=9, ignore_eos=True), chat("b", max_completion_tokens=9, ignore_eos=True)]
+    assert (found.bodies, found.ignore_eos) == (forced, True)
+
+
+def test_unknown_keys_pass_through_with_one_warning(read):
+    found = read(lines(*({"prompt": "a", "id": n, "top_p": 1} for n in range(3)), {"prompt": "b", "topic": "x"}))
+    assert found.bodies == [*(chat("a", id=n, top_p=1) for n in range(3)), chat("b", topic="x")]
+    [warning] = found.warnings
+    assert "'id', 'topic'" in warning and "top_p" not in warning
+
+
+@pytest.mark.parametrize(
+    ("extra", "expected", "asked"),
+    [
+        ({"stream_options": None, "ignore_eos": None, "id": None}, {"max_tokens": 9, "stream": True}, 9),
+        ({"id": {"b": None, "c": 3}, "n": 2}, {"max_tokens": 9, "id": {"a": 1, "c": 3}, "n": 2, **STREAM}, 18),
+        ({"max_completion_tokens": 5, "id": None}, {"max_completion_tokens": 5, **STREAM}, 5),
+        ({"max_completion_tokens": "{output_tokens}", "id": None}, {"max_completion_tokens": 9, **STREAM}, 9),
+        ({"max_tokens": None, "id": None}, STREAM, None),
+    ],
+)
+def test_an_extra_body_has_the_last_word(read, extra, expected, asked):
+    found = read(lines(chat("a", id={"a": 1, "b": 2})), extra_body=extra, streaming=True, output_tokens=9)
+    forced = {} if "ignore_eos" in extra else {"ignore_eos": True}
+    assert (found.bodies, found.asked) == ([chat("a", **expected, **forced)], [asked])
+    assert bool(found.warnings) == (9 not in expected.values())
+
+
+def test_an_extra_body_joins_the_bodies_of_any_endpoint(read):
+    found = read('{"query": "a", "top_n": 1, "raw": null}', endpoint="rerank", extra_body={"top_n": None, "model": "r"})
+    assert found.bodies == [{"query": "a", "raw": None, "model": "r"}]
+
+
+def test_a_picture_beside_the_file_becomes_a_part_of_the_message(read, folder):
+    (folder / "cat.jpg").write_bytes(PNG)
+    urls = f"data:image/png;base64,{base64.b64encode(PNG).decode()}", "http://127.0.0.1/dog.png"
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    found = read(lines({"text": "a", "image": "cat.jpg"}, {"text": "b", "images": ["cat.jpg", urls[1]]}))
+    assert found.bodies == [
+        chat([{"type": "text", "text": "a"}, parts[0]]),
+        chat([{"type": "text", "text": "b"}, *parts]),
+    ]
+
+
+CONVERSATIONS = [
+    talk("system: Be kind", "human: one", "gpt: " + "x" * 40, "human: two", "gpt: xxxxx", "human: three", id="a"),
+    talk(id="b"),
+    talk("gpt: Welcome", "human: four", "gpt: xx", id="a"),
+    talk("gpt: Alone"),
+    talk("human: \ud83d", "gpt: Half a pair"),
+    {"conversations": None},
+]
+
+
+def test_sharegpt_gives_its_first_human_turns_and_counts_the_rest(read):
+    found = read(json.dumps(CONVERSATIONS))
+    assert found.bodies == [chat("one", max_tokens=10), chat("four", max_tokens=1)]
+    assert [re.findall(r"\d+", warning) for warning in found.warnings] == [["4", "6"], ["2"]]
+
+
+def test_sharegpt_gives_every_human_turn_to_a_session(read):
+    found = read(lines(*CONVERSATIONS), session_concurrency=1)
+    lengths = {"one": 10, "two": 2, "three": 128, "four": 1}
+    assert found.bodies == [chat(text, max_tokens=length) for text, length in lengths.items()]
+    assert found.streams == (range(3), range(3, 4))
+
+
+def test_a_tokenizer_counts_sharegpts_replies_and_then_estimates_by_them(read, folder, monkeypatch):
+    monkeypatch.setattr(forms, "_COUNTED_CHARACTERS", 10)
+    replies = "able able able able able", "x" * 48
+    found = read(lines(*(talk("human: a", f"gpt: {reply}") for reply in replies)), tokenizer=save_tokenizer(folder))
+    assert found.asked == [5, 10]
+    assert "estimated" in found.warnings[0]
+
+
+def test_a_traces_prompts_share_the_blocks_that_their_ids_name(read):
+    trace = [(250, 1100, [7, 8, 9]), (0, 600, [7, 3]), (300, 1030, [7, 8, 4]), (400, 20, [5])]
+    entries = [{"timestamp": ms, "input_length": n, "output_length": 4, "hash_ids": ids} for ms, n, ids in trace]
+    found = read(lines(*entries), fixed_schedule=True, count=8)
+    a, b, c, d, a_again, b_again, *_ = map(words_of, found.bodies)
+    assert [request.at_ms for request in found.requests] == [0, 250, 300, 400]
+    assert [len(each) for each in (a, b, c, d)] == [600, 1100, 1030, 20]
+    assert a[:512] == b[:512] and a[512:518] != b[512:518] and b[:1024] == c[:1024] and b[1024:1030] != c[1024:]
+    assert a[:6] != d[:6]
+    assert a_again[:512] == b_again[:512] != a[:512]  # A second play finds nothing of the first in the cache.
+    assert (found.ignore_eos, found.asked[0], found.reuse_warning) == (True, 4, None)
+
+
+def test_turns_are_grouped_by_session_with_no_rest_after_the_last(read):
     turns = [("a1", "a", 10), ("b1", "b", 20), ("a2", "a", 30)]
     steps = [{"payload": [chat(text)], "session_id": [session], "delay": [ms]} for text, session, ms in turns]
-    bodies, workload, _ = build(json.dumps({"data": steps}), sessions=True)
-    assert bodies == [chat("a1"), chat("a2"), chat("b1")]
-    assert workload.streams == (range(2), range(2, 3))
-    assert [request.pause_ms for request in workload.requests] == [10, 0, 0]
+    found = read(json.dumps({"data": steps}), session_concurrency=1)
+    assert found.bodies == [chat("a1"), chat("a2"), chat("b1")]
+    assert found.streams == (range(2), range(2, 3))
+    assert [request.pause_ms for request in found.requests] == [10, 0, 0]
+    assert [request.pause_ms for request in found.requests.at_speed(4)] == [2.5, 0, 0]
 
 
-def test_a_schedule_is_in_the_order_of_its_times(build):
-    bodies, workload, _ = build(lines(chat("b", timestamp=[9]), chat("a", timestamp=0.5)), mode="schedule")
-    assert (bodies, [request.at_ms for request in workload.requests]) == ([chat("a"), chat("b")], [0.5, 9])
+def test_turns_that_have_only_lengths_are_generated(read):
+    turns = [{"session_id": "s", "input_length": length, "output_length": 3} for length in (12, 25)]
+    found = read(lines(*turns), session_concurrency=1)
+    assert ([len(words_of(body)) for body in found.bodies], found.streams) == ([12, 25], (range(2),))
 
 
-def test_what_has_no_effect_is_named(build):
-    _, workload, _ = build(lines(chat("a", model="other", delay=5, timestamp=1)), prompt_tokens=9)
-    assert workload.requests[0].pause_ms == 0
-    for warning, word in zip(workload.warnings, ["--prompt-tokens", "'other'", '"delay"', '"timestamp"'], strict=True):
+def test_what_has_no_effect_is_named(read):
+    found = read(lines(chat("a", model="other", delay=5, timestamp=1)), prompt_tokens=9)
+    assert found.requests[0].pause_ms == 0
+    for warning, word in zip(found.warnings, ["--prompt-tokens", '"delay"', '"timestamp"', "'other'"], strict=True):
         assert word in warning
-    assert build()[1].warnings == ()
-    assert "may repeat" in build(prompt_tokens=2)[1].warnings[0]
+
+
+@pytest.mark.parametrize("far", [{}, {"ray_address": "auto"}], ids=["shared", "copied"])
+def test_only_a_worker_on_another_machine_gets_a_copy_of_the_prompts(read, far):
+    prompts = read(lines("x" * 100_000), **far).requests
+    message = pickle.dumps(prompts)
+    assert (len(message) > 100_000) == bool(far)
+    assert json.loads(BodyReader(pickle.loads(message)).body(0)[0]) == chat("x" * 100_000)
+
+
+def test_the_checksum_follows_the_prompts_and_their_lengths_alone(read):
+    sums = [read(text).checksum for text in ('"a"', '[{"text": "a"}]', '"b"', '{"text": "a", "max_tokens": 2}')]
+    assert sums[0] == sums[1] == read('"a"', model="other").checksum and len(set(sums)) == 3
 
 
 @pytest.mark.parametrize(
     ("text", "options", "words"),
     [
         (" \n", {}, "holds no requests"),
-        ('"a"\n\nplain text', {}, "line 3 column 1"),
+        ("[]", {}, "holds no requests"),
+        (lines(talk("gpt: a")), {}, "holds no requests: skipped 1 of 1"),
+        ('"a"\n\nplain text', {}, "line 3 is not valid JSON"),
+        ("plain text", {}, "line 1 is not valid JSON"),
+        ('[\n"a",\n{"prompt":\n}]', {}, "line 4, item 2 is not valid JSON"),
+        ('["a",\n"b"', {}, "line 2, item 2 is not valid JSON"),
+        ('["a"]\n["b"]', {}, "line 2 is not valid JSON: more follows"),
         ('"a"'.encode("utf-16"), {}, "is not UTF-8"),
+        (b'"a"\n"caf\xe9"\n', {}, "line 2 is not UTF-8"),
         ('"a"\n\n7', {}, "line 3 is 7"),
         ('"a"\n["b", "c"]', {}, "line 2 is ['b', 'c']"),
         ('""', {}, "expected some text"),
         ('{"question": "a"}', {}, "has no \"messages\", which v1/chat/completions needs, but ['question']"),
         ('{"messages": "a"}', {}, "expected a list of messages"),
-        ('{"data": 1}', {}, "which is no list"),
         ('{"data": [{"payload": [{}, {}]}]}', {}, "expected one request body"),
         ('{"prompt": "a", "prompt": "b"}', {}, "twice"),
         ('{"prompt": "a", "Stream": true}', {}, 'write "stream"'),
@@ -108,28 +270,47 @@ def test_what_has_no_effect_is_named(build):
         ('{"prompt": "a", "top_p": NaN}', {}, "cannot be sent as JSON"),
         ('"\\ud83d"', {}, "cannot be sent as JSON"),
         ('{"prompt": "a", "delay": -1}', {}, "expected milliseconds"),
+        ('{"prompt": "a", "output_length": "7"}', {}, "expected a whole number"),
+        ('{"input_length": 0}', {}, "expected a whole number"),
+        ('{"input_length": 9, "hash_ids": ["a"]}', {}, "expected a list of whole numbers"),
+        ('{"input_length": 64, "hash_ids": [1, 2]}', {}, "Each stands for 512 tokens"),
+        ('{"text": "a", "image": "gone.png"}', {}, "gone.png: No such file"),
+        ('{"text": "a", "image": "in.jsonl"}', {}, "which is no PNG"),
+        ('{"conversations": ["a"]}', {}, "has the turn 'a'"),
+        ('{"custom_id": 1, "url": "/v1/embeddings", "body": {"input": "a"}}', {}, "Give that path with --endpoint"),
         pytest.param("[" * 100_000, {}, "nests too deeply", id="deep"),
         ('"a"\n{"prompt": "b", "stream": true}', {}, 'has "stream": true'),
-        ('"a"', {"sessions": True}, 'has no "session_id"'),
-        ('"a"', {"mode": "schedule"}, 'has no "timestamp"'),
-        (None, {"sessions": True, "path": "v1/completions"}, "holds chats"),
-        (None, {"path": "v1/chat"}, "cannot be generated"),
+        ("question\na", {"name": "in.csv"}, "line 1 has no column of prompts"),
+        ("prompt,n\na,1\nb,c,1", {"name": "in.csv"}, "line 3 is not valid CSV"),
+        ('prompt\n"a\nb', {"name": "in.csv"}, "is not valid CSV"),
+        ('"a"', {"session_concurrency": 1}, 'has no "session_id"'),
+        ('"a"', {"fixed_schedule": True}, 'has no "timestamp"'),
+        ('"a"', {"extra_body": {"messages": []}}, "the prompt itself"),
+        ('"a"', {"session_concurrency": 1, "endpoint": "v1/completions"}, "holds chats"),
     ],
 )
-def test_bad_input_is_refused_with_its_cause(build, text, options, words):
+def test_bad_input_is_refused_with_its_cause(read, text, options, words):
     with pytest.raises(LoadgenError, match=re.escape(words)):
-        build(text, **options)
+        read(text, **options)
 
 
-@pytest.mark.parametrize("limit", ["STEPS", "FILE_BYTES", "JSON_VALUES"])
-def test_a_file_past_a_limit_is_refused(build, monkeypatch, limit):
+@pytest.mark.parametrize("form", ["{}", "[{}]"])
+def test_a_bad_line_far_into_a_file_has_its_number(read, form):
+    entries = [json.dumps({"prompt": "é" * 20}, ensure_ascii=False)] * 20_000
+    entries[15_000] = '{"prompt": oops}'
+    with pytest.raises(LoadgenError, match=r"line 15001\b"):
+        read(form.format((",\n" if "[" in form else "\n").join(entries)))
+
+
+@pytest.mark.parametrize("limit", ["STEPS", "FILE_BYTES"])
+def test_a_file_past_a_limit_is_refused(read, monkeypatch, limit):
     monkeypatch.setattr(limits, limit, 2)
     with pytest.raises(LoadgenError, match="over the limit of 2 "):
-        build(lines(*[chat("a")] * 3))
+        read(lines(*[chat("a")] * 3))
 
 
-def test_generated_prompts_differ_within_their_first_words():
-    prompts = [random_prompt(30).decode().split(" ") for _ in range(5000)]
-    assert {len(words) for words in prompts} == {30}
-    assert len({tuple(words[:6]) for words in prompts}) == 5000
-    assert len({word for words in prompts for word in words}) == 256
+@pytest.mark.parametrize("start", ['"a"\n"', '["a", "'])
+def test_an_endless_entry_is_refused(read, monkeypatch, start):
+    monkeypatch.setattr(files, "ENTRY_BYTES", 1 << 19)
+    with pytest.raises(LoadgenError, match="for one entry"):
+        read(start + "x" * (1 << 22))

@@ -23,6 +23,7 @@ from loadgen.targets.base import Job, SequenceStep
 from loadgen.targets.openai import replies
 from loadgen.targets.openai import target as openai
 from tests.load.running import run_here
+from tests.targets.openai.building import save_tokenizer
 from tests.targets.openai.chunks import DONE, GOOD, ROLE, STOP, WORD, delta, event, usage
 
 KEY = "sk-0123456789abcdef"
@@ -197,7 +198,7 @@ def test_two_choices_give_the_responses_of_one_and_the_export_holds_both(server,
         ([b"", DROP], "connection", "was lost"),
         ([429, b'{"error": {"message": "Slow down."}}'], "http_429", "/v1/chat/completions: Slow down."),
         ([404, b'{"detail": "Not Found"}'], "http_404", "Not Found. Check -u, --endpoint and -m."),
-        ([400, b'{"error": "unknown: ignore_eos"}'], "http_400", "--output-tokens adds"),
+        ([400, b'{"error": "unknown: ignore_eos"}'], "http_400", """--extra-body '{"ignore_eos": null}'"""),
         ([502, b"<html><title>Bad Gateway</title></html>"], "http_502", ": Bad Gateway"),
         (repeat(WORD * 100), "bad_reply", "a stream of more than"),
         (repeat(b": alive\n\n" * 10_000), "bad_reply", "a stream of more than"),
@@ -433,3 +434,96 @@ def test_another_endpoints_reply_succeeds_unless_it_says_not(server, tmp_path, s
     heard = ask(server, script, streaming=streaming, path="generate", files=(str(tmp_path / "in.jsonl"),))
     assert (heard.responses, heard.outcomes[0] and heard.outcomes[0].cause, heard.counts) == (responses, cause, [])
     assert server.seen[0]["body"] == BODIES[0]
+
+
+def prompts_seen(server):
+    return [seen["body"]["messages"][-1]["content"] for seen in server.seen]
+
+
+def test_no_level_worker_or_trial_sends_a_files_prompt_again_until_it_is_used_up(server, loadgen):
+    (loadgen.folder / "in.txt").write_text("\n".join(f"p{number}" for number in range(2000)))
+    server.script = lambda body: [0.01, WHOLE]
+    flags = "--input-data", "in.txt", "--concurrency-range", "1,3", "--workers", 2, "--warmup-request-count", 3
+    outcome = loadgen(*server.flags, *flags, "--duration", 0.5)
+    assert len(set(prompts_seen(server))) == len(server.seen) > 8
+    assert "sent again" not in outcome.out + outcome.err
+
+
+@pytest.mark.parametrize(("count", "warned"), [(2, False), (3, True)])
+def test_a_run_says_when_its_prompts_are_used_up(server, loadgen, count, warned):
+    (loadgen.folder / "in.txt").write_text("a\nb\nc\nd")
+    server.script = lambda body: [WHOLE]
+    level(loadgen, server, "--input-data", "in.txt", "--request-count", count, "--repeat", 2)
+    assert prompts_seen(server) == list("abcdab")[: 2 * count]
+    warnings = json.loads((loadgen.folder / "run.json").read_text())["warnings"]
+    assert any("only 4 prompts" in warning for warning in warnings) == warned
+
+
+def test_chats_from_a_file_are_each_held_once(server, loadgen):
+    turns = [{"prompt": f"{chat}{turn}", "session_id": chat, "delay": 1} for chat in "abc" for turn in (1, 2)]
+    (loadgen.folder / "in.json").write_text(json.dumps(turns))
+    server.script = lambda body: [WHOLE]
+    level(loadgen, server, "--input-data", "in.json", "--session-concurrency", 1, "--request-count", 4, "--repeat", 2)
+    assert prompts_seen(server) == ["a1", "a2", "b1", "b2", "c1", "c2", "a1", "a2"]
+
+
+def test_every_level_has_the_same_lengths_and_prefix_whatever_the_workers(server, loadgen):
+    server.script = lambda body: [WHOLE]
+    flags = "--prompt-tokens", "20:99", "--shared-prefix-tokens", 9, "--request-count", 8, "--workers", 2
+    assert loadgen(*server.flags, *flags, "--concurrency-range", "1,4").code == 0
+    prompts = [prompt.split() for prompt in prompts_seen(server)]
+    assert sorted(map(len, prompts[:8])) == sorted(map(len, prompts[8:]))
+    assert [len({tuple(words[:end]) for words in prompts}) for end in (9, 15)] == [1, 16]
+
+
+@pytest.mark.parametrize(
+    ("error", "extra", "hint"),
+    [
+        (
+            {"detail": [{"type": "extra_forbidden", "loc": ["body", "stream_options"]}]},
+            None,
+            '{"stream_options": null}',
+        ),
+        ({"error": "Unknown parameter: 'ignore_eos'."}, '{"top_p": 1}', 'add "ignore_eos": null to --extra-body'),
+        (
+            {"error": "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead."},
+            None,
+            '{"max_tokens": null, "max_completion_tokens": "{output_tokens}"}',
+        ),
+        ({"error": "max_tokens is too large: 9"}, None, None),
+        ({"error": "unknown model", "input": {"ignore_eos": True}}, None, None),
+    ],
+)
+def test_the_refusal_of_an_added_field_gives_the_flag_that_removes_it(server, error, extra, hint):
+    [failure] = ask(server, [400, json.dumps(error).encode()], output_tokens=9, extra_body=extra).outcomes
+    assert hint in failure.message if hint else "--extra-body" not in failure.message
+
+
+@pytest.mark.parametrize(
+    ("streaming", "script", "counts"),
+    [
+        (True, [delta(reasoning="able xy"), 0.02, delta(content=" ab"), delta(content="le xyz"), DONE], (None, 7)),
+        (True, GOOD, (7, 3)),
+        (False, [b'{"choices":[{"message":{"content":"able xyz"}},{"index":1,"text":"xy"}]}'], (None, 6)),
+    ],
+)
+def test_a_tokenizer_counts_what_the_server_does_not(server, tmp_path, streaming, script, counts):
+    heard = ask(server, script, script, streaming=streaming, tokenizer=save_tokenizer(tmp_path), output_tokens=9)
+    assert (heard.outcomes, heard.counts, heard.usage.asked) == ([None] * 2, [counts] * 2, 9)
+
+
+def test_an_extra_bodys_secrets_reach_no_output_and_its_settings_are_compared(server, loadgen):
+    def run(key, note, *flags):
+        extra = json.dumps({"api_key": key, "vendor": {"note": note}, "reasoning_effort": "low", "top_k": 4})
+        return loadgen(*server.flags, "--extra-body", extra, "--request-count", 2, "--max-error-rate", "60%", *flags)
+
+    scripts = cycle([[WHOLE], [500, f"{KEY} {KEY[::-1]}".encode()]])
+    server.script = lambda body: next(scripts)
+    outcome = run(KEY, KEY[::-1], "-oout.json", "-oout.md", "--profile-export-file", "out.export")
+    assert server.seen[0]["body"]["api_key"] == KEY
+    written = "".join([outcome.out, outcome.err, *(path.read_text() for path in loadgen.folder.glob("out.*"))])
+    assert KEY not in written and KEY[::-1] not in written
+    saved = json.loads(json.loads((loadgen.folder / "out.json").read_text())["plan"]["service"]["extra_body"])
+    assert (saved["reasoning_effort"], saved["top_k"]) == ("low", 4)
+    assert "different workloads" not in run("a new key", KEY[::-1], "--baseline", "out.json").err
+    assert "different workloads" in run(KEY, "another note", "--baseline", "out.json").err

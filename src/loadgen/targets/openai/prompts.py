@@ -1,59 +1,35 @@
-"""Request bodies for a language model, from files or with generated prompts. See docs/language-models.md."""
+"""The workload of a language model, from files or with generated prompts. See docs/language-models.md."""
 
 import json
-import os
-import re
 import reprlib
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import accumulate, islice, pairwise
+from array import array
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import cycle, islice, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from loadgen.errors import LoadgenError
 from loadgen.inputs import limits
-from loadgen.inputs.files import read_bytes, without_repeats
-from loadgen.inputs.workload import Request, Tensor, Workload
-from loadgen.plan import Plan, Service
+from loadgen.inputs.workload import Workload
+from loadgen.plan import MOST_TOKENS, OUTPUT_TOKENS, Plan, Service
 from loadgen.secrecy import url_without_secrets
-from loadgen.targets.openai import PROMPT_FIELDS
+from loadgen.targets.openai import PROMPT_FIELDS, bodies, forms
+from loadgen.targets.openai.files import PromptFile
+from loadgen.targets.openai.forms import FORM, Entry, EntryError, Form
+from loadgen.targets.openai.generated import DRAWS, draw_lengths, one_token_words
+from loadgen.targets.openai.store import PromptPacker, Prompts, Template
+from loadgen.targets.openai.tokenizer import Tokenizer
 
-PLACEHOLDER = "(generated)"  # Ends the text of a generated body, until the sender puts a new prompt there.
-
-_PROMPT_KEYS = ("prompt", "text", "input")
-_KEYS = {*_PROMPT_KEYS, "messages", "model", "stream", "max_tokens", "payload", "session_id", "delay", "timestamp"}
-_FORM = 'Expected "a prompt", {"prompt": "..."} or a request body on each line, or {"data": [{"payload": [BODY]}]}.'
-_TURNS, _MOST_TOKENS = 4, 128  # A generated chat of this size, at the default prompt, fits 2,048 tokens.
+_TURNS = 4  # Of a generated chat.
 _UNIQUE_TOKENS = 5
-_VALUE = re.compile(r"\S")
-
-# Words common enough to be one token each, with the space. Their equal length lets a random byte pick one in one step.
-_WORDS = np.frombuffer(
-    b" able acid area army away baby back ball band bank base bear beat bell best bird blue boat body bone book born"
-    b" both busy call calm camp card care case cash cell city club coal code cold come cook cool copy core cost crop"
-    b" dark data date deal deep desk diet door down draw drop dust duty each earn east easy edge even ever face fact"
-    b" fair fall farm fast fear feed feel file fill film find fine fire firm fish five flat flow food foot form four"
-    b" free from fuel full fund gain game gift girl give goal gold good grow hair half hall hand hard have head hear"
-    b" heat help here high hill hold hole home hope host hour huge idea into iron item join jump just keep kind king"
-    b" know lack lake land last late lead leaf left less life lift like line link list live load long look loss love"
-    b" main make many mark mass meal mean meet milk mind more most move much must name near neck need news next nice"
-    b" nose note once only open over page pair park part pass past path pick plan play pool poor port post pull push"
-    b" race rain rare rate read real rest rice rich ride ring rise risk road rock role roof room root rule safe salt"
-    b" same sand save seat seed sell send ship shop show side sign site size skin slow snow soft soil song soon star"
-    b" stay step take talk task team tell test time town tree turn wall warm",
-    "S5",
-)
-
-
-def random_prompt(tokens: int) -> bytes:
-    """A new prompt. It ignores the plan's seed, since the server's cache remembers other workers and earlier runs."""
-    return _WORDS.take(np.frombuffer(os.urandom(tokens), np.uint8)).tobytes()[1:]
-
-
-def text_tensor(name: str, text: bytes) -> Tensor:
-    return Tensor(name, "BYTES", (1,), (len(text).to_bytes(4, "little") + text,))
+_TRACE_BLOCK_TOKENS = 512  # What one of Mooncake's hash_ids stands for.
+_MOST_REMEMBERED = 100_000  # Forms and templates. A file in which each entry has its own must not fill the memory.
+_REMOVABLE = ("stream_options", "ignore_eos")  # In an entry, null keeps loadgen from adding these.
+_encode = msgspec.json.Encoder().encode
 
 
 def prompt_field(service: Service) -> str | None:
@@ -64,182 +40,330 @@ def prompt_field(service: Service) -> str | None:
     return next((field for ending, field in PROMPT_FIELDS.items() if path.endswith(ending)), None)
 
 
-@dataclass(frozen=True, slots=True)
-class _Entry:
-    request: Request
-    model: str
+class BuiltPrompts(NamedTuple):
+    workload: Workload
     streamed: bool
-    session: str | None
+    ignore_eos: bool  # Whether every request tells the model not to stop early.
+    checksum: int
 
 
-def build_prompts(plan: Plan) -> tuple[Workload, bool]:
-    """The requests, and whether their replies are streamed."""
-    service, files, field = plan.service, plan.data.files, prompt_field(plan.service)
-    if service.sessions and field != "messages":
-        raise LoadgenError(
-            f"--session-concurrency holds chats, which {url_without_secrets(service.path)} does not.\n"
-            "Leave out --endpoint."
-        )
-    if files:
-        entries = [_entry(origin, value, plan, field) for name in files for origin, value in _read(Path(name))]
-    elif field is None:
-        raise LoadgenError(
-            f"requests for --endpoint {url_without_secrets(service.path)!r} cannot be generated.\n"
-            "Give their bodies with --input-data, or use v1/chat/completions, v1/completions or v1/embeddings."
-        )
+def build_prompts(plan: Plan) -> BuiltPrompts:
+    builder = _Builder(plan)
+    if plan.data.files:
+        for name in plan.data.files:
+            builder.read(PromptFile(Path(name)))
     else:
-        body = {"prompt": PLACEHOLDER} | ({} if field == "input" else {"max_tokens": _MOST_TOKENS})
-        entries = [_entry("", body | {"session_id": 0}, plan, field)] * (_TURNS if service.sessions else 1)
-    if odd := next((entry for entry in entries if entry.streamed != entries[0].streamed), None):
-        raise LoadgenError(
-            f'only one of {entries[0].request.origin} and {odd.request.origin} has "stream": true.\n'
-            "Make them agree, or stream all with --streaming."
-        )
-    groups = _chats(entries) if service.sessions else [[replace(entry.request, pause_ms=0) for entry in entries]]
-    if plan.load.mode == "schedule":
-        if untimed := next((request for request in groups[0] if request.at_ms is None), None):
+        builder.generate()
+    return builder.finish()
+
+
+class _Builder:
+    """Turns entries into records and templates. `_add` runs for each of millions of lines, so it does little."""
+
+    def __init__(self, plan: Plan) -> None:
+        service = self._service = plan.service
+        self._plan, self._field, self._path = plan, prompt_field(service), url_without_secrets(service.path)
+        if service.sessions and self._field != "messages":
             raise LoadgenError(
-                f'{untimed.origin} has no "timestamp", which --fixed-schedule needs.\n'
-                'Give each request its milliseconds from the start: "timestamp": 250'
+                f"--session-concurrency holds chats, which {self._path} does not.\nLeave out --endpoint."
             )
-        groups[0].sort(key=lambda request: request.at_ms or 0)
-    requests = tuple(request for group in groups for request in group)
-    streams = tuple(range(*ends) for ends in pairwise([0, *accumulate(map(len, groups))]))
-    warnings = tuple(_warnings(plan, field, entries))
-    return Workload(requests, streams, len(groups[0]) if files else None, warnings), entries[0].streamed
+        self._extra: Entry = json.loads(service.extra_body or "{}")
+        if self._field in self._extra:
+            raise LoadgenError(f'--extra-body sets "{self._field}", the prompt itself.\nGive that with --input-data.')
+        self._tokenizer = Tokenizer.load(service.tokenizer) if service.tokenizer and self._field else None
+        self._completes = self._field in ("messages", "prompt")
+        self._output_lengths: Iterator[int] | None = None
+        if service.output_tokens and self._completes:
+            self._output_lengths = cycle(draw_lengths(service.output_tokens, service.output_lengths, (plan.seed, 1)))
+        self._sharegpt = forms.ShareGpt(service.sessions, None if self._output_lengths else self._tokenizer)
+        self._packer = PromptPacker(shared=plan.load.ray_address is None)
+        self._file: PromptFile | None = None
+        self._forms: dict[tuple[str, ...], Form] = {}
+        self._templates: dict[object, int] = {}
+        self._block_tokens = _TRACE_BLOCK_TOKENS if plan.data.files else service.prefix_tokens
+        self._scheduled = plan.load.mode == "schedule"
+        self._times_ms, self._chats = array("d"), array("q")  # For each record, where the load needs them.
+        self._chat_numbers: dict[str, int] = {}
+        self._streaming: dict[bool, str] = {}  # Where the first streamed and the first unstreamed request are.
+        self._ignore_eos, self._literal = self._completes, False
+        self._warnings: dict[str, str] = {}  # By topic.
+        self._unknown_keys: dict[str, None] = {}
 
+    @property
+    def _origin(self) -> str:
+        return self._file.origin if self._file else "a generated request"
 
-def _chats(entries: list[_Entry]) -> list[list[Request]]:
-    chats: dict[str, list[Request]] = {}
-    for entry in entries:
-        if entry.session is None:
-            raise LoadgenError(
-                f'{entry.request.origin} has no "session_id", which --session-concurrency needs.\n'
-                "Give the turns of each chat the same one."
-            )
-        chats.setdefault(entry.session, []).append(entry.request)
-    return [[*turns[:-1], replace(turns[-1], pause_ms=0)] for turns in chats.values()]  # No turn follows the last.
-
-
-def _warnings(plan: Plan, field: str | None, entries: list[_Entry]) -> Iterator[str]:
-    service, files = plan.service, plan.data.files
-    if field == "input" and (plan.transport.streaming or service.output_tokens):
-        yield "--streaming and --output-tokens have no effect on embeddings"
-    if field is None and service.output_tokens:
-        yield "--output-tokens has no effect on this endpoint, whose bodies are posted as they are"
-    if files and service.prompt_tokens != Service.prompt_tokens:
-        yield "--prompt-tokens has no effect with prompts from a file"
-    if not files and service.prompt_tokens < _UNIQUE_TOKENS:
-        yield f"prompts of fewer than {_UNIQUE_TOKENS} tokens may repeat, and be answered from a cache"
-    if plan.data.generated == "zero":
-        yield "--input-data zero has no effect with an OpenAI endpoint"
-    if other := next((entry for entry in entries if entry.model != plan.model), None):
-        yield f"{other.request.origin} names the model {reprlib.repr(other.model)}, which is sent in place of -m"
-    if files and not service.sessions and any(each.session is not None or each.request.pause_ms for each in entries):
-        yield '"session_id" and "delay" have no effect without --session-concurrency'
-    if plan.load.mode != "schedule" and any(entry.request.at_ms is not None for entry in entries):
-        yield '"timestamp" has no effect without --fixed-schedule'
-
-
-def _read(path: Path) -> list[tuple[str, Any]]:
-    """Each request that the file holds, and where it is."""
-    found = [(f"{path}, line {line}", value) for line, value in islice(_json_values(path), limits.STEPS + 1)]
-    if len(found) == 1 and (isinstance(whole := found[0][1], list) or (isinstance(whole, dict) and "data" in whole)):
-        steps = whole if isinstance(whole, list) else whole["data"]
-        if not isinstance(steps, list):
-            raise LoadgenError(f'{path}: "data" is {reprlib.repr(steps)}, which is no list.\n{_FORM}')
-        found = [(f"{path}, step {number}", step) for number, step in enumerate(steps[: limits.STEPS + 1], 1)]
-    if len(found) > limits.STEPS:
-        raise LoadgenError(f"{path} is over the limit of {limits.STEPS:,} requests. Give fewer.")
-    if not found:
-        raise LoadgenError(f"{path} holds no requests.\n{_FORM}")
-    return found
-
-
-def _json_values(path: Path) -> Iterator[tuple[int, Any]]:
-    """Each top-level value with the line that it starts on. JSON Lines has many, and a JSON file one."""
-    try:
-        text = read_bytes(path, limits.FILE_BYTES).decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise LoadgenError(f"{path} is not UTF-8 text. Save it with that encoding.") from None
-    if len(text) > limits.JSON_VALUES and sum(map(text.count, ",[{")) > limits.JSON_VALUES:
-        raise LoadgenError(f"{path} is over the limit of {limits.JSON_VALUES:,} values. Give fewer requests.")
-    decode, line, start, end = json.JSONDecoder(object_pairs_hook=without_repeats).raw_decode, 1, 0, 0
-    while found := _VALUE.search(text, end):
-        line, start = line + text.count("\n", start, found.start()), found.start()
+    def read(self, file: PromptFile) -> None:
+        self._file, offsets, add = file, self._packer.offsets, self._add if self._field else self._add_posted
+        self._templates.clear()  # An image's name is relative to its file.
+        before, most = len(offsets), limits.STEPS
         try:
-            value, end = decode(text, start)
-        except RecursionError:
-            raise LoadgenError(f"{path}, line {line} nests too deeply to be a request.") from None
-        except ValueError as error:
-            raise LoadgenError(f"{path} is not valid JSON from line {line} on: {error}.\n{_FORM}") from None
-        yield line, value
+            for entry in file:
+                add(entry)
+                if len(offsets) > most:
+                    raise LoadgenError(f"{file.path} is over the limit of {most:,} requests. Give fewer.")
+        except EntryError as error:
+            raise LoadgenError(f"{file.origin} {error}") from None
+        except (UnicodeEncodeError, OverflowError, RecursionError) as error:
+            raise LoadgenError(f"{file.origin} cannot be sent as JSON: {error}.") from None
+        if len(offsets) == before:
+            skipped = "".join(f": {warning}" for warning in islice(self._sharegpt.warnings(), 1))
+            raise LoadgenError(f"{file.path} holds no requests{skipped}.\n{FORM}")
+
+    def generate(self) -> None:
+        service, seed = self._service, self._plan.seed
+        if self._field is None:
+            raise LoadgenError(
+                f"requests for --endpoint {self._path!r} cannot be generated.\n"
+                "Give their bodies with --input-data, or use v1/chat/completions, v1/completions or v1/embeddings."
+            )
+        lengths = draw_lengths(service.prompt_tokens, service.prompt_lengths, (seed, 0), service.prefix_tokens or 1)
+        if min(lengths) - service.prefix_tokens < _UNIQUE_TOKENS and not service.prompt_lengths:
+            own = " of their own" if service.prefix_tokens else ""
+            self._warn(f"prompts of fewer than {_UNIQUE_TOKENS} tokens{own} may repeat, and be answered from a cache")
+        # Prefixes that took turns would each keep to one worker or endpoint, and be the worst case for a small cache.
+        prefixes = np.random.default_rng((seed, 2)).integers(0, service.prefix_count, DRAWS)
+        turns = _TURNS if service.sessions else 1
+        varied = service.prompt_lengths or service.output_lengths or service.prefix_count > 1
+        try:
+            template = self._template({}, "max_tokens", bool(self._output_lengths), False)
+        except (EntryError, UnicodeEncodeError) as error:
+            raise LoadgenError(f"-m or --extra-body {error}") from None
+        for number, length in enumerate(islice(cycle(lengths), DRAWS if varied else turns)):
+            limit = next(self._output_lengths) if self._output_lengths else forms.DEFAULT_OUTPUT_TOKENS
+            prefixed = service.prefix_tokens and not number % turns
+            self._packer.add(template, limit, b"", prefixes[number].tobytes() if prefixed else b"", length)
+            self._chats.append(number // turns)
+            self._times_ms.append(0)
+
+    def _warn(self, message: str, topic: str = "") -> None:
+        self._warnings.setdefault(topic or message, message)
+
+    def _add(self, entry: Any) -> None:
+        if type(entry) is str:
+            entry = {"prompt": entry}
+        elif type(entry) is not dict:
+            raise EntryError(f"is {reprlib.repr(entry)}.\n{FORM}")
+        elif None in entry.values():
+            kept = (*_REMOVABLE, "conversations")
+            entry = {key: value for key, value in entry.items() if value is not None or key in kept}
+        form = self._forms.get(tuple(entry)) or self._learn(entry)
+        if form.convert:
+            for each in form.convert(entry):
+                self._add(each)
+            return
+        if form.timed or self._scheduled or self._service.sessions:
+            self._time(entry)
+
+        settings = {key: entry[key] for key in form.settings} if form.settings else {}
+        limit, generated, listed = 0, 0, form.text == "messages"
+        if self._output_lengths:
+            limit = next(self._output_lengths)
+        elif form.length:
+            limit = entry[form.length]
+            if type(limit) is not int or not 0 < limit <= MOST_TOKENS:
+                limit = self._odd_limit(form, limit, settings)
+        if form.text is None:
+            generated, text = self._generated(entry)
+            limit = limit or (0 if settings.get(form.limit_field) else forms.DEFAULT_OUTPUT_TOKENS)
+        else:
+            given = entry[form.text]
+            if listed or not given or type(given) is not str:
+                self._check_text(form.text, given)
+            text = _encode(given)[1:-1] if listed else _encode(given)
+
+        key = (
+            form.limit_field if limit else None,
+            form.text,
+            bool(form.length),
+            _encode(settings) if settings else b"",
+        )
+        if (template := self._templates.get(key)) is None:
+            forced = bool(self._output_lengths or (generated and form.length))
+            if len(self._templates) > _MOST_REMEMBERED:
+                self._templates.clear()
+            template = self._templates[key] = self._template(settings, key[0], forced, listed)
+        fields = _encode({name: entry[name] for name in form.passed})[1:-1] + b"," if form.passed else b""
+        self._packer.add(template, limit, fields, text, generated)
+
+    def _learn(self, entry: Entry) -> Form:
+        assert self._field
+        convert: Callable[[Entry], list[Entry]] | None = None
+        if "payload" in entry or forms.is_batch_line(entry):
+            convert = self._unwrap
+        elif "conversations" in entry:
+            convert = self._sharegpt.entries
+        elif "instruction" in entry and not {"messages", "prompt"} & entry.keys():
+            convert = lambda entry: [forms.from_alpaca(entry)]  # noqa: E731
+        form = Form(convert) if convert else forms.plain_form(entry, self._field, self._path, self._extra)
+        self._literal |= form.text is not None
+        self._unknown_keys |= dict.fromkeys(key for key in form.passed if key not in forms.API_FIELDS)
+        if len(self._forms) > _MOST_REMEMBERED:
+            self._forms.clear()
+        self._forms[tuple(entry)] = form
+        return form
+
+    def _unwrap(self, entry: Entry) -> list[Entry]:
+        body, timing = forms.unwrapped(entry, self._path)
+        if not isinstance(body, dict):
+            raise EntryError(f"holds {reprlib.repr(body)}, expected one request body.\n{FORM}")
+        return [body | timing]
+
+    def _check_text(self, key: str, given: Any) -> None:
+        if not given or type(given) is not list or self._field == "messages" != key:
+            expected = "a list of messages" if key == "messages" else "some text"
+            raise EntryError(f'has {reprlib.repr(given)} for "{key}", expected {expected}.')
+
+    def _odd_limit(self, form: Form, given: Any, settings: Entry) -> int:
+        """An API's own field is left to the server, for which -1 may mean no limit."""
+        if form.length != form.limit_field:
+            return _tokens(str(form.length), given)
+        settings[form.limit_field] = given
+        return 0
+
+    def _generated(self, entry: Entry) -> tuple[int, bytes]:
+        """The length of the prompt, and the ids of its shared blocks."""
+        tokens, ids = _tokens("input_length", entry["input_length"]), entry.get("hash_ids", [])
+        try:
+            blocks = array("q", ids if type(ids) is list else [ids, ""])
+        except (TypeError, OverflowError):
+            raise EntryError(f'has {reprlib.repr(ids)} for "hash_ids", expected a list of whole numbers.') from None
+        if (len(blocks) - 1) * _TRACE_BLOCK_TOKENS >= tokens:
+            raise EntryError(
+                f'has {len(blocks)} "hash_ids" for {tokens:,} tokens. Each stands for {_TRACE_BLOCK_TOKENS} tokens.'
+            )
+        return tokens, blocks.tobytes()
+
+    def _template(self, settings: Entry, limit_field: str | None, forced: bool, listed: bool) -> int:
+        assert self._field
+        plan, body = self._plan, {"model": self._plan.model} | settings
+        named = [body.pop(key) for key in forms.IMAGE_KEYS if key in body]
+        names = [name for each in named for name in (each if isinstance(each, list) else [each])]
+        pictures = [bodies.picture_url(name, self._file.path.parent) for name in names if self._file]
+        if self._completes:
+            body = bodies.completed(body, limit_field, forced, plan.transport.streaming, self._extra)
+        else:
+            body = bodies.merged(body, self._extra | {"stream": None})
+        if (model := body.get("model", plan.model)) != plan.model:
+            source = "--extra-body" if "model" in self._extra else self._origin
+            self._warn(f"{source} names the model {reprlib.repr(model)}, which is sent in place of -m", "model")
+        if self._output_lengths and OUTPUT_TOKENS not in body.values():
+            self._warn(
+                "--extra-body replaces or removes the limit of --output-tokens. To send that under another name, "
+                f'give the name the value "{OUTPUT_TOKENS}"'
+            )
+        self._ignore_eos &= body.get("ignore_eos") is True
+        self._note_streaming(bool(body.get("stream")))
+        return self._packer.add_template(bodies.template(body, self._field, listed, pictures))
+
+    def _add_posted(self, entry: Any) -> None:
+        """For an endpoint whose bodies loadgen does not know."""
+        if not isinstance(entry, dict):
+            raise EntryError(f"is {reprlib.repr(entry)}, expected the body of a request to {self._path}, in JSON.")
+        body, timing = forms.unwrapped(entry, self._path)
+        if not isinstance(body, dict | list):
+            raise EntryError(f"holds {reprlib.repr(body)}, expected one request body.\n{FORM}")
+        self._time(timing)
+        if isinstance(body, dict):
+            body = bodies.merged(body, self._extra)
+        self._note_streaming(self._plan.transport.streaming or (isinstance(body, dict) and bool(body.get("stream"))))
+        if not self._templates:
+            self._templates[None] = self._packer.add_template(Template())
+        self._packer.add(self._templates[None], 0, b"", _encode(body))
+
+    def _note_streaming(self, streamed: bool) -> None:
+        if streamed not in self._streaming:
+            self._streaming[streamed] = self._origin
+        if len(self._streaming) > 1:
+            raise LoadgenError(
+                f'only one of {" and ".join(self._streaming.values())} has "stream": true.\n'
+                "Make them agree, or stream all with --streaming."
+            )
+
+    def _time(self, entry: Entry) -> None:
+        at_ms, pause_ms = _milliseconds(entry, "timestamp"), _milliseconds(entry, "delay")
+        session = forms.only(entry.get("session_id"))
+        if self._service.sessions:
+            if session is None:
+                raise EntryError(
+                    'has no "session_id", which --session-concurrency needs.\nGive the turns of each chat the same one.'
+                )
+            self._chats.append(self._chat_numbers.setdefault(str(session), len(self._chat_numbers)))
+            self._times_ms.append(pause_ms or 0)
+        elif session is not None or pause_ms:
+            self._warn('"session_id" and "delay" have no effect without --session-concurrency')
+        if self._scheduled:
+            if at_ms is None:
+                raise EntryError(
+                    'has no "timestamp", which --fixed-schedule needs.\n'
+                    'Give each request its milliseconds from the start: "timestamp": 250'
+                )
+            self._times_ms.append(at_ms)
+        elif at_ms is not None:
+            self._warn('"timestamp" has no effect without --fixed-schedule')
+
+    def finish(self) -> BuiltPrompts:
+        prompts, streams = self._in_order()
+        files = self._plan.data.files
+        prompts = replace(prompts, continues=bool(files), block_tokens=self._block_tokens, tokenizer=self._tokenizer)
+        if self._tokenizer and prompts.longest:
+            prompts = replace(prompts, words=one_token_words(self._tokenizer))
+        reuse = None
+        if self._literal:
+            size, kind = (len(streams), "chat") if self._service.sessions else (len(prompts), "prompt")
+            reuse = (
+                f"the data holds only {size:,} {kind}{'s' * (size > 1)}, so some were sent again, and a server's "
+                "prefix cache may have made those quick. Give more, or turn the cache off"
+            )
+        warnings = (*self._flag_warnings(), *self._warnings.values(), *self._sharegpt.warnings())
+        workload = Workload(prompts, streams, len(streams[0]) if files else None, warnings, reuse_warning=reuse)
+        return BuiltPrompts(workload, True in self._streaming, self._ignore_eos, self._packer.checksum)
+
+    def _in_order(self) -> tuple[Prompts, tuple[range, ...]]:
+        """A schedule is in the order of its times, and the turns of a chat follow one another."""
+        offsets, times_ms = np.frombuffer(self._packer.offsets, np.int64), np.frombuffer(self._times_ms)
+        streams: tuple[range, ...] = (range(len(offsets)),)
+        if not (self._scheduled or self._service.sessions):
+            return self._packer.finish(offsets.data), streams
+        chats = np.frombuffer(self._chats, np.int64)
+        order = np.argsort(times_ms if self._scheduled else chats, kind="stable")
+        times_ms = times_ms[order]
+        if self._service.sessions:
+            ends = np.bincount(chats).cumsum()
+            times_ms[ends - 1] = 0  # No turn follows the last.
+            streams = tuple(range(*pair) for pair in pairwise([0, *ends.tolist()]))
+        prompts = self._packer.finish(offsets[order].data, times_ms.data)
+        return replace(prompts, times="at_ms" if self._scheduled else "pause_ms" if times_ms.any() else None), streams
+
+    def _flag_warnings(self) -> Iterator[str]:
+        plan, service = self._plan, self._service
+        if self._field == "input" and (plan.transport.streaming or service.output_tokens):
+            yield "--streaming and --output-tokens have no effect on embeddings"
+        if self._field is None and (service.output_tokens or service.tokenizer):
+            yield "--output-tokens and --tokenizer have no effect on this endpoint, whose bodies are posted as they are"
+        if plan.data.files and (service.prompt_tokens != Service.prompt_tokens or service.prompt_lengths):
+            yield "--prompt-tokens has no effect with prompts from a file"
+        if plan.data.generated == "zero":
+            yield "--input-data zero has no effect with an OpenAI endpoint"
+        if keys := list(self._unknown_keys):
+            yield (
+                f"keys that loadgen does not know are sent as they are: {reprlib.repr(keys)[1:-1]}. "
+                f"To leave one out, give --extra-body '{{{json.dumps(keys[0][:40])}: null}}'"
+            )
 
 
-def _entry(origin: str, value: Any, plan: Plan, field: str | None) -> _Entry:
-    step = {"prompt": value} if isinstance(value, str) and field else value
-    if not isinstance(step, dict):
-        raise LoadgenError(f"{origin} is {reprlib.repr(value)}.\n{_FORM}")
-    at_ms, pause_ms = (_milliseconds(origin, key, step.pop(key, None)) for key in ("timestamp", "delay"))
-    session = _only(step.pop("session_id", None))
-    body: Any = _only(step.get("payload", step))
-    if not isinstance(body, dict if field else dict | list):
-        raise LoadgenError(f'{origin}: "payload" is {reprlib.repr(body)}, expected one request body.\n{_FORM}')
-    if field is None:
-        model, streamed = plan.model, plan.transport.streaming or (isinstance(body, dict) and body.get("stream"))
-    else:
-        if odd := next((key for key in (*step, *body) if key not in _KEYS and key.strip().lower() in _KEYS), None):
-            raise LoadgenError(f'{origin} has the key {reprlib.repr(odd)}: write "{odd.strip().lower()}".')
-        body = _complete(origin, body, plan, field)
-        model, streamed = str(body["model"]), body.get("stream")
-    try:
-        text = json.dumps(body, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
-    except (ValueError, RecursionError) as error:
-        raise LoadgenError(f"{origin or '-m'} cannot be sent as JSON: {error}.") from None
-    request = Request((text_tensor("payload", text),), origin=origin, at_ms=at_ms, pause_ms=pause_ms or 0)
-    return _Entry(request, model, bool(streamed), None if session is None else str(session))
+def _tokens(key: str, given: Any) -> int:
+    tokens = forms.only(given)
+    if type(tokens) not in (int, float) or not 0 < tokens <= MOST_TOKENS or tokens % 1:
+        raise EntryError(f'has {reprlib.repr(given)} for "{key}", expected a whole number from 1 to {MOST_TOKENS:,}.')
+    return int(tokens)
 
 
-def _only(value: Any) -> Any:
-    """Unwraps a list of one value, which is how perf_analyzer's files give each value."""
-    return value[0] if isinstance(value, list) and len(value) == 1 else value
-
-
-def _milliseconds(origin: str, key: str, given: Any) -> float | None:
-    if (time := _only(given)) is None:
+def _milliseconds(entry: Entry, key: str) -> float | None:
+    if (time := forms.only(entry.get(key))) is None:
         return None
     if type(time) not in (int, float) or not 0 <= time <= limits.TIMESTAMP_MS:
-        raise LoadgenError(
-            f'{origin}: "{key}" is {reprlib.repr(given)}, expected milliseconds from 0 to {limits.TIMESTAMP_MS:,}.'
+        raise EntryError(
+            f'has {reprlib.repr(entry[key])} for "{key}", expected milliseconds from 0 to {limits.TIMESTAMP_MS:,}.'
         )
     return float(time)
-
-
-def _complete(origin: str, given: dict[str, Any], plan: Plan, field: str) -> dict[str, Any]:
-    """The body with what the flags add, and with its text last."""
-    body = {"model": plan.model} | given
-    key = next((key for key in (field, *_PROMPT_KEYS) if key in body), None)
-    if key is None:
-        raise LoadgenError(
-            f'{origin} has no "{field}", which {url_without_secrets(plan.service.path)} needs, '
-            f"but {reprlib.repr(list(given))}.\n{_FORM}"
-        )
-    text = body.pop(key)
-    kinds = list if key == "messages" else str if field == "messages" else (str, list)
-    if not text or not isinstance(text, kinds):
-        expected = "a list of messages" if key == "messages" else "some text"
-        raise LoadgenError(f'{origin}: "{key}" is {reprlib.repr(text)}, expected {expected}.')
-    if field == "input":
-        body.pop("stream", None)
-        return body | {field: text}
-    if tokens := plan.service.output_tokens:
-        body["max_completion_tokens" if "max_completion_tokens" in body else "max_tokens"] = tokens
-        body.setdefault("ignore_eos", True)
-    if plan.transport.streaming:
-        body["stream"] = True
-    options = body.get("stream_options") or {}
-    if not isinstance(body.get("stream"), bool | None) or not isinstance(options, dict):
-        raise LoadgenError(f'{origin}: "stream" must be true or false, with no quotes, and "stream_options" an object.')
-    if body.get("stream"):
-        body["stream_options"] = {"include_usage": True} | options
-    return body | {field: [{"role": "user", "content": text}] if field == "messages" != key else text}

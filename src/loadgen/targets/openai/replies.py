@@ -111,6 +111,11 @@ class ReplyReader:
         self._done_ns: int | None = None
         self._events, self._start = EventParser(), b""
 
+    @property
+    def server_counted(self) -> bool:
+        """Whether the reply's own count of its tokens can be used."""
+        return bool(self._usage.completion_tokens) or not self._has_content
+
     def read_whole(self, body: bytes, embeds: bool, at_ns: int) -> TokenUsage:
         document = self._parse(body)
         messages = (choice.message is not None or choice.text is not None for choice in document.choices or ())

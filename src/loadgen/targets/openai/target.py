@@ -1,8 +1,8 @@
 """The target and the sender for a language model behind an OpenAI-compatible endpoint."""
 
 import asyncio
+from dataclasses import replace
 from functools import partial
-from typing import Any
 from urllib.parse import quote
 
 import msgspec
@@ -10,10 +10,13 @@ import msgspec
 from loadgen.errors import BAD_REPLY, CONNECTION, REFUSED, Failure
 from loadgen.inputs.signature import Signature, TensorSpec
 from loadgen.inputs.workload import Tensor
-from loadgen.targets.base import Description, Job, Reply, Sender, SequenceStep, Target
+from loadgen.targets.base import Description, Job, Reply, Sender, SequenceStep, Target, TokenUsage
 from loadgen.targets.connection import http_head, refusal
-from loadgen.targets.openai.prompts import PLACEHOLDER, build_prompts, prompt_field, random_prompt, text_tensor
+from loadgen.targets.openai.bodies import removal_hint
+from loadgen.targets.openai.counting import WrittenText
+from loadgen.targets.openai.prompts import build_prompts, prompt_field
 from loadgen.targets.openai.replies import EVIDENCE_BYTES, ReplyError, ReplyReader, error_message, reports_error
+from loadgen.targets.openai.store import BodyReader, Prompts, text_tensor
 from loadgen.targets.senders import HttpSender, HttpSlot
 from loadgen.wire.framing import Buffer, ProtocolError
 from loadgen.wire.http1 import Head, Http1
@@ -23,14 +26,15 @@ from loadgen.wire.sse import EventParser
 _KEEP_ALIVE_TRIAL_S = 0.25
 _SHOWN = 300  # How many characters of a broken reply an error message quotes.
 _HINTS = {401: "Give a valid key with --api-key-env NAME.", 404: "Check -u, --endpoint and -m."}
-_STRICT_HINT = '--output-tokens adds "ignore_eos". For this server, put "max_tokens" in --input-data instead.'
 
 
 class OpenAiTarget(Target):
     async def describe(self) -> Description:
         """The API has no call that describes a model, so the plan and its prompts say all."""
         plan = self.plan
-        workload, streamed = build_prompts(plan)
+        workload, streamed, ignore_eos, checksum = build_prompts(plan)
+        data = replace(plan.data, checksum=checksum if plan.data.files else None)
+        self.plan = replace(plan, data=data, service=replace(plan.service, ignore_eos=ignore_eos))
         inputs, outputs = (TensorSpec("payload", "BYTES", (1,)),), (TensorSpec("response", "BYTES", (1,)),)
         signature = Signature(plan.model, inputs, outputs, None, sequences=plan.service.sessions, decoupled=streamed)
         return Description(signature, workload)
@@ -80,6 +84,7 @@ class _Slot(HttpSlot):
         self.on_piece = self._on_piece if sender.job.decoupled else None
         self.history = b""  # The chat's messages so far, each with a comma after it.
         self._error: ReplyError | None = None
+        self._keep, self._payload = False, b""
 
     def ask(self, head: bytes, body: bytes, asked: int | None, turn: bytes | None) -> None:
         raise NotImplementedError
@@ -92,12 +97,26 @@ class _Slot(HttpSlot):
         if trial and not trial.passed and link and link.framing.status and not link.framing.spent:
             trial.retire(link)
             self._link = None
+        self._keep = self._sender.reading
+        self._payload = body if self._keep else b""
         self.write((head, body), len(head) + len(body), keep=True)
+
+    def _reply(self, response: bytes) -> Reply | None:
+        """A response to keep. A request's first also holds the body that was sent."""
+        if not self._keep:
+            return None
+        payload, self._payload = self._payload, b""
+        return partial(_tensors, response, payload)
+
+    def _advised(self, words: str, error: bytes, status: int = 200) -> str:
+        hint = _HINTS.get(status)
+        if self._sender.completes:
+            hint = removal_hint(error[:EVIDENCE_BYTES].decode(errors="replace"), self._sender.job.plan.service) or hint
+        return f"{words.rstrip('.')}. {hint}" if hint else words
 
     def _refused(self, status: int, body: bytes, at_ns: int) -> None:
         words = refusal(status, error_message(body), self._sender.url)
-        hint = _STRICT_HINT if "ignore_eos" in words and self._sender.forces_length else _HINTS.get(status)
-        self.on_failure(Failure(f"http_{status}", f"{words.rstrip('.')}. {hint}" if hint else words), at_ns)
+        self.on_failure(Failure(f"http_{status}", self._advised(words, body, status)), at_ns)
 
     def _broken(self, error: ProtocolError, at_ns: int) -> None:
         self._error = error if isinstance(error, ReplyError) else None
@@ -108,6 +127,7 @@ class _Slot(HttpSlot):
         if error is not None:
             text = error_message(error.evidence) if error.cause == REFUSED else error.evidence.decode(errors="replace")
             words = " ".join(self._sender.job.plan.hide(text[:EVIDENCE_BYTES]).split())[:_SHOWN]
+            words = self._advised(words, error.evidence) if error.cause == REFUSED else words
             failure = Failure(error.cause, f"{error.problem}: {words}" if words else error.problem)
         elif failure.cause == CONNECTION and self._sender.trial and self._unanswered_on_used_connection():
             self._sender.trial.passed = False  # A server that was slow to close may have passed by mistake.
@@ -123,11 +143,8 @@ class _PostingSlot(_Slot):
     """For an endpoint whose replies loadgen does not know. Each event of a stream is a response."""
 
     def ask(self, head: bytes, body: bytes, asked: int | None, turn: bytes | None) -> None:
-        self._keep, self._events, self._responded = self._sender.reading, EventParser(), False
+        self._events, self._responded = EventParser(), False
         self._post(head, body)
-
-    def _reply(self, response: bytes) -> Reply | None:
-        return partial(_tensors, response, b"") if self._keep else None
 
     def _on_piece(self, piece: Buffer, at_ns: int) -> None:
         for name, data in self._events.feed(piece):
@@ -162,19 +179,14 @@ class _PostingSlot(_Slot):
 class _TokenSlot(_Slot):
     """For completions and embeddings, whose replies are checked and whose tokens are counted."""
 
+    _counting: asyncio.Task[None] | None = None
+
     def ask(self, head: bytes, body: bytes, asked: int | None, turn: bytes | None) -> None:
         """Sends a request. In a chat, `turn` holds the messages that join the history if they are answered."""
-        self._answer, self._turn, self._keep = ReplyReader(asked, turn is not None), turn, self._sender.reading
+        self._answer, self._asked, self._turn = ReplyReader(asked, turn is not None), asked, turn
         self._unreported = bytearray()  # Chunks of the choices that are not timed, which join the next response.
-        self._payload = body if self._keep and self._sender.rewrites else b""
+        self._written = WrittenText() if self._sender.tokenizer else None
         self._post(head, body)
-
-    def _reply(self, response: bytes) -> Reply | None:
-        """A response to keep. A request's first also holds the body that was sent, if the sender rewrote it."""
-        if not self._keep:
-            return None
-        payload, self._payload = self._payload, b""
-        return partial(_tensors, response, payload)
 
     def _on_piece(self, piece: Buffer, at_ns: int) -> None:
         try:
@@ -184,6 +196,8 @@ class _TokenSlot(_Slot):
             raise
         for chunk, timed in chunks:
             reply = None
+            if self._written:
+                self._written.add(chunk)
             if self._keep:
                 self._unreported += b"data: %b\n\n" % chunk
                 if timed:
@@ -209,13 +223,35 @@ class _TokenSlot(_Slot):
         if self._turn is not None:
             said = msgspec.json.encode({"role": "assistant", "content": "".join(answer.text or ())})
             self.history += b"%b,%b," % (self._turn, said)
-        sender.sink.tokens(self._number, usage)
-        sender.sink.done(self._number, at_ns, self._reply(body) if body else None)
+        if self._written and not answer.server_counted:
+            if not sender.job.decoupled:
+                self._written.add(body)
+            self._counting = self._pool.in_background(self._count(usage._replace(asked=self._asked), body, at_ns))
+        else:
+            self._succeeded(usage, body, at_ns)
+
+    async def _count(self, usage: TokenUsage, body: bytes, at_ns: int) -> None:
+        """The tokenizer runs on another thread, where a long reply holds up no other request's timestamps."""
+        assert self._written and self._sender.tokenizer
+        usage = await asyncio.to_thread(self._written.counted, usage, self._sender.tokenizer)
+        self._counting = None
+        self._succeeded(usage, body, at_ns)
+        self._pool.flush()
+
+    def _succeeded(self, usage: TokenUsage, body: bytes, at_ns: int) -> None:
+        self._sender.sink.tokens(self._number, usage)
+        self._sender.sink.done(self._number, at_ns, self._reply(body) if body else None)
+
+    def cancel(self) -> None:
+        if self._counting is not None:
+            self._counting.cancel()
+        super().cancel()
 
 
 class OpenAiSender(HttpSender[_Slot]):
     def __init__(self, job: Job) -> None:
-        service, prefix = job.plan.service, job.endpoint.prefix
+        service, prefix, prompts = job.plan.service, job.endpoint.prefix, job.requests
+        assert isinstance(prompts, Prompts)
         if service.path.startswith("v1/"):
             prefix = prefix.removesuffix("/v1")  # Providers give their address with it.
         path = f"{prefix}/{quote(service.path, safe='/?=&%:@')}"
@@ -223,47 +259,16 @@ class OpenAiSender(HttpSender[_Slot]):
         super().__init__(job, path, partial(_TokenSlot if field else _PostingSlot, self))
         self.trial = _KeepAliveTrial(self.pool) if job.decoupled else None
         self._head = http_head(job.plan.connection, job.endpoint, path, binary=False)
-        self._generated_tokens = 0 if job.plan.data.files else service.prompt_tokens
-        self._bodies = [request.inputs[0].data[4:] for request in job.requests]
-        self._asked = [_asked_tokens(body) if field else None for body in self._bodies]
-        self._turns = [_turn(body) for body in self._bodies] if service.sessions else []
-        self.embeds = field == "input"
-        self.rewrites = bool(self._generated_tokens or service.sessions)
-        self.forces_length = field is not None and service.output_tokens is not None
+        self._body = BodyReader(prompts).body
+        self.embeds, self.completes = field == "input", field in ("messages", "prompt")
+        self.tokenizer = prompts.tokenizer if self.completes else None
+        if self.tokenizer:
+            self.tokenizer.count("")  # Compiles it, before the clock starts.
 
     def send(self, slot: int, request: int, step: SequenceStep | None) -> None:
-        state, body, turn = self._slots[slot], self._bodies[request], None
-        if step is None:
-            body = self._filled(body)
-        else:
-            if step.start:
-                state.history = b""
-            opening, messages = self._turns[request]
-            turn = self._filled(messages)
-            body = b"".join((opening, state.history, turn, b"]}"))
-        state.ask(b"%bcontent-length: %d\r\n\r\n" % (self._head, len(body)), body, self._asked[request], turn)
-
-    def _filled(self, text: bytes) -> bytes:
-        if not self._generated_tokens:
-            return text
-        before, _, after = text.rpartition(PLACEHOLDER.encode())
-        return b"".join((before, random_prompt(self._generated_tokens), after))
-
-
-class _Limits(msgspec.Struct):
-    max_completion_tokens: Any = None
-    max_tokens: Any = None
-    n: Any = None
-
-
-def _asked_tokens(body: bytes) -> int | None:
-    """The most output tokens that a request's body allows, over all its choices."""
-    limits = msgspec.json.decode(body, type=_Limits)
-    each, choices = limits.max_completion_tokens or limits.max_tokens, limits.n or 1
-    return each * choices if type(each) is type(choices) is int and min(each, choices) > 0 else None
-
-
-def _turn(body: bytes) -> tuple[bytes, bytes]:
-    """Splits a chat's body, whose messages come last, into what precedes them and the messages without brackets."""
-    messages = bytes(msgspec.json.decode(body, type=dict[str, msgspec.Raw])["messages"])
-    return body[: -len(messages)], messages[1:-1]
+        state = self._slots[slot]
+        if step is not None and step.start:
+            state.history = b""
+        body, asked, messages = self._body(request, state.history)
+        turn = None if step is None else b"".join(messages)
+        state.ask(b"%bcontent-length: %d\r\n\r\n" % (self._head, len(body)), body, asked, turn)

@@ -1,0 +1,106 @@
+"""What a request's body holds around its text: the fields that flags add or remove, and pictures."""
+
+import base64
+import json
+import re
+import reprlib
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from loadgen.errors import LoadgenError
+from loadgen.inputs.files import read_bytes
+from loadgen.plan import OUTPUT_TOKENS, Service
+from loadgen.targets.openai.files import ENTRY_BYTES
+from loadgen.targets.openai.forms import LIMIT_FIELDS, Entry, EntryError
+from loadgen.targets.openai.store import LIMIT_MARK, Template
+
+_MOST = 2**31
+_PICTURES = {"png": rb"\x89PNG", "jpeg": rb"\xff\xd8\xff", "gif": rb"GIF8", "webp": rb"RIFF....WEBP", "bmp": rb"BM"}
+_REFUSING = re.compile(r"unknown|unrecogni|unsupported|unexpected|extra|additional|not (support|permit|allow)", re.I)
+_encode = msgspec.json.encode
+
+
+def merged(body: Any, patch: Any) -> Any:
+    """A JSON merge patch (RFC 7386): objects are merged key by key, and null removes a key."""
+    if not isinstance(patch, dict):
+        return patch
+    result = dict(body) if isinstance(body, dict) else {}
+    for key, value in patch.items():
+        if value is None:
+            result.pop(key, None)
+        else:
+            result[key] = merged(result.get(key), value)
+    return result
+
+
+def is_count(value: Any) -> bool:
+    return type(value) is int and 0 < value < _MOST
+
+
+def completed(given: Entry, limit_field: str | None, forced: bool, streaming: bool, extra: Entry) -> Entry:
+    """A completion's fields with what the flags add. The request's own limit is OUTPUT_TOKENS, if it has one."""
+    body = dict(given)
+    if limit_field and all(extra.get(field) is None for field in LIMIT_FIELDS):
+        body[limit_field] = OUTPUT_TOKENS
+    if forced:
+        body.setdefault("ignore_eos", True)
+    if streaming:
+        body["stream"] = True
+    stream, options = extra.get("stream", body.get("stream")), body.get("stream_options", {})
+    if not isinstance(stream, bool | None) or not isinstance(options, dict | None):
+        raise EntryError('is wrong: "stream" must be true or false, with no quotes, and "stream_options" an object.')
+    if stream and options is not None:
+        body["stream_options"] = {"include_usage": True} | options
+    body = merged({key: value for key, value in body.items() if value is not None}, extra)
+    return {key: value for key, value in body.items() if limit_field or value != OUTPUT_TOKENS}
+
+
+def template(body: Entry, field: str, listed: bool, pictures: list[str]) -> Template:
+    """For a body whose text comes last, under `field`. A `listed` text is messages without their brackets."""
+    marked = [key for key, value in body.items() if value == OUTPUT_TOKENS]
+    head = b"{" + b"".join(b"%b:%b," % (_encode(key), LIMIT_MARK) for key in marked)
+    opening = _encode({key: value for key, value in body.items() if key not in marked} | {field: 0})[1:-2]
+    each, choices = body.get("max_completion_tokens") or body.get("max_tokens"), body.get("n", 1)
+    limit = None if each == OUTPUT_TOKENS else each if is_count(each) else 0
+    plain = Template(limit, choices if is_count(choices) else 0, head, opening, closing=b"}")
+    if pictures and (field != "messages" or listed):
+        raise EntryError('has an "image", which goes only with a "text" or a "prompt", and only to a chat endpoint.')
+    if field != "messages":
+        return plain
+    before, after = (b"", b"") if listed else (b'{"role":"user","content":', b"}")
+    if pictures:
+        parts = _encode([{"type": "image_url", "image_url": {"url": url}} for url in pictures])
+        before, after = before + b'[{"type":"text","text":', b"},%b}" % parts[1:]
+    return plain._replace(opening=opening + b"[", before=before, after=after, closing=b"]}")
+
+
+def picture_url(name: Any, folder: Path) -> str:
+    """A URL is left for the server to fetch. A file must be a picture, so that a dataset can upload nothing else."""
+    if not isinstance(name, str) or not name or "\0" in name:
+        raise EntryError(f'has {reprlib.repr(name)} for "image", expected the name of a file, or a URL.')
+    if name.lower().startswith(("http://", "https://", "data:")):
+        return name
+    try:
+        data = read_bytes(folder / name, ENTRY_BYTES)
+    except LoadgenError as error:
+        raise EntryError(f"names an image, but {str(error).replace('cannot', 'loadgen cannot', 1)}") from None
+    kind = next((kind for kind, start in _PICTURES.items() if re.match(start, data, re.DOTALL)), None)
+    if kind is None:
+        raise EntryError(f"names the image {folder / name}, which is no PNG, JPEG, GIF, WebP or BMP file.")
+    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+
+
+def removal_hint(error: str, service: Service) -> str | None:
+    """The flag to give, if a server's error refuses fields that loadgen adds."""
+    extra = json.loads(service.extra_body or "{}")
+    # A name with a quote and a colon after it is part of an echo of the body.
+    named = set(re.findall(r"""\b(stream_options|ignore_eos|max_tokens)\b(?!\\?["']\s*:)""", error))
+    patch: Entry = dict.fromkeys(sorted(named - extra.keys()))
+    if not patch or not _REFUSING.search(error):
+        return None
+    if "max_tokens" in patch and "max_completion_tokens" in error:
+        patch["max_completion_tokens"] = OUTPUT_TOKENS
+    how = f"add {json.dumps(patch)[1:-1]} to --extra-body" if extra else f"give --extra-body '{json.dumps(patch)}'"
+    return f"To send requests without {' and '.join(sorted(named - extra.keys()))}, {how}."

@@ -1,0 +1,264 @@
+"""Reads a file of prompts one entry at a time: JSON Lines, a JSON list, CSV or plain text. No file is held whole."""
+
+import codecs
+import csv
+import io
+import json
+import math
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import chain, count
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+
+from loadgen.errors import LoadgenError
+from loadgen.inputs import limits
+from loadgen.inputs.files import without_repeats
+from loadgen.targets.openai.forms import FORM, KNOWN_KEYS, PROMPT_COLUMNS, TEXT_COLUMNS
+
+ENTRY_BYTES = 64 << 20
+_PIECE_BYTES = 1 << 18
+_CHECKED_ENTRIES = 10_000  # A key given twice is a slip of the hand, and looking for one makes reading twice as slow.
+_JSON_START = re.compile(rb'\s*(\{\s*("|\}|$)|\[\s*([\[{"\]]|$)|"([^"\\]|\\.)*"\s*$)')
+_LIST_START = re.compile(r'(\{\s*"data"\s*:\s*)?\[\s*')
+_SPACE = re.compile(r"\s*")
+_LIST_GAP = re.compile(r"\s*(?:(,)\s*|\]|\Z)")
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} cannot be sent as JSON")
+    return number
+
+
+_QUICK = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
+_STRICT = json.JSONDecoder(parse_float=_finite, parse_constant=_finite, object_pairs_hook=without_repeats)
+
+
+def decode_json(text: str) -> Any:
+    """Raises ValueError, also for a key that is given twice and for NaN, or RecursionError."""
+    return _STRICT.decode(text)
+
+
+class PromptFile:
+    """Iterating gives each entry as a string, or as whatever JSON value the file has there."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._line = self._item = 0
+
+    @property
+    def origin(self) -> str:
+        """Where the latest entry is."""
+        return f"{self.path}, line {self._line}" + (f", item {self._item}" if self._item else "")
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            if self.path.stat().st_size > limits.FILE_BYTES:
+                raise self._too_large()
+            with self.path.open("rb", _PIECE_BYTES) as file:
+                yield from self._entries(file)
+        except OSError as error:
+            raise LoadgenError(f"cannot read {self.path}: {error.strerror}.") from None
+        except UnicodeDecodeError:
+            where = self.origin if self._line > 1 else self.path
+            raise LoadgenError(f"{where} is not UTF-8 text. Save it with that encoding.") from None
+        except RecursionError:
+            raise LoadgenError(f"{self.origin} nests too deeply to be a request.") from None
+
+    def _too_large(self) -> LoadgenError:
+        return LoadgenError(f"{self.path} is over the limit of {limits.FILE_BYTES:,} bytes. Give a smaller file.")
+
+    def _too_long(self) -> LoadgenError:
+        return LoadgenError(f"{self.origin} is over the limit of {ENTRY_BYTES:,} bytes for one entry.\n{FORM}")
+
+    def _not_json(self, error: ValueError) -> LoadgenError:
+        problem = (
+            error.msg.removesuffix(" at").removesuffix(" starting")
+            if isinstance(error, json.JSONDecodeError)
+            else error
+        )
+        return LoadgenError(f"{self.origin} is not valid JSON: {problem}.\n{FORM}")
+
+    def _entries(self, file: BinaryIO) -> Iterator[Any]:
+        """Tells the file's form from its first lines. Its name only keeps broken JSON or CSV from passing for text."""
+        start = file.read(_PIECE_BYTES).removeprefix(codecs.BOM_UTF8) + file.readline(ENTRY_BYTES // 4)
+        pieces, suffix = self._pieces(start, file), self.path.suffix.lower()
+        first, _, rest = start.lstrip().partition(b"\n")
+        if b"\0" in first:
+            raise UnicodeDecodeError("utf-8", b"", 0, 0, "UTF-16, or not text")
+        if suffix in (".csv", ".tsv") or (not _JSON_START.match(first) and _delimiter(first.decode(errors="replace"))):
+            return self._rows(self._lines(pieces))
+        if suffix not in (".json", ".jsonl", ".ndjson") and not _JSON_START.match(first):
+            return (text for line in self._lines(pieces) if (text := line.decode().strip()))
+        if not first.startswith(b"[") and rest.strip():
+            with suppress(ValueError):
+                msgspec.json.decode(first, type=msgspec.Raw)
+                return self._json_lines(self._lines(pieces))
+        return self._json_values(pieces)
+
+    def _pieces(self, start: bytes, file: BinaryIO) -> Iterator[bytes]:
+        size = 0
+        for piece in chain([start], iter(partial(file.read, _PIECE_BYTES), b"")):
+            if (size := size + len(piece)) > limits.FILE_BYTES:  # A pipe has no size to ask for.
+                raise self._too_large()
+            yield piece
+
+    def _lines(self, pieces: Iterable[bytes]) -> Iterator[bytes]:
+        """Each line with its ending."""
+        unended: list[bytes] = []
+        for piece in chain(pieces, [b"\n"]):
+            # The last byte may be the first half of a CRLF.
+            if cut := piece.rfind(b"\n") + 1 or piece.rfind(b"\r", 0, -1) + 1:
+                text = b"".join([*unended, piece[:cut]])
+                lines = text.splitlines(keepends=True) if b"\r" in text else io.BytesIO(text)
+                for line in lines:
+                    self._line += 1
+                    yield line
+                unended = []
+            unended.append(piece[cut:])
+            if len(unended) * _PIECE_BYTES > ENTRY_BYTES:
+                self._line += 1
+                raise self._too_long()
+
+    def _json_lines(self, lines: Iterator[bytes]) -> Iterator[Any]:
+        decode = msgspec.json.Decoder().decode
+        for line in lines:
+            if self._line > _CHECKED_ENTRIES:
+                try:
+                    value = decode(line)
+                except ValueError:
+                    pass  # The standard library takes a little more, and has the better message.
+                else:
+                    yield value
+                    continue
+            if text := line.decode().strip().removeprefix("\ufeff"):  # Joined files have a mark in the middle.
+                try:
+                    value = decode_json(text)
+                except ValueError as error:
+                    raise self._not_json(error) from None
+                yield value
+
+    def _json_values(self, pieces: Iterator[bytes]) -> Iterator[Any]:
+        """The items of a list, which may be the "data" of an object, or else values that follow one another."""
+        text = _Text(pieces)
+        text.skip(_SPACE)
+        opening = _LIST_START.match(text.text, text.at)
+        if opening:
+            text.skip(_LIST_START)
+            ended = text.text.startswith("]", text.at)
+            text.at += ended
+            for self._item in () if ended else count(1):
+                yield self._json_value(text, _STRICT if self._item <= _CHECKED_ENTRIES else _QUICK)
+                if not (gap := text.skip(_LIST_GAP)) or not gap[0].strip():
+                    self._line = text.line()
+                    raise self._not_json(ValueError("a comma or the list's end must follow it"))
+                if not gap[1]:
+                    break
+            self._item = 0
+            text.skip(_SPACE)
+            if opening[1] and text.text.startswith((",", "}"), text.at):
+                return
+        while text.skip(_SPACE) and text.at < len(text.text):
+            value = self._json_value(text, _STRICT)
+            steps = value.get("data") if isinstance(value, dict) else None
+            if opening:
+                raise self._not_json(ValueError("more follows the end of the list"))
+            for self._item, step in enumerate(steps, 1) if isinstance(steps, list) else [(0, value)]:
+                yield step
+
+    def _json_value(self, text: "_Text", decoder: json.JSONDecoder) -> Any:
+        self._line = text.line()
+        while True:
+            try:
+                value, text.at = decoder.raw_decode(text.text, text.at)
+            except json.JSONDecodeError as error:
+                cut_short = error.msg.startswith("Unterminated") or error.pos > len(text.text) - 16
+                if cut_short and len(text.text) - text.at > ENTRY_BYTES:
+                    raise self._too_long() from None
+                if not (cut_short and text.extend()):
+                    self._line += text.text.count("\n", text.at, error.pos)
+                    raise self._not_json(error) from None
+            except ValueError as error:
+                raise self._not_json(error) from None
+            else:
+                return value
+
+    def _rows(self, lines: Iterator[bytes]) -> Iterator[Any]:
+        texts = map(bytes.decode, lines)
+        header = next((text for text in texts if text.strip(" ,;\t\r\n")), "")
+        if not header:
+            return
+        if not (delimiter := _delimiter(header)):
+            raise LoadgenError(
+                f"{self.origin} has no column of prompts, but {header.strip()[:80]!r}.\n"
+                'Start the file with a header that names a column "prompt".'
+            )
+        csv.field_size_limit(max(csv.field_size_limit(), ENTRY_BYTES))
+        rows = csv.reader(chain([header], texts), delimiter=delimiter, strict=True)
+        try:
+            names = [name.lower() if name.lower() in KNOWN_KEYS else name for name in map(str.strip, next(rows))]
+            if twice := next((name for name in names if name and names.count(name) > 1), None):
+                raise csv.Error(f"it has the column {twice!r} twice")
+            for row in rows:
+                if any(row[len(names) :]):
+                    raise csv.Error("it has more cells than the header. Put quotes around a prompt that has a comma")
+                cells = zip(names, row, strict=False)
+                if entry := {name: _cell(name, cell) for name, cell in cells if name and cell.strip()}:
+                    yield entry
+        except csv.Error as error:
+            raise LoadgenError(f"{self.origin} is not valid CSV: {error}.") from None
+
+
+def _delimiter(header: str) -> str | None:
+    """What separates the columns, if this line is a header with a column of prompts."""
+    for delimiter in ",;\t":
+        names = [name.strip().strip('"').strip().lower() for name in header.split(delimiter)]
+        if PROMPT_COLUMNS.intersection(names):
+            return delimiter if len(names) > 1 else "\x1f"  # In a lone column, a comma is part of the prompt.
+    return None
+
+
+def _cell(name: str, text: str) -> Any:
+    """A cell that reads as JSON, such as a number or TRUE, is that value, unless its column holds text."""
+    if name not in TEXT_COLUMNS:
+        with suppress(ValueError):
+            return msgspec.json.decode(text.lower() if len(text) <= len("false") else text)
+    return text
+
+
+class _Text:
+    """The part of a file's text that is being read, and the place in it."""
+
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces = codecs.iterdecode(pieces, "utf-8")
+        self.text, self.at = "", 0
+        self._line, self._counted = 1, 0
+
+    def line(self) -> int:
+        self._line += self.text.count("\n", self._counted, self.at)
+        self._counted = self.at
+        return self._line
+
+    def extend(self) -> bool:
+        """Drops what has been read, and at least doubles the rest. False at the end of the file."""
+        rest, more, size = self.text[self.at :], [], 0
+        for piece in self._pieces:
+            more.append(piece)
+            if (size := size + len(piece)) >= len(rest):
+                break
+        if more:
+            self.line()
+            self.text, self.at, self._counted = "".join([rest, *more]), 0, 0
+        return bool(more)
+
+    def skip(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        while (found := pattern.match(self.text, self.at)) and found.end() == len(self.text) and self.extend():
+            pass
+        if found:
+            self.at = found.end()
+        return found

@@ -1,0 +1,181 @@
+"""A workload's request bodies, packed into one block of memory that all workers share.
+
+A body is a template, which many requests have in common, and a record of what is the request's own. Neither is a
+Python object until it is sent, so a gigabyte of prompts takes a gigabyte, however many workers there are.
+"""
+
+import io
+import mmap
+import os
+import secrets
+import struct
+import zlib
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from itertools import repeat
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, Self
+from weakref import finalize
+
+from loadgen.inputs.workload import NumberedRequests, Request, Tensor
+from loadgen.targets.openai.generated import WORDS, PromptWriter
+from loadgen.targets.openai.tokenizer import Tokenizer
+from loadgen.wire.framing import Buffer
+
+LIMIT_MARK = b"\0"  # Stands for a record's output limit in a template. JSON cannot hold this byte.
+
+# The template's offset, the output limit, the tokens to generate, and the sizes of the fields and the text that follow.
+# The text of a generated prompt is the ids of its shared blocks.
+_RECORD = struct.Struct("<QIIII")
+_TEMPLATE = struct.Struct("<qq5I")  # Its two numbers, and the sizes of its parts.
+_WRITE_BYTES = 1 << 20
+
+
+def text_tensor(name: str, text: bytes) -> Tensor:
+    return Tensor(name, "BYTES", (1,), (len(text).to_bytes(4, "little") + text,))
+
+
+_ANY_REQUEST = Request((text_tensor("payload", b""),))  # The sender keeps the real body, where an export needs it.
+
+
+class Template(NamedTuple):
+    """A body is `head`, the record's fields, `opening`, a chat's history, `before`, the text, `after`, `closing`."""
+
+    limit: int | None = 0  # The most tokens of one choice. None is the record's own limit, and 0 is not known.
+    choices: int = 1
+    head: Buffer = b""
+    opening: Buffer = b""
+    before: Buffer = b""
+    after: Buffer = b""
+    closing: Buffer = b""
+
+
+class _Memory:
+    """Bytes that another process maps, and does not copy, if they are in an open file."""
+
+    def __init__(self, data: Buffer | str) -> None:
+        """Takes the bytes, or the path of their file."""
+        self._source = data
+        if isinstance(data, str):
+            with Path(data).open("rb") as file:
+                data = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
+        self.view = memoryview(data)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Memory, (self._source,)
+
+
+@dataclass(frozen=True)
+class Prompts(NumberedRequests):
+    """The requests of a workload, in the order of sending."""
+
+    memory: _Memory = field(repr=False)
+    size: int
+    columns_at: int  # Where the records' offsets lie in the memory. Any times in milliseconds follow them.
+    longest: int  # Of the generated prompts, in tokens. 0 if there are none.
+    continues: bool = False
+    times: str | None = None  # The field of a `Request` that the times are for.
+    speed: float = 1.0  # Divides the times.
+    block_tokens: int = 0  # The length of a shared block.
+    words: bytes = field(default=WORDS, repr=False)
+    tokenizer: Tokenizer | None = field(default=None, repr=False)
+    salt: int = field(default_factory=lambda: secrets.randbits(60))  # Makes the shared blocks this run's own.
+
+    def column(self, place: int) -> memoryview:
+        return self.memory.view[self.columns_at + 8 * self.size * place :][: 8 * self.size]
+
+    def at_speed(self, speed: float) -> Self:
+        return replace(self, speed=speed)
+
+    def _timed(self, ms: float) -> Request:
+        if self.times == "at_ms":
+            return Request(_ANY_REQUEST.inputs, at_ms=ms / self.speed)
+        return Request(_ANY_REQUEST.inputs, pause_ms=ms / self.speed) if ms else _ANY_REQUEST
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, number: Any) -> Any:
+        return self._timed(self.column(1).cast("d")[number % self.size]) if self.times else _ANY_REQUEST
+
+    def __iter__(self) -> Iterator[Request]:
+        return map(self._timed, self.column(1).cast("d")) if self.times else repeat(_ANY_REQUEST, self.size)
+
+
+class PromptPacker:
+    """Takes templates and records one by one, and makes `Prompts` of them."""
+
+    def __init__(self, shared: bool) -> None:
+        """`shared` says that the workers are on this machine."""
+        self._shared = shared and hasattr(os, "memfd_create")
+        self._file: BinaryIO = io.BytesIO()
+        if self._shared:
+            self._file = os.fdopen(os.memfd_create("loadgen-prompts"), "wb", _WRITE_BYTES)
+        self._close = finalize(self, self._file.close)
+        self._write, self._size, self._longest = self._file.write, 0, 0
+        self.offsets = array("q")  # Of the records.
+        self.checksum = 0  # Of the records' texts and lengths.
+
+    def add_template(self, template: Template) -> int:
+        limit, choices, *parts = template
+        at, header = self._size, _TEMPLATE.pack(-1 if limit is None else limit, choices, *map(len, template[2:]))
+        self._size += self._write(b"".join((header, *parts)))
+        return at
+
+    def add(self, template: int, limit: int, fields: bytes, text: bytes, generated: int = 0) -> None:
+        self.offsets.append(self._size)
+        self._size += self._write(_RECORD.pack(template, limit, generated, len(fields), len(text)) + fields + text)
+        self.checksum = zlib.crc32(text, self.checksum ^ limit ^ generated << 8)
+        if generated > self._longest:
+            self._longest = generated
+
+    def finish(self, offsets: Buffer, times_ms: Buffer = b"") -> Prompts:
+        """Takes the records' offsets in the order of sending, and any times for them, as arrays of 8-byte numbers."""
+        columns_at = self._size + self._write(bytes(-self._size % 8))
+        size = self._write(offsets) // 8
+        self._write(times_ms)
+        self._file.flush()
+        if isinstance(self._file, io.BytesIO):
+            memory = _Memory(self._file.getvalue())
+        else:
+            descriptor = os.dup(self._file.fileno())
+            memory = _Memory(f"/proc/{os.getpid()}/fd/{descriptor}")
+            finalize(memory, os.close, descriptor)
+        self._close()
+        return Prompts(memory, size, columns_at, self._longest)
+
+
+class BodyReader:
+    """Puts a request's body together from its parts."""
+
+    def __init__(self, prompts: Prompts) -> None:
+        self._prompts, self._view = prompts, prompts.memory.view
+        self._offsets = prompts.column(0).cast("q")
+        self._template = lru_cache(256)(self._read_template)
+        if prompts.longest:
+            self._write = PromptWriter(prompts.words, prompts.longest, prompts.salt).write
+
+    def _read_template(self, at: int) -> Template:
+        limit, choices, *sizes = _TEMPLATE.unpack_from(self._view, at)
+        at += _TEMPLATE.size
+        head, *others = [self._view[at : (at := at + size)] for size in sizes]
+        return Template(None if limit < 0 else limit, choices, bytes(head), *others)
+
+    def body(self, number: int, history: bytes = b"") -> tuple[bytes, int | None, Sequence[Buffer]]:
+        """The body, the most output tokens that it allows over all its choices, and the parts of its own messages."""
+        prompts, view = self._prompts, self._view
+        lap, index = divmod(number, prompts.size)
+        at = self._offsets[index]
+        template_at, own_limit, generated, fields_size, text_size = _RECORD.unpack_from(view, at)
+        limit, choices, head, opening, before, after, closing = self._template(template_at)
+        at += _RECORD.size + fields_size
+        text = view[at : at + text_size]
+        turn: Sequence[Buffer] = (before, text, after)
+        if generated:
+            words = self._write(generated, text.cast("q"), prompts.block_tokens, lap if prompts.continues else 0)
+            turn = (before, b'"', *words, b'"', after)
+        head = bytes(head).replace(LIMIT_MARK, b"%d" % own_limit)
+        body = b"".join((head, view[at - fields_size : at], opening, history, *turn, closing))
+        return body, (own_limit if limit is None else limit) * choices or None, turn
