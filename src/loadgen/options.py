@@ -145,8 +145,8 @@ GROUPS: dict[str, list[Option]] = {
         _real("-s --stability-percentage", "PERCENT", "How far the windows may differ. Default: {default}.", "measurement.stability_percent", least=0),
         _whole("-r --max-trials", "N", "The most windows at a level. Default: {default}.", "measurement.max_windows"),
         Option("--bls-composing-models", "NAME[:VERSION],...", "Also report these models, which this one calls.", "measurement.composing_models"),
-        Option("--collect-metrics", None, "Read GPU figures from the server's metrics."),
-        Option("--metrics-url", "URL", "Default: port 8002 of the server's host, /metrics.", hide=url_without_secrets),
+        Option("--collect-metrics", None, "Read the server's metrics: Triton's GPUs, or the queue and KV cache of vLLM, SGLang and llama-server."),
+        Option("--metrics-url", "URL", "Default: /metrics on port 8002 of the server's host, or for OpenAI endpoints on the port of -u.", hide=url_without_secrets),
         _whole("--metrics-interval", "MS", "Default: {default}.", "measurement.metrics_interval_ms", most=10**9),
     ],
     "Data": [

@@ -12,6 +12,8 @@ from loadgen.plan import Plan
 FORMAT = 1
 
 Status = Literal["stable", "unstable", "counted", "overloaded", "interrupted", "failed"]
+# What was counted. Chunks or a tokenizer stand in where the server's usage counts no tokens.
+TokenSource = Literal["usage", "chunks", "tokenizer", "responses"]
 
 
 @dataclass(frozen=True)
@@ -141,10 +143,19 @@ class Pacing:
 
 
 @dataclass(frozen=True)
-class Tokens:
-    """Of a language model."""
+class PromptBand:
+    """The successful streams whose prompts had about one length. The longest is at most a fifth over the shortest."""
 
-    source: Literal["usage", "chunks", "tokenizer"]  # The last two stand in where the server counts no tokens.
+    prompt_tokens: float  # The mean.
+    requests: int
+    first_token_us: dict[str, float]  # By "p10", "p50" and "p90".
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The tokens of a language model, or in `Level.responses` the responses of any other model that streams."""
+
+    source: TokenSource
     output: int
     prompt: int | None
     output_per_s: Estimate
@@ -152,6 +163,23 @@ class Tokens:
     time_per_token_us: Times  # For each request, (last - first) / (tokens - 1).
     asked: int | None = None  # Output tokens, where every request named a length.
     empty: int = 0  # Streams that ended with no token.
+    cached: Estimate | None = None  # The share of the prompts' tokens that came from the prefix cache, by `usage`.
+    by_prompt: tuple[PromptBand, ...] = ()  # Ascending.
+
+
+@dataclass(frozen=True)
+class EngineFigures:
+    """What a language model's server says of itself in its metrics. They cover all of its clients."""
+
+    name: str  # Such as "vLLM".
+    readings: int  # Of the page, while the level was measured. The next five come from them.
+    running: Estimate | None = None  # This and the next are mean numbers of requests.
+    waiting: Estimate | None = None
+    kv_cache: Estimate | None = None  # The mean share in use.
+    most_running: float | None = None
+    most_kv_cache: float | None = None
+    prefix_hits: Estimate | None = None  # The share of the prompts' tokens.
+    preemptions: Estimate | None = None  # A count, so its interval has no width.
 
 
 @dataclass(frozen=True)
@@ -192,12 +220,14 @@ class Level:
     trace_played: float | None = None  # How many times over the measured requests cover --request-intervals.
     breaches: dict[str, Breaches] = field(default_factory=dict)  # By the text of a threshold on a time.
     throughput: Estimate  # Successful requests times the batch size, a second.
-    goodput: float | None = None  # The part of it from requests that met every limit of the SLO on a time.
+    goodput: float | None = None  # The part from requests that met every time limit of --slo, or else --require.
     latency_us: Times
     first_response_us: Times | None = None  # This and the next two are for decoupled models.
     response_gap_us: Times | None = None
     responses_per_s: float | None = None
     tokens: Tokens | None = None
+    responses: Tokens | None = None  # The same figures for a decoupled model, with a response for a token.
+    engine: EngineFigures | None = None
     sequences: int | None = None  # Those that ended.
     each_latency_us: tuple[float, ...] = ()  # Of a burst, ascending.
     pacing: Pacing | None = None
@@ -240,6 +270,10 @@ class Level:
     def error_rate(self) -> float:
         errors, requests = self.error_counts
         return errors / max(requests, 1)
+
+    @property
+    def tokens_or_responses(self) -> Tokens | None:
+        return self.tokens or self.responses
 
     @property
     def output_length(self) -> float | None:

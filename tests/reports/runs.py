@@ -13,6 +13,7 @@ from loadgen.result import (
     ClientFigures,
     Comparison,
     EndpointFigures,
+    EngineFigures,
     Environment,
     Estimate,
     Finding,
@@ -228,9 +229,11 @@ def burst():
 
 def chat(source="usage"):
     """61 replies of 20 tokens."""
+    per_token = times(mean=20_000, p50=19_000, p99=31_000)
     one = level(
         server=None,
-        tokens=Tokens(source, 1220, 7808, Estimate(1688.6), 50.0, times(mean=20_000, p50=19_000, p99=31_000)),
+        tokens=Tokens(source, 1220, 7808, Estimate(1688.6), 50.0, per_token, cached=Estimate(0.125)),
+        engine=EngineFigures("vLLM", 9, *map(Estimate, (1, 0, 0.4)), 1, 0.5, Estimate(0.12), Estimate(0, 0, 0)),
         first_response_us=times(mean=140_000, p50=130_000, p99=250_000),
         response_gap_us=times(mean=21_000, p50=18_000, p99=90_000),
     )

@@ -153,7 +153,7 @@ def _shortage(limits: Sequence[Threshold], level: Level) -> str | None:
 def _values(levels: Sequence[Level], figure: str, statistic: str | None) -> list[float]:
     if figure == "errors":
         return [level.error_rate for level in levels]
-    return [found.value for level in levels if (found := figures.estimate(level, figure, statistic))]
+    return [found.value for level in levels if (found := level.estimate(figure, statistic))]
 
 
 def _load(level: Level) -> str:

@@ -6,15 +6,19 @@ from dataclasses import replace
 
 from loadgen import units
 from loadgen.metrics import METRICS
-from loadgen.plan import Threshold
-from loadgen.result import Estimate, Level, Run, ServerFigures
+from loadgen.plan import Plan, Threshold
+from loadgen.result import Level, Run, ServerFigures
 from loadgen.stats.intervals import samples_needed
 
 SETTLED = ("stable", "counted")
 
 
-def estimate(level: Level, figure: str, statistic: str | None) -> Estimate | None:
-    return level.estimate(figure, statistic)
+def goodput_limits(plan: Plan) -> list[Threshold]:
+    """The limits that a request must meet to count as goodput: those of --slo on a time, or else those of --require."""
+    slo, required = (
+        [each for each in limits if each.caps_a_time] for limits in (plan.load.slo, plan.gates.requirements)
+    )
+    return slo or required
 
 
 def samples_for(statistic: str | None) -> int:

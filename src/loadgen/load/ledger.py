@@ -3,12 +3,14 @@
 Each request is entered once, when it ends or is given up, in the span in which it started. A cohort's keys are:
 
 times    a name of the metric table; "send_lag" and "own_lag", which leaves out the wait for a free slot;
-         ("unanswered", name) for the samples that are only an age; ("latency", endpoint)
+         ("unanswered", name) for the samples that are only an age; ("latency", endpoint);
+         ("prompt_band", number) for the first-token times of prompts of about one length
 counts   "succeeded", "failed", "unanswered", "given_up"; "in_flight_ns"; "good"; sums of responses and tokens;
          "inferences" of successes, where batch sizes differ;
          ("requests" | "succeeded" | "errors", endpoint); ("samples" | "over", a threshold's text);
          ("send_lag" | "own_lag", a threshold's text) for the samples that are over only by that lag;
-         ("requests" | "served_ns", "capped" | "free"), by whether the request waited for a slot
+         ("requests" | "served_ns", "capped" | "free"), by whether the request waited for a slot;
+         ("prompt_band", number) for the sum of those prompts' lengths
 """
 
 from array import array
@@ -32,11 +34,12 @@ Column = NDArray[np.int64]
 
 _PAUSE_NS = 100_000_000  # A timer that runs this late shows that the worker did not run.
 _MOST_LATER_SPANS = 128
+_BANDS_PER_DOUBLING = 4  # Of the length of a prompt.
 
 
 class RequestLedger:
     def __init__(self, limits: Sequence[Threshold] = (), slo: Sequence[Threshold] = (), endpoints: int = 1) -> None:
-        """Requests are held against each of the upper `limits` on a time. Those that meet all of the `slo` are good."""
+        """Requests are held against each of the upper `limits` on a time. Those that meet all in `slo` are good."""
         self._limits, self._slo, self._endpoints = {limit.text: limit for limit in limits}, slo, endpoints
         self._spans = [Span(0)]  # The last is open.
         self._edges: Iterator[int] = iter(())
@@ -223,6 +226,8 @@ class RequestLedger:
             first, responses = _table(samples.streams, 2).T
             times["first_response"] = np.where(responses > 0, first - samples.zero_ns - starts, UNKNOWN)
             counts["responses"] = responses
+            first_to_last = ends - starts - times["first_response"]
+            times["time_per_token"] = np.where(responses > 1, first_to_last // np.maximum(responses - 1, 1), UNKNOWN)
             gap_owners = np.repeat(np.arange(len(starts)), np.maximum(responses - 1, 0))
         if samples.usage:
             prompt, output, asked, times["time_per_token"], cached = _table(samples.usage, 5).T
@@ -230,6 +235,9 @@ class RequestLedger:
             counts |= {"prompt_tokens": np.maximum(prompt, 0), "uncounted": prompt == UNKNOWN, "output_tokens": output}
             counts["empty"] = counts["responses"] == 0 if samples.streams else np.zeros(len(starts), bool)
             counts |= {"asked_tokens": np.maximum(asked, 0), "unasked": asked == UNKNOWN}
+            if samples.streams:
+                for key, chosen in _prompt_bands(prompt, times["first_response"] != UNKNOWN):
+                    times[key], counts[key] = np.where(chosen, times["first_response"], UNKNOWN), chosen * prompt
         for endpoint in range(self._endpoints) if self._endpoints > 1 else ():
             chosen = (
                 _column(samples.endpoints) if samples.endpoints else np.full(len(starts), samples.endpoint)
@@ -293,6 +301,14 @@ class RequestLedger:
                 _add(cohort, ("unanswered", name), values)
             if samples.next_due_ns is not None or lags.any():
                 _add(cohort, "send_lag", lags)
+
+
+def _prompt_bands(prompt: Column, timed: NDArray[np.bool_]) -> Iterator[tuple[Hashable, NDArray[np.bool_]]]:
+    """The key of each band of prompt lengths, and which of the `timed` requests are in it."""
+    known = timed & (prompt > 0)
+    bands = (_BANDS_PER_DOUBLING * np.log2(np.maximum(prompt, 1))).astype(np.int64)
+    for band in np.unique(bands[known]).tolist():
+        yield ("prompt_band", band), known & (bands == band)
 
 
 def _add(cohort: Cohort, key: Hashable, values_ns: Column) -> None:

@@ -25,7 +25,6 @@ Fields = dict[str, Any]  # Values by their place in a Plan, such as "load.start"
 _MOST_RATE = 1e9
 _MOST_LEVELS = 10_000
 _VERSUS_REPEATS = 4
-_METRICS_PORT = 8002
 _DEPRECATED = {
     "first_concurrency": "--concurrency-range",
     "last_concurrency": "--concurrency-range",
@@ -81,7 +80,7 @@ def make_plan(given: Flags) -> Plan:
     _check_transport(flags, traits, derived["connection.protocol"])
     derived |= _data(flags) | _sequences(flags, load) | _measurement(flags, load) | _gates(flags) | _trace(flags)
     derived |= _prompts(flags)
-    derived["measurement.metrics_url"] = _metrics_url(flags, derived["connection.endpoints"][0])
+    derived["measurement.metrics_url"] = _metrics_url(flags, traits, derived["connection.endpoints"][0])
     return with_fields(Plan(flags["model"], load=load), table_fields(flags) | derived)
 
 
@@ -168,9 +167,13 @@ def _is_address(text: str, base: Plan) -> bool:
 def _versus_metrics_url(flags: Flags, base: Plan, other: Plan) -> str | None:
     """Where the second server's metrics are, given the --metrics-url of the first."""
     url, first, second = base.measurement.metrics_url, base.connection.endpoints[0], other.connection.endpoints[0]
-    if url is None or first.host == second.host:
-        return url
+    if url is None:
+        return None
     endpoint = parse_url("--metrics-url", url).endpoint("http", False)
+    if endpoint.authority == first.authority:
+        return f"{url.partition('://')[0]}://{replace(endpoint, host=second.host, port=second.port)}"
+    if first.host == second.host:
+        return url
     if endpoint.host == first.host:
         return f"{url.partition('://')[0]}://{replace(endpoint, host=second.host)}"
     flags.warn(f"--metrics-url is not on the host of -u, so {second} gets no GPU figures")
@@ -437,12 +440,14 @@ def _measurement(flags: Flags, load: Load) -> Fields:
     return {"measurement.rule": rule}
 
 
-def _metrics_url(flags: Flags, server: Endpoint) -> str | None:
+def _metrics_url(flags: Flags, traits: Traits, server: Endpoint) -> str | None:
     if "collect_metrics" not in flags:
         flags.ignore("without --collect-metrics", "metrics_url", "metrics_interval")
         return None
+    if "metrics_url" not in flags and traits.metrics_port is None:
+        return f"{'https' if server.secure else 'http'}://{str(server).removesuffix('/v1')}/metrics"
     if "metrics_url" not in flags:
-        return f"http://{Endpoint(server.host, _METRICS_PORT)}/metrics"
+        return f"http://{Endpoint(server.host, traits.metrics_port or server.port)}/metrics"
     url = parse_url("--metrics-url", flags["metrics_url"])
     if url.authorization is not None:
         raise LoadgenError("--metrics-url takes no credentials, since it is saved with the result.\nUse -H.")

@@ -30,6 +30,12 @@ _LAID_OUT = {
     "time_per_token",
     "tokens",
     "output_length",
+    "cached",
+    "running",
+    "waiting",
+    "kv_cache",
+    "prefix_hits",
+    "preemptions",
 }
 _MEMORY_USE = {
     "reuse": "Shared memory is registered once, and an application's copies into it and out are not timed.",

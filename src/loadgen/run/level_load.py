@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
+from loadgen.analysis.figures import goodput_limits
 from loadgen.errors import Failure, LoadgenError
 from loadgen.load.ledger import RequestLedger
 from loadgen.load.pool import WorkerPool
@@ -72,7 +73,7 @@ def _scheduled_ns(model: PreparedModel) -> tuple[tuple[int, ...], tuple[int, ...
 class RunningLoad:
     def __init__(self, pool: WorkerPool, snapshots: CounterSnapshots, plan: Plan) -> None:
         limits = [limit for limit in (*plan.load.slo, *plan.gates.requirements) if limit.caps_a_time]
-        self.ledger = RequestLedger(limits, plan.load.slo, len(plan.connection.endpoints))
+        self.ledger = RequestLedger(limits, goodput_limits(plan), len(plan.connection.endpoints))
         self.reports: list[Samples] = []  # Of the latest tick.
         self.zero_ns = pool.clock.now_ns()
         self._pool, self._snapshots, self._clock = pool, snapshots, pool.clock

@@ -13,8 +13,8 @@ from loadgen.errors import CONNECTION
 from loadgen.load.worker import LoadSpec, share
 from loadgen.plan import Plan
 from loadgen.result import Level, Window
-from loadgen.run.gpus import GpuMeter
 from loadgen.run.level_load import RunningLoad, load_specs
+from loadgen.run.metrics_poller import MetricsPoller
 from loadgen.run.prepare import PreparedModel
 from loadgen.run.probe import broken_reply
 from loadgen.run.snapshots import CounterSnapshots
@@ -116,10 +116,11 @@ class ConcurrencyManager:
 
     async def measure(self) -> Level:
         """A cancellation gives an interrupted level."""
-        gpus, outcome = GpuMeter(self._plan, self._progress.warn), None
+        metrics, outcome = MetricsPoller(self._plan, self._progress.warn), None
         try:
+            await metrics.start()
             outcome = await self._hold()
-            await gpus.close()
+            await metrics.close()
             await self._drain(outcome)
             if self._model.pool.fault and outcome.status != "failed":
                 outcome = LevelOutcome("failed", reason=self._model.pool.fault)
@@ -132,11 +133,12 @@ class ConcurrencyManager:
             outcome = outcome or LevelOutcome("interrupted", reason=fault)
             level = await self._summary(outcome, self._ledger.spans()).in_full(None)
         finally:
-            await gpus.close()
+            await metrics.close()
             self._snapshots.close()
         self._model.warn_of_reuse()
-        since_s = self.zero_ns / 1e9 + (outcome.start_ns / 1e9 if outcome else 0)
-        return replace(level, gpus=gpus.figures(since_s)) if level.duration_s else level
+        end_ns = min(outcome.end_ns, max((span.cohort.last_end_ns for span in self._ledger.spans()), default=0))
+        since_s, until_s = ((self.zero_ns + at_ns) / 1e9 for at_ns in (outcome.start_ns, end_ns))
+        return metrics.add_figures(level, since_s, until_s) if level.duration_s else level
 
     def _summary(self, outcome: LevelOutcome, spans: Sequence[Span]) -> LevelSummary:
         level = with_warm_up(self._level, 0, self._ledger.errors, self._ledger.messages)

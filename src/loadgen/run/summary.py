@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
+from loadgen.analysis.figures import goodput_limits
 from loadgen.metrics import METRICS
 from loadgen.plan import Plan, Threshold
 from loadgen.result import (
@@ -14,10 +15,12 @@ from loadgen.result import (
     Level,
     Model,
     Pacing,
+    PromptBand,
     ServerFigures,
     Status,
     Times,
     Tokens,
+    TokenSource,
     Window,
 )
 from loadgen.run.snapshots import CounterSnapshots, Snapshot
@@ -114,11 +117,8 @@ class LevelSummary:
                 "overloaded",
                 f"{rate:.6g} requests a second were asked for, and {answered:.4g} were answered",
             )
-        throughput = _scaled(self._throughput, batch_size := _batch_size(plan, self._cohort))
-        good = counts["good"] / max(1, counts["succeeded"])
-        # Random arrivals may run above the rate that was asked for, and that surplus is not the server's to claim.
-        offered = rate * batch_size if rate and plan.load.mode == "rate" else throughput.value
-        streamed = self._model.decoupled
+        throughput = _scaled(self._throughput, _batch_size(plan, self._cohort))
+        streamed, tokens = self._model.decoupled, self._tokens()
         return replace(
             self._blank,
             status=status,
@@ -133,14 +133,13 @@ class LevelSummary:
             duration_s=self._duration_s,
             requests=ledger.succeeded,
             throughput=throughput,
-            goodput=min(throughput.value, offered) * good
-            if any(limit.caps_a_time for limit in plan.load.slo)
-            else None,
+            goodput=self._goodput(throughput.value),
             latency_us=self._times("latency"),
             first_response_us=self._times("first_response") if streamed else None,
             response_gap_us=self._times("response_gap") if streamed else None,
             responses_per_s=self._per_s("responses").value if streamed and self._duration_s else None,
-            tokens=self._tokens(),
+            tokens=tokens,
+            responses=self._stream("responses", "responses") if counts["responses"] and not tokens else None,
             sequences=self._whole.activity.counts["sequences"] if self._model.sequences else None,
             pacing=self._pacing(),
             client=self._client(),
@@ -197,22 +196,63 @@ class LevelSummary:
         histograms = (span.cohort.time(key) for span in spans or self._measured)
         return intervals.times(histograms, self._plan.percentiles, self._cohort.time(("unanswered", key)))
 
+    def _goodput(self, throughput: float) -> float | None:
+        """None where no limit is on a time, or where one is on a time that these requests do not have."""
+        plan, counts, rate = self._plan, self._cohort.counts, self._blank.rate
+        limits = goodput_limits(plan)
+        if not limits or (counts["succeeded"] and not all(counts["samples", limit.text] for limit in limits)):
+            return None
+        # Random arrivals may run above the rate that was asked for, and that surplus is not the server's to claim.
+        offered = rate * _batch_size(plan, self._cohort) if rate and plan.load.mode == "rate" else throughput
+        return min(throughput, offered) * (counts["good"] / max(1, counts["succeeded"]))
+
+    def _stream(self, source: TokenSource, counted: str) -> Tokens:
+        """The figures that tokens and responses share. `counted` is the cohort's key for their number."""
+        per_token = self._cohort.time("time_per_token")
+        return Tokens(
+            source=source,
+            output=self._cohort.counts[counted],
+            prompt=None,
+            output_per_s=self._per_s(counted),
+            output_per_s_per_user=1e9 / per_token.mean if per_token.total else None,
+            time_per_token_us=self._times("time_per_token"),
+        )
+
     def _tokens(self) -> Tokens | None:
-        counts, per_token = self._cohort.counts, self._cohort.time("time_per_token")
+        counts = self._cohort.counts
         if "output_tokens" not in counts or not (
             counts["output_tokens"] + counts["prompt_tokens"] + counts["asked_tokens"] or self._model.decoupled
         ):
             return None
-        return Tokens(
-            source=("tokenizer" if self._plan.service.tokenizer else "chunks") if counts["uncounted"] else "usage",
-            output=counts["output_tokens"],
+        stand_in: TokenSource = "tokenizer" if self._plan.service.tokenizer else "chunks"
+        return replace(
+            self._stream(stand_in if counts["uncounted"] else "usage", "output_tokens"),
             prompt=None if counts["uncounted"] else counts["prompt_tokens"],
-            output_per_s=self._per_s("output_tokens"),
-            output_per_s_per_user=1e9 / per_token.mean if per_token.total else None,
-            time_per_token_us=self._times("time_per_token"),
             asked=None if counts["unasked"] else counts["asked_tokens"],
             empty=counts["empty"],
+            cached=self._cached(),
+            by_prompt=self._prompt_bands(),
         )
+
+    def _cached(self) -> Estimate | None:
+        """A server may give the count only where it is above 0, so once any reply has it, one without it had no hit."""
+        if not self._cohort.counts["cache_reported"]:
+            return None
+        counts = [span.cohort.counts for span in self._measured]
+        cached, prompt = ([each[key] for each in counts] for key in ("cached_tokens", "prompt_tokens"))
+        return intervals.ratio(cached, prompt, most=1)
+
+    def _prompt_bands(self) -> tuple[PromptBand, ...]:
+        bands = [
+            PromptBand(
+                self._cohort.counts[key] / times.count,
+                times.count,
+                {statistic: times.statistic(statistic) / 1000 for statistic in ("p10", "p50", "p90")},
+            )
+            for key, times in self._cohort.times.items()
+            if isinstance(key, tuple) and key[0] == "prompt_band"
+        ]
+        return tuple(sorted(bands, key=lambda band: band.prompt_tokens))
 
     def _capped(self) -> bool:
         """Whether requests waited for a free slot, while the server showed no sign of queueing those in flight."""

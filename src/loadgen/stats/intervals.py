@@ -43,6 +43,16 @@ def rate(counts: Sequence[float], durations_s: Sequence[float]) -> Estimate:
     return _around(value, _margin((events - value * seconds) / seconds.sum(), seconds) / value)
 
 
+def ratio(parts: Sequence[float], wholes: Sequence[float], most: float = math.inf) -> Estimate | None:
+    """One sum over another, from their terms in each of consecutive spans. None if the wholes add up to nothing."""
+    if not sum(wholes):
+        return None
+    if not sum(parts) and sum(map(bool, wholes)) >= _LEAST_SPANS:
+        return Estimate(0.0, 0.0, 0.0)
+    found = rate(parts, wholes)
+    return Estimate(min(found.value, most), found.low and min(found.low, most), found.high and min(found.high, most))
+
+
 def times(histograms: Iterable[Histogram], percentiles: Iterable[float], unanswered: Histogram = EMPTY) -> Times:
     """A time's figures in microseconds, from its histogram in each of consecutive spans.
 

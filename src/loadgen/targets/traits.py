@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from loadgen.plan import Protocol, Service
+from loadgen.targets.engines import Engine
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,8 @@ class Traits:
     sequences: bool = False  # Requests can form sequences or chats.
     regions: bool = False  # Tensors can travel in shared memory, and the other transport options apply.
     counters: bool = False  # The server may have a model config and statistics, in Triton's form.
+    metrics_port: int | None = 8002  # Where /metrics is by default. None is the port that takes the requests.
+    engines: tuple[Engine, ...] = ()  # The language model servers whose metrics that page may hold.
     preload: tuple[tuple[Protocol, str], ...] = ()  # By protocol: a slow import of the sender, which workers do early.
 
     def counts_tokens(self, service: Service) -> bool:

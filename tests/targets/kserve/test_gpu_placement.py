@@ -6,7 +6,8 @@ import pytest
 
 from loadgen import Client, LoadgenError
 from loadgen.plan import Connection, Endpoint
-from loadgen.targets.kserve.gpu_placement import ServerGpus, match_gpu, parse_uuids, usual_metrics_url
+from loadgen.targets.kserve.gpu_placement import SERIES, ServerGpus, gpu_uuids, match_gpu, usual_metrics_url
+from loadgen.targets.metrics_page import parse
 from tests.client.helpers import four
 from tests.cuda_stand_in import UUIDS
 from tests.proxy import Reply, http_proxy
@@ -55,9 +56,9 @@ def test_a_model_on_another_gpu_is_known_from_its_config_alone():
 
 
 def test_uuids_are_taken_only_from_a_page_that_names_the_model():
-    page, second = metrics_page(UUIDS, "yolo", UUIDS[1:]), "bbbbbbbbbb00bbbbbbbbbbbbbbbbbbbb"
-    assert parse_uuids(page, {"yolo"}) == ({"a" * 32, second}, {second})
-    assert parse_uuids(page, {"other"}) == parse_uuids('nv_gpu_x{"', {"yolo"}) == (set(), set())
+    page, second = parse(metrics_page(UUIDS, "yolo", UUIDS[1:]), SERIES), "bbbbbbbbbb00bbbbbbbbbbbbbbbbbbbb"
+    assert gpu_uuids(page, {"yolo"}) == ({"a" * 32, second}, {second})
+    assert gpu_uuids(page, {"other"}) == gpu_uuids([], {"yolo"}) == (set(), set())
 
 
 def test_port_8002_is_asked_only_beside_tritons_usual_ports():

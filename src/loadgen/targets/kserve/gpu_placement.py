@@ -9,14 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from loadgen.errors import option
+from loadgen.errors import LoadgenError, option
 from loadgen.memory import cuda
 from loadgen.plan import Connection, Endpoint
 from loadgen.targets.kserve.control import Control, ControlError, ModelTree
+from loadgen.targets.metrics_page import MetricsPage, Sample
 
 _TRITON_PORTS, _METRICS_PORT = (8000, 8001), 8002
 _METRICS_TIMEOUT_S = 2.0
-_MOST_METRICS_BYTES = 64 << 20
+SERIES = ("nv_gpu_", "nv_inference_count")  # The starts of the names of those that carry a GPU's UUID.
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,11 @@ async def find_server_device(
         with suppress(ControlError, TypeError, ValueError, AttributeError):
             groups = (await control.config(name, version)).get("instance_group", ())
             numbers |= {int(gpu) for each in groups if each.get("kind") == "KIND_GPU" for gpu in each.get("gpus", ())}
-    url = metrics_url or usual_metrics_url(control.connection)
-    page = await _read_metrics(url) if url and len(controls) == 1 else ""
-    server = ServerGpus(*parse_uuids(page, {name for name, _ in models}), frozenset(numbers))
+    page: list[Sample] = []
+    if len(controls) == 1 and (url := metrics_url or usual_metrics_url(control.connection)):
+        with suppress(LoadgenError):
+            page = await MetricsPage(control.connection, url).read(SERIES, _METRICS_TIMEOUT_S)
+    server = ServerGpus(*gpu_uuids(page, {name for name, _ in models}), frozenset(numbers))
     return match_gpu(cuda.uuid_prefixes(device), device, named, server, warn)
 
 
@@ -62,37 +65,12 @@ def usual_metrics_url(connection: Connection) -> str | None:
     return f"http://{Endpoint(endpoint.host, _METRICS_PORT)}/metrics" if usual else None
 
 
-async def _read_metrics(url: str) -> str:
-    """The page, or nothing where it cannot be read."""
-    import aiohttp
-
-    page = bytearray()
-    try:
-        async with (
-            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_METRICS_TIMEOUT_S), raise_for_status=True) as session,
-            session.get(url, allow_redirects=False) as response,
-        ):
-            async for chunk in response.content.iter_any():
-                page += chunk
-                if len(page) > _MOST_METRICS_BYTES:
-                    return ""
-    except (aiohttp.ClientError, OSError):
-        return ""
-    return page.decode(errors="replace")
-
-
-def parse_uuids(page: str, models: set[str]) -> tuple[frozenset[str], frozenset[str]]:
+def gpu_uuids(page: Sequence[Sample], models: set[str]) -> tuple[frozenset[str], frozenset[str]]:
     """The UUIDs of all GPUs on a metrics page, and of those that run these models.
 
     A page that names none of the models is another server's, and gives none.
     """
-    from prometheus_client.parser import text_string_to_metric_families
-
-    lines = [line for line in page.splitlines() if line.startswith(("nv_gpu_", "nv_inference_count"))]
-    try:
-        labels = [each.labels for family in text_string_to_metric_families("\n".join(lines)) for each in family.samples]
-    except ValueError:
-        labels = []
+    labels = [sample.labels for sample in page]
     of_models = [each for each in labels if each.get("model") in models]
 
     def uuids(labels: list[dict[str, str]]) -> frozenset[str]:

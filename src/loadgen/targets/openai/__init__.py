@@ -1,5 +1,6 @@
 """Language models behind an OpenAI-compatible endpoint."""
 
+from loadgen.targets.openai.engines import ENGINES
 from loadgen.targets.traits import Traits
 
 # By the ending of an endpoint's path: where its request bodies hold their text.
@@ -25,4 +26,6 @@ TRAITS = Traits(
     token_paths=tuple(PROMPT_FIELDS),
     streams=True,
     sequences=True,
+    metrics_port=None,
+    engines=ENGINES,
 )

@@ -10,13 +10,15 @@ from aiohttp.test_utils import RawTestServer
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loadgen.plan import Connection, Endpoint, Measurement, Plan
+from loadgen.plan import Connection, Endpoint, Measurement, Plan, Service
 from loadgen.result import Gpu
-from loadgen.run import gpus
+from loadgen.run import gpus, metrics_poller
+from loadgen.targets.metrics_page import parse
 from tests.load.running import gpu_page
+from tests.reports.runs import level
 
 
-def meter(pages, *, interval_ms=1, server=Endpoint("127.0.0.1"), skipped=0):  # noqa: B008
+def meter(pages, *, interval_ms=1, server=Endpoint("127.0.0.1"), skipped=0, kind="triton"):  # noqa: B008
     """Serves the pages in turn, the last as the level ends. Gives the figures, warnings and requests' headers."""
     warnings, seen = {}, []
 
@@ -38,10 +40,12 @@ def meter(pages, *, interval_ms=1, server=Endpoint("127.0.0.1"), skipped=0):  # 
         async with RawTestServer(answer, host="127.0.0.1") as peer:
             connection = Connection(endpoints=(server,), headers={"authorization": "Bearer secret"})
             measurement = Measurement(metrics_url=str(peer.make_url("/metrics")), metrics_interval_ms=interval_ms)
-            polling = gpus.GpuMeter(Plan("m", connection=connection, measurement=measurement), warnings.setdefault)
+            plan = Plan("m", connection=connection, measurement=measurement, service=Service(kind))
+            polling = metrics_poller.MetricsPoller(plan, warnings.setdefault)
+            await polling.start()
             await ending.wait()
             await polling.close()
-            return polling.figures(since_s[0])
+            return polling.add_figures(level(), since_s[0], time.monotonic()).gpus
 
     return asyncio.run(run()), list(warnings.values()), seen
 
@@ -75,10 +79,16 @@ def test_a_series_that_is_missing_or_not_finite_is_unknown():
 )
 def test_a_page_without_figures_is_a_warning(page, words, monkeypatch):
     if page is None:
-        monkeypatch.setattr(gpus, "_LAST_READING_S", 0.05)
+        monkeypatch.setattr(metrics_poller, "_WAIT_S", 0.05)
     figures, (warning,), _ = meter([page])
     assert figures == {}
     assert words in warning
+
+
+@pytest.mark.parametrize("page", [501, b"python_info 1\n"])
+def test_a_language_models_server_without_metrics_is_told_how_to_serve_them(page):
+    _, (warning,), _ = meter([page], kind="openai")
+    assert warning.endswith("SGLang needs --enable-metrics and llama-server needs --metrics.")
 
 
 @pytest.mark.parametrize(
@@ -94,5 +104,7 @@ def test_a_malformed_page_raises_only_what_the_meter_catches(pieces):
     with suppress(ValueError):
         assert all(
             isinstance(gpu, Gpu)
-            for gpu in gpus.summarize([gpus.parse("".join(["nv_gpu_power_usage", *pieces]))]).values()
+            for gpu in gpus.summarize(
+                [gpus.read(parse("".join(["nv_gpu_power_usage", *pieces]), gpus.SERIES))]
+            ).values()
         )

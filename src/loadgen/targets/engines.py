@@ -1,0 +1,77 @@
+"""The metrics of an engine: the part of a language model's server that schedules requests and keeps the KV cache.
+
+A kind of service lists the engines that may stand behind it in `Traits.engines`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from loadgen.targets.metrics_page import Sample
+
+Names = tuple[str, ...]  # What a series has been called, the newest first.
+
+
+class EngineReading(NamedTuple):
+    """One reading of the metrics page. What the page lacks is None."""
+
+    running: float | None
+    waiting: float | None
+    kv_cache: float | None  # The share in use, of the fullest replica.
+    prefix_queries: float | None  # This and the next two count up from the server's start. The first two are tokens.
+    prefix_hits: float | None
+    preemptions: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine:
+    name: str
+    running: Names
+    waiting: Names
+    kv_cache: Names
+    prefix_queries: Names = ()
+    prefix_hits: Names = ()
+    preemptions: Names = ()
+    model_label: str = ""
+    shard_labels: tuple[str, ...] = ()  # Series that differ only in these count the same requests.
+    breakdown_label: str = ""  # A gauge's series with a value for this label is a part of the series without one.
+    metrics_flag: str = ""  # The server's flag that turns its metrics on, if they are off by default.
+    slots_flag: str  # The server's flag for how many requests run at once.
+    kv_cache_flag: str  # The server's flag for the size of the KV cache.
+    kv_cache_error: str = ""  # What a request fails with when the KV cache is full, if the engine does not preempt.
+
+    @property
+    def series(self) -> Names:
+        gauges = *self.running, *self.waiting, *self.kv_cache
+        return *gauges, *self.prefix_queries, *self.prefix_hits, *self.preemptions
+
+    def read(self, page: "Sequence[Sample]", model: str) -> EngineReading | None:
+        """The model's figures, or those of all models if none has that name. None if this engine is not on the page."""
+        own = [sample for sample in page if sample.name in self.series]
+        own = [sample for sample in own if sample.labels.get(self.model_label) == model] or own
+        whole = [sample for sample in own if not sample.labels.get(self.breakdown_label)]
+
+        def total(samples: "Sequence[Sample]", names: Names) -> float | None:
+            values = self._replicas(samples, names)
+            return sum(values) if values else None
+
+        reading = EngineReading(
+            total(whole, self.running),
+            total(whole, self.waiting),
+            max(self._replicas(whole, self.kv_cache), default=None),
+            total(own, self.prefix_queries),
+            total(own, self.prefix_hits),
+            total(own, self.preemptions),
+        )
+        return reading if own else None
+
+    def _replicas(self, samples: "Sequence[Sample]", names: Names) -> list[float]:
+        """The value of each replica of the model, under the newest of the names that is on the page."""
+        name = next((name for name in names if any(sample.name == name for sample in samples)), None)
+        values: dict[frozenset[tuple[str, str]], float] = {}
+        for sample in samples:
+            if sample.name == name and sample.value >= 0:
+                replica = frozenset(item for item in sample.labels.items() if item[0] not in self.shard_labels)
+                values[replica] = max(sample.value, values.get(replica, 0.0))
+        return list(values.values())
