@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from loadgen.errors import LoadgenError
+from loadgen.inputs.recording import FILES, is_recording
 from loadgen.load.spool import Rows
 from loadgen.options import BY_NAME, EXACT_FORMAT, GROUPS
 from loadgen.planning.flags import Flags
@@ -105,6 +106,7 @@ def make_outputs(flags: Flags) -> Outputs:
     for name, value in flags.items():
         if (option := BY_NAME[name]).path and option not in GROUPS["Reports"]:
             read += value if option.multiple else [value]
+    read += [Path(path, name) for path in read if is_recording(path) for name in FILES]
     outputs = Outputs(csv_path, "verbose_csv" in flags, paths, export, flags.get("format") == EXACT_FORMAT)
     outputs.check(keep=[Path(path) for path in read])
     return outputs

@@ -19,6 +19,7 @@ from loadgen.inputs.recording import RecordedRequest, Recorder
 from loadgen.inputs.replay import recorded_workload
 from loadgen.inputs.signature import Signature, TensorSpec
 from loadgen.inputs.workload import Tensor
+from loadgen.launch import make_outputs
 from loadgen.plan import Data, Load, Plan
 from loadgen.planning.flags import Flags
 from loadgen.planning.plans import make_plans
@@ -73,6 +74,17 @@ def test_the_sample_of_format_1_opens():
     _, signature, chat = recorded_workload(plans["chat"], SIGNATURE)
     assert signature.sequences and not chat.warnings
     assert [(each.at_ms, each.step) for each in chat.requests] == [(0, (0, True, False)), (7, (0, False, True))]
+
+
+def test_m_chooses_one_of_the_profile_s_models():
+    flags = {"profile": str(SAMPLE / "profile.toml"), "model": "chat", "concurrency_range": "1:4"}
+    plans, together = make_plans(Flags(flags))
+    assert not together and [(plan.model, plan.transport.streaming) for plan in plans.values()] == [("chat", True)]
+
+
+def test_no_report_is_written_over_a_recording(copy):
+    with pytest.raises(LoadgenError, match=r"recording\.json"):
+        make_outputs(Flags({"profile": str(copy / "profile.toml"), "output": (str(copy / "recording.json"),)}))
 
 
 def test_the_folder_is_private_and_equal_tensors_are_stored_once(tmp_path):

@@ -10,6 +10,6 @@ BATCHED_STEPS = 50_000_000  # Steps in all the batches that -b makes before they
 TIMESTAMP_MS = 30 * 86_400_000  # Well below a date in Unix time, which is the likely mistake.
 INTERVALS_BYTES = 2**27
 INTERVAL_US = 86_400_000_000
-RECORDED_REQUESTS = 1_000_000
+RECORDED_REQUESTS = 500_000  # A replay prepares them all before it starts.
 RECORDED_MODELS = 32  # A replay has a worker process for each.
 RECORDED_LINE_BYTES = 2**20  # A recorded request without its tensors' data.

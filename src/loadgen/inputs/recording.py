@@ -23,7 +23,7 @@ from loadgen.plan import Parameter
 
 FORMAT = 1
 LIMIT_BYTES = 2**30  # Of the requests and their tensors together.
-MANIFEST, REQUESTS, TENSORS, PROFILE = "recording.json", "requests.jsonl", "tensors.bin", "profile.toml"
+FILES = MANIFEST, REQUESTS, TENSORS, PROFILE = "recording.json", "requests.jsonl", "tensors.bin", "profile.toml"
 
 _REMEMBERED_TENSORS = 100_000  # A tensor is stored again only after so many other ones.
 _MANIFEST_BYTES = 4096  # Reserved at the start, so that a full disk cannot keep the manifest from being updated.

@@ -66,9 +66,9 @@ def recorded_workload(plan: Plan, signature: Signature) -> tuple[Plan, Signature
             warnings.append(f"{cut} of {len(lines):,} requests. They are left out.")
         steps = _steps([stored for _, stored in whole], warnings)
         shared: dict[str, dict[str, Parameter]] = {}  # Equal parameters are kept once.
-        requests = []
+        requests, source = [], str(folder / recording.REQUESTS)
         for (number, stored), step in zip(whole, steps, strict=True):
-            origin = f"{folder / recording.REQUESTS}, line {number}"
+            origin = f"{source}, line {number}"
             inputs = tensors.inputs(stored.inputs, origin)
             own = {name: value for name, value in stored.parameters.items() if name not in _SENDERS_OWN}
             at_ms, own = (stored.at_ns - zero_ns) / 1e6, shared.setdefault(repr(own), own)
@@ -118,13 +118,13 @@ class _Tensors:
         return all(each.data is None or sum(each.data) <= self._file_bytes for each in request.inputs)
 
     def inputs(self, stored: tuple[StoredTensor, ...], origin: str) -> tuple[Tensor, ...]:
-        if stored not in self._inputs:
+        if (inputs := self._inputs.get(stored)) is None:
             check_request_size(sum(map(self._size, stored)), origin)
             try:
-                self._inputs[stored] = tuple(map(self._tensor, stored))
+                inputs = self._inputs[stored] = tuple(map(self._tensor, stored))
             except ValueError as error:
                 raise recording.damaged(origin, error) from None
-        return self._inputs[stored]
+        return inputs
 
     def _size(self, stored: StoredTensor) -> int:
         if stored.data is not None:
@@ -132,15 +132,14 @@ class _Tensors:
         return math.prod(stored.shape) * (item_bytes(stored.datatype) or 4 + self._data.string_length)
 
     def _tensor(self, stored: StoredTensor) -> Tensor:
-        recording.check_tensor(stored.datatype, stored.shape, None)
-        count = math.prod(stored.shape)
-        key = stored.data, stored.datatype, count
+        key = stored.data, stored.datatype, stored.shape
         if key not in self._values:
             self._room -= self._size(stored)
             if self._room < 0:
                 raise ValueError(f"its tensors take over {limits.FILE_BYTES:,} bytes more than were saved")
             if stored.data is None:
-                self._values[key] = generate_values(self._random, count, stored.datatype, self._data)
+                recording.check_tensor(stored.datatype, stored.shape, None)
+                self._values[key] = generate_values(self._random, math.prod(stored.shape), stored.datatype, self._data)
             else:
                 self._file.seek(stored.data[0])
                 self._values[key] = self._file.read(stored.data[1])

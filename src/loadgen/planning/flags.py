@@ -51,6 +51,11 @@ class Flags(dict[str, Any]):
         """`typed` overrides the profile that it names. `stray` are arguments that belong to no flag."""
         saved = _read_profile(Path(typed["profile"])) if "profile" in typed else {}
         self._models: list[dict[str, Any]] = saved.pop("models", [])
+        if saved.get("fixed_schedule") and "model" in typed:  # Of a recording's models, -m and -x choose one.
+            asked = {name: typed[name] for name in ("model", "model_version") if name in typed}
+            named = [own for own in self._models if own.get("model") == asked["model"]]
+            if chosen := [own for own in named if asked.items() <= own.items()] or named:
+                saved, self._models = _overridden(saved, chosen[0]), []
         self._typed, self._saved = typed, saved
         super().__init__(_switched_on(_overridden(saved, typed)))
         for name, value in self.items():  # An unset shell variable gives an empty path.

@@ -210,12 +210,15 @@ class VariedRequests:
         return self.variations[request].size if self.active else 0
 
 
-def encode_each(requests: Iterable[Request], encode: Callable[[int, Request], T]) -> list[T]:
-    """Encodes requests by their index. Those that a recording repeats share their inputs, and get one encoding."""
+def encode_each(requests: Iterable[Request], encode: Callable[[int, Request], T], inputs: bool = True) -> list[T]:
+    """Encodes requests by their index. Those that share their outputs, parameters and `inputs` get one encoding.
+
+    Inputs and parameters are compared by identity, since a recording keeps equal ones once.
+    """
     encoded: dict[object, T] = {}
     each = []
     for index, request in enumerate(requests):
-        key = id(request.inputs), request.outputs, id(request.parameters)
+        key = inputs and id(request.inputs), request.outputs, id(request.parameters) if request.parameters else 0
         if key not in encoded:
             encoded[key] = encode(index, request)
         each.append(encoded[key])

@@ -137,7 +137,7 @@ class CApiSender:
             [self._input(each, self._varied.tail_size(index) * (each is request.inputs[-1])) for each in request.inputs]
             for index, request in enumerate(self._varied.requests)
         ]
-        self._settings = encode_each(job.requests, lambda _, request: _settings(job, request))
+        self._settings = encode_each(job.requests, lambda _, request: _settings(job, request), inputs=False)
         self._sent: dict[int, _Sent] = {}
         self.reading = False
 

@@ -100,7 +100,7 @@ class Messages:
         self.varies = self._varied.active
         self._as_json = plan.transport.input_format == "json"
         self._bodies = encode_each(self._varied.requests, self._body)
-        self._ends = encode_each(job.requests, lambda index, _: self._ending(index, {}))
+        self._ends = encode_each(job.requests, lambda index, _: self._ending(index, {}), inputs=False)
         self._relocated: dict[int, bytes] = {}  # The encoded outputs of each slot that `relocate` has moved.
 
     def _body(self, index: int, request: Request) -> _Body:

@@ -138,9 +138,9 @@ class _Sdk:
         self._http = job.plan.connection.protocol == "http"
         self._module = import_module(f"tritonclient.{job.plan.connection.protocol}")
         self._varied = VariedRequests(job)
-        self._inputs = [[_with_array(tensor) for tensor in request.inputs] for request in self._varied.requests]
+        self._inputs = encode_each(self._varied.requests, lambda _, request: list(map(_with_array, request.inputs)))
         self._outputs: list[list[Any]] = []
-        self._arguments = encode_each(job.requests, lambda _, request: self._fixed_arguments(request))
+        self._arguments = encode_each(job.requests, lambda _, request: self._fixed_arguments(request), inputs=False)
         self.headers = call_headers(job.plan.connection)
         if self._http:
             # Left to itself, aiohttp asks for gzip, and Triton then compresses every reply.
