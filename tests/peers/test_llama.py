@@ -17,6 +17,7 @@ from loadgen.targets.openai.generated import WORDS, PromptWriter
 from tests.peers.install import conda_environment, pinned_environment, running
 
 KEY = "sk-only-for-this-test"
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class Llama:
@@ -44,9 +45,12 @@ class Llama:
         return self.count(json.loads(self.call("apply-template", {"messages": messages}))["prompt"])
 
 
-def convert(folder):
-    script = Path(__file__).with_name("smollm.py")
-    subprocess.run([pinned_environment("gguf") / "python", script, folder / "model.gguf"], check=True)
+def model_file():
+    def convert(folder):
+        script = Path(__file__).with_name("smollm.py")
+        subprocess.run([pinned_environment("gguf") / "python", script, folder / "model.gguf"], check=True)
+
+    return cached("smollm2-135m-q8", convert, report) / "model.gguf"
 
 
 @contextmanager
@@ -54,7 +58,7 @@ def serve(log, *flags):
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     program = conda_environment("llama", "llama.cpp=9222=cpu*") / "llama-server"
-    command = [program, "--model", cached("smollm2-135m-q8", convert, report) / "model.gguf", "--api-key", KEY]
+    command = [program, "--model", model_file(), "--api-key", KEY]
     command += ["--host", "127.0.0.1", "--port", port, "--threads", 1, "--ctx-size", 1024, "--parallel", 1, "--metrics"]
     one_thread = os.environ | {"MKL_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
     with running([*command, *flags], log, Llama(port).ready, env=one_thread):
@@ -120,6 +124,40 @@ def test_a_chat_carries_the_real_replies(llama, loadgen):
     assert "Paris" in second[1]["content"]
     assert level["tokens"]["prompt"] == llama.count_chat(first) + llama.count_chat(second)
     assert level["tokens"]["output"] == rise["tokens_predicted_total"]
+
+
+def test_with_a_tokenizer_lengths_are_exact_and_the_cache_saves_just_the_prefix(llama, loadgen):
+    flags = "--endpoint", "v1/completions", "--tokenizer", TOKENIZER, "--request-count", 5, "--output-tokens", "2:5"
+    level, rise, requests = measure(loadgen, llama, *flags, "--prompt-tokens", "40~4", "--shared-prefix-tokens", 24)
+    bodies = list(map(sent, requests))
+    lengths = [len(body["prompt"].split()) for body in bodies]
+    assert [llama.count(body["prompt"]) for body in bodies] == lengths and len(set(lengths)) > 1
+    assert level["tokens"]["prompt"] == sum(lengths)
+    assert level["tokens"]["output"] == rise["tokens_predicted_total"] == sum(body["max_tokens"] for body in bodies)
+    # Two prompts may by chance have the same word after the prefix.
+    assert rise["prompt_tokens_total"] == pytest.approx(sum(lengths) - 4 * 24, abs=1)
+
+
+def test_without_usage_the_tokenizer_counts_what_the_server_wrote(llama, loadgen):
+    (loadgen.folder / "in.txt").write_text("Name the days of the week.")
+    flags = "--input-data", "in.txt", "--streaming", "--output-tokens", 10, "--tokenizer", TOKENIZER
+    extra = '{"stream_options": null, "temperature": 0}'
+    level, rise, _ = measure(loadgen, llama, *flags, "--extra-body", extra, "--request-count", 1)
+    tokens = level["tokens"]
+    assert (tokens["source"], tokens["output"]) == ("tokenizer", rise["tokens_predicted_total"])
+    assert tokens["time_per_token_us"]["mean"]["value"] == pytest.approx(
+        1e6 * rise["tokens_predicted_seconds_total"] / 9, rel=0.15
+    )
+
+
+def test_sharegpts_replies_set_the_limits_by_the_servers_own_count(llama, loadgen):
+    said = ["Hello!", "Good morning.", "Name a lake.", "Lake Titicaca is one."]
+    turns = [{"from": role, "value": text} for role, text in zip(["human", "gpt"] * 2, said, strict=True)]
+    (loadgen.folder / "in.json").write_text(json.dumps([{"conversations": []}, {"conversations": turns}]))
+    flags = "--input-data", "in.json", "--session-concurrency", 1, "--tokenizer", TOKENIZER, "--request-count", 2
+    bodies = list(map(sent, measure(loadgen, llama, *flags)[2]))
+    assert [body["max_tokens"] for body in bodies] == [llama.count(reply) for reply in said[1::2]]
+    assert [message["content"] for message in bodies[1]["messages"][::2]] == said[::2]
 
 
 def test_embeddings_count_their_input(loadgen, tmp_path):

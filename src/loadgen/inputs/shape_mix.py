@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 from loadgen.inputs.signature import Signature
-from loadgen.inputs.workload import Request, Tensor
+from loadgen.inputs.workload import NumberedRequests, Request, Tensor
 from loadgen.result import ShapeMix
 
 
 def shape_mix(requests: Sequence[Request], signature: Signature) -> ShapeMix | None:
     """None where each input has one shape."""
+    if isinstance(requests, NumberedRequests):
+        return None
     by_name: dict[str, dict[tuple[int, ...], Tensor]] = {}
     for request in requests:
         for tensor in request.inputs:

@@ -3,9 +3,11 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 from loadgen.plan import Parameter
+
+TimeKind = Literal["at_ms", "pause_ms"]  # A field of a `Request`.
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,8 @@ class Request:
 class NumberedRequests(Sequence[Request]):
     """Requests that a sender puts together from their number, which goes on counting past the last of them.
 
-    Workers never share a number, and sequences take the streams in turn.
+    Workers never share a number, and sequences take the streams in turn. There may be millions, so each item is the
+    same stand-in.
     """
 
     continues: bool  # Whether a level starts where the last one stopped, and not at 0, so that no cache knows its data.
@@ -82,6 +85,17 @@ class NumberedRequests(Sequence[Request]):
     @abstractmethod
     def at_speed(self, speed: float) -> Self:
         """With its timestamps and pauses divided by `speed`."""
+
+    @abstractmethod
+    def times_ms(self, kind: TimeKind) -> list[float]:
+        """Of each request, or [] if they have none."""
+
+
+def times_ms(requests: Sequence[Request], kind: TimeKind) -> list[float]:
+    """Each request's timestamp or pause. Numbered requests that have none give []."""
+    if isinstance(requests, NumberedRequests):
+        return requests.times_ms(kind)
+    return [getattr(request, kind) or 0 for request in requests]
 
 
 @dataclass(frozen=True)

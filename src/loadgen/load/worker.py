@@ -13,7 +13,7 @@ from typing import BinaryIO, Generic, TypeVar
 
 from loadgen.errors import Failure, LoadgenError
 from loadgen.inputs.signature import Signature
-from loadgen.inputs.workload import NumberedRequests
+from loadgen.inputs.workload import NumberedRequests, times_ms
 from loadgen.load import feeds
 from loadgen.load.clock import Clock
 from loadgen.load.loops import ClosedLoop, Loop, LoopParts, OpenLoop, PausingLoop, PeriodicLoop
@@ -152,8 +152,8 @@ class Worker:
             return OpenLoop(parts, islice(spec.schedule.times(job.worker, workers), count), in_turn=sequences)
         if spec.periodic:
             return PeriodicLoop(parts, int(load.start), int(load.step), load.request_period)
-        if any(request.pause_ms for request in job.requests):
-            return PausingLoop(parts, [request.pause_ms / 1000 for request in job.requests])
+        if any(pauses_ms := times_ms(job.requests, "pause_ms")):
+            return PausingLoop(parts, [ms / 1000 for ms in pauses_ms])
         needs_more_than_times = sequences or parts.streamed or parts.routes or parts.sender.reading or parts.batch_sizes
         if needs_more_than_times or spec.count or not parts.gather or isinstance(job.requests, NumberedRequests):
             return ClosedLoop(parts)

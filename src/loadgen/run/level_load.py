@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from loadgen.analysis.figures import goodput_limits
 from loadgen.errors import Failure, LoadgenError
+from loadgen.inputs.workload import times_ms
 from loadgen.load.ledger import RequestLedger
 from loadgen.load.pool import WorkerPool
 from loadgen.load.samples import Samples
@@ -62,7 +63,7 @@ def _schedule(model: PreparedModel, plan: Plan, level: Level) -> Schedule | None
 
 def _scheduled_ns(model: PreparedModel) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The times of a fixed schedule's warm-up, and of its other steps from the last of those."""
-    times_ns = [round((request.at_ms or 0) * 1e6) for request in model.workload.requests]
+    times_ns = [round(ms * 1e6) for ms in times_ms(model.workload.requests, "at_ms")]
     warm_ups = model.plan.measurement.warmup_requests
     if warm_ups >= len(times_ns):
         raise LoadgenError(f"--warmup-request-count {warm_ups} leaves none of the schedule's {len(times_ns)} steps.")

@@ -11,7 +11,7 @@ from loadgen.errors import CONNECTION, TIMEOUT, LoadgenError
 from loadgen.inputs.intervals import read_intervals
 from loadgen.inputs.shape_mix import shape_mix
 from loadgen.inputs.vary import first_number
-from loadgen.inputs.workload import NumberedRequests, Tensor, Workload
+from loadgen.inputs.workload import NumberedRequests, Tensor, Workload, times_ms
 from loadgen.load.clock import Clock
 from loadgen.load.pool import Launcher, LocalLauncher, WorkerPool
 from loadgen.load.processes import ProcessLauncher
@@ -30,7 +30,7 @@ _MOST_IN_FLIGHT, _MOST_SEQUENCES = 16_000, 1024  # How far a search raises a def
 
 def _at_speed(workload: Workload, plan: Plan) -> Workload:
     """The workload with its timestamps and pauses scaled by --replay-speed."""
-    if plan.service.sessions and not any(request.pause_ms for request in workload.requests):
+    if plan.service.sessions and not any(times_ms(workload.requests, "pause_ms")):
         raise LoadgenError('--replay-speed scales the "delay" between turns, and these chats have none.\nLeave it out.')
     speed = plan.load.replay_speed
     if isinstance(workload.requests, NumberedRequests):

@@ -119,6 +119,12 @@ def test_a_length_in_the_data_becomes_the_limit(read):
     assert (found.asked, found.ignore_eos) == ([7, 18], False)
 
 
+def test_a_limit_that_is_no_count_is_left_to_the_server(read):
+    bodies = [chat("a", max_tokens=limit) for limit in (3, -1, 4, "5")]
+    found = read(lines(*bodies))
+    assert (found.bodies, found.asked) == (bodies, [3, None, 4, None])
+
+
 def test_output_tokens_replace_the_limit_of_a_body(read):
     found = read(lines(chat("a", max_tokens=1), chat("b", max_completion_tokens=1)), output_tokens=9)
     forced = [chat("a", max_tokens=9, ignore_eos=True), chat("b", max_completion_tokens=9, ignore_eos=True)]
@@ -201,7 +207,7 @@ def test_a_traces_prompts_share_the_blocks_that_their_ids_name(read):
     entries = [{"timestamp": ms, "input_length": n, "output_length": 4, "hash_ids": ids} for ms, n, ids in trace]
     found = read(lines(*entries), fixed_schedule=True, count=8)
     a, b, c, d, a_again, b_again, *_ = map(words_of, found.bodies)
-    assert [request.at_ms for request in found.requests] == [0, 250, 300, 400]
+    assert found.requests.times_ms("at_ms") == [0, 250, 300, 400]
     assert [len(each) for each in (a, b, c, d)] == [600, 1100, 1030, 20]
     assert a[:512] == b[:512] and a[512:518] != b[512:518] and b[:1024] == c[:1024] and b[1024:1030] != c[1024:]
     assert a[:6] != d[:6]
@@ -215,8 +221,8 @@ def test_turns_are_grouped_by_session_with_no_rest_after_the_last(read):
     found = read(json.dumps({"data": steps}), session_concurrency=1)
     assert found.bodies == [chat("a1"), chat("a2"), chat("b1")]
     assert found.streams == (range(2), range(2, 3))
-    assert [request.pause_ms for request in found.requests] == [10, 0, 0]
-    assert [request.pause_ms for request in found.requests.at_speed(4)] == [2.5, 0, 0]
+    assert found.requests.times_ms("pause_ms") == [10, 0, 0]
+    assert found.requests.at_speed(4).times_ms("pause_ms") == [2.5, 0, 0]
 
 
 def test_turns_that_have_only_lengths_are_generated(read):
@@ -227,7 +233,7 @@ def test_turns_that_have_only_lengths_are_generated(read):
 
 def test_what_has_no_effect_is_named(read):
     found = read(lines(chat("a", model="other", delay=5, timestamp=1)), prompt_tokens=9)
-    assert found.requests[0].pause_ms == 0
+    assert found.requests.times_ms("pause_ms") == []
     for warning, word in zip(found.warnings, ["--prompt-tokens", '"delay"', '"timestamp"', "'other'"], strict=True):
         assert word in warning
 

@@ -39,11 +39,6 @@ _QUICK = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
 _STRICT = json.JSONDecoder(parse_float=_finite, parse_constant=_finite, object_pairs_hook=without_repeats)
 
 
-def decode_json(text: str) -> Any:
-    """Raises ValueError, also for a key that is given twice and for NaN, or RecursionError."""
-    return _STRICT.decode(text)
-
-
 class PromptFile:
     """Iterating gives each entry as a string, or as whatever JSON value the file has there."""
 
@@ -94,11 +89,11 @@ class PromptFile:
         if suffix in (".csv", ".tsv") or (not _JSON_START.match(first) and _delimiter(first.decode(errors="replace"))):
             return self._rows(self._lines(pieces))
         if suffix not in (".json", ".jsonl", ".ndjson") and not _JSON_START.match(first):
-            return (text for line in self._lines(pieces) if (text := line.decode().strip()))
+            return (text for line in self._lines(pieces) if (text := line.strip()))
         if not first.startswith(b"[") and rest.strip():
             with suppress(ValueError):
                 msgspec.json.decode(first, type=msgspec.Raw)
-                return self._json_lines(self._lines(pieces))
+                return self._json_lines(pieces)
         return self._json_values(pieces)
 
     def _pieces(self, start: bytes, file: BinaryIO) -> Iterator[bytes]:
@@ -108,40 +103,46 @@ class PromptFile:
                 raise self._too_large()
             yield piece
 
-    def _lines(self, pieces: Iterable[bytes]) -> Iterator[bytes]:
-        """Each line with its ending."""
+    def _whole_lines(self, pieces: Iterable[bytes]) -> Iterator[bytes]:
+        """The same bytes, in pieces that end where a line does."""
         unended: list[bytes] = []
         for piece in chain(pieces, [b"\n"]):
             # The last byte may be the first half of a CRLF.
             if cut := piece.rfind(b"\n") + 1 or piece.rfind(b"\r", 0, -1) + 1:
-                text = b"".join([*unended, piece[:cut]])
-                lines = text.splitlines(keepends=True) if b"\r" in text else io.BytesIO(text)
-                for line in lines:
-                    self._line += 1
-                    yield line
+                yield b"".join([*unended, piece[:cut]])
                 unended = []
             unended.append(piece[cut:])
             if len(unended) * _PIECE_BYTES > ENTRY_BYTES:
                 self._line += 1
                 raise self._too_long()
 
-    def _json_lines(self, lines: Iterator[bytes]) -> Iterator[Any]:
-        decode = msgspec.json.Decoder().decode
-        for line in lines:
+    def _lines(self, pieces: Iterable[bytes]) -> Iterator[str]:
+        """Each line with its ending."""
+        for text in self._whole_lines(pieces):
+            for line in text.splitlines(keepends=True) if b"\r" in text else io.BytesIO(text):
+                self._line += 1
+                yield line.decode()
+
+    def _json_lines(self, pieces: Iterable[bytes]) -> Iterator[Any]:
+        decode_lines = msgspec.json.Decoder().decode_lines
+        for text in self._whole_lines(pieces):
+            values = []
             if self._line > _CHECKED_ENTRIES:
-                try:
-                    value = decode(line)
-                except ValueError:
-                    pass  # The standard library takes a little more, and has the better message.
-                else:
+                with suppress(ValueError, RecursionError):  # Line by line, the fault gets its number.
+                    values = decode_lines(text)
+            if values and len(values) == text.count(b"\n"):
+                for value in values:
+                    self._line += 1
                     yield value
-                    continue
-            if text := line.decode().strip().removeprefix("\ufeff"):  # Joined files have a mark in the middle.
-                try:
-                    value = decode_json(text)
-                except ValueError as error:
-                    raise self._not_json(error) from None
-                yield value
+                continue
+            for line in text.splitlines():
+                self._line += 1
+                if entry := line.decode().strip().removeprefix("\ufeff"):  # Joined files have a mark in the middle.
+                    try:
+                        value = (_STRICT if self._line <= _CHECKED_ENTRIES else _QUICK).decode(entry)
+                    except ValueError as error:
+                        raise self._not_json(error) from None
+                    yield value
 
     def _json_values(self, pieces: Iterator[bytes]) -> Iterator[Any]:
         """The items of a list, which may be the "data" of an object, or else values that follow one another."""
@@ -188,8 +189,7 @@ class PromptFile:
             else:
                 return value
 
-    def _rows(self, lines: Iterator[bytes]) -> Iterator[Any]:
-        texts = map(bytes.decode, lines)
+    def _rows(self, texts: Iterator[str]) -> Iterator[Any]:
         header = next((text for text in texts if text.strip(" ,;\t\r\n")), "")
         if not header:
             return

@@ -153,7 +153,7 @@ def _encodable(text: str) -> bool:
         return False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Form:
     """What each key is for, in all entries that have the same keys. Working it out once keeps a large file quick."""
 
@@ -164,6 +164,7 @@ class Form:
     settings: tuple[str, ...] = ()  # The keys that decide the template.
     passed: tuple[str, ...] = ()  # The keys that are sent as they are.
     timed: bool = False
+    template: int | None = None  # Once it is known, where the entries' values have no say in it.
 
 
 def plain_form(entry: Entry, field: str, path: str, overridden: Entry) -> Form:

@@ -152,39 +152,40 @@ class _Builder:
             for each in form.convert(entry):
                 self._add(each)
             return
-        if form.timed or self._scheduled or self._service.sessions:
+        if form.timed:
             self._time(entry)
 
-        settings = {key: entry[key] for key in form.settings} if form.settings else {}
-        limit, generated, listed = 0, 0, form.text == "messages"
+        limit = generated = 0
         if self._output_lengths:
             limit = next(self._output_lengths)
-        elif form.length:
-            limit = entry[form.length]
-            if type(limit) is not int or not 0 < limit <= MOST_TOKENS:
-                limit = self._odd_limit(form, limit, settings)
+        elif form.length and (type(limit := entry[form.length]) is not int or not 0 < limit <= MOST_TOKENS):
+            # An API's own field is left to the server, for which -1 may mean no limit.
+            limit = 0 if form.length == form.limit_field else _tokens(form.length, limit)
         if form.text is None:
             generated, text = self._generated(entry)
-            limit = limit or (0 if settings.get(form.limit_field) else forms.DEFAULT_OUTPUT_TOKENS)
+            limit = limit if form.length else limit or forms.DEFAULT_OUTPUT_TOKENS
+        elif type(given := entry[form.text]) is str and given and form.text != "messages":
+            text = _encode(given)
         else:
-            given = entry[form.text]
-            if listed or not given or type(given) is not str:
-                self._check_text(form.text, given)
-            text = _encode(given)[1:-1] if listed else _encode(given)
-
-        key = (
-            form.limit_field if limit else None,
-            form.text,
-            bool(form.length),
-            _encode(settings) if settings else b"",
-        )
-        if (template := self._templates.get(key)) is None:
-            forced = bool(self._output_lengths or (generated and form.length))
-            if len(self._templates) > _MOST_REMEMBERED:
-                self._templates.clear()
-            template = self._templates[key] = self._template(settings, key[0], forced, listed)
+            text = self._listed(form.text, given)
+        if (template := form.template) is None or (form.length and not limit):
+            template = self._template_of(entry, form, limit)
         fields = _encode({name: entry[name] for name in form.passed})[1:-1] + b"," if form.passed else b""
         self._packer.add(template, limit, fields, text, generated)
+
+    def _template_of(self, entry: Entry, form: Form, limit: int) -> int:
+        settings = {key: entry[key] for key in form.settings}
+        if form.length and not limit:
+            settings[form.length] = entry[form.length]
+        forced = bool(self._output_lengths or (form.text is None and form.length))
+        kind = form.limit_field if limit else None, forced, form.text == "messages"
+        if (template := self._templates.get(key := (kind, _encode(settings)))) is None:
+            if len(self._templates) > _MOST_REMEMBERED:
+                self._templates.clear()
+            template = self._templates[key] = self._template(settings, *kind)
+        if not settings:
+            form.template = template
+        return template
 
     def _learn(self, entry: Entry) -> Form:
         assert self._field
@@ -196,6 +197,7 @@ class _Builder:
         elif "instruction" in entry and not {"messages", "prompt"} & entry.keys():
             convert = lambda entry: [forms.from_alpaca(entry)]  # noqa: E731
         form = Form(convert) if convert else forms.plain_form(entry, self._field, self._path, self._extra)
+        form.timed |= self._scheduled or self._service.sessions
         self._literal |= form.text is not None
         self._unknown_keys |= dict.fromkeys(key for key in form.passed if key not in forms.API_FIELDS)
         if len(self._forms) > _MOST_REMEMBERED:
@@ -209,17 +211,12 @@ class _Builder:
             raise EntryError(f"holds {reprlib.repr(body)}, expected one request body.\n{FORM}")
         return [body | timing]
 
-    def _check_text(self, key: str, given: Any) -> None:
+    def _listed(self, key: str, given: Any) -> bytes:
+        """Messages without their brackets, or the several prompts or token ids of another endpoint."""
         if not given or type(given) is not list or self._field == "messages" != key:
             expected = "a list of messages" if key == "messages" else "some text"
             raise EntryError(f'has {reprlib.repr(given)} for "{key}", expected {expected}.')
-
-    def _odd_limit(self, form: Form, given: Any, settings: Entry) -> int:
-        """An API's own field is left to the server, for which -1 may mean no limit."""
-        if form.length != form.limit_field:
-            return _tokens(str(form.length), given)
-        settings[form.limit_field] = given
-        return 0
+        return _encode(given)[1:-1] if key == "messages" else _encode(given)
 
     def _generated(self, entry: Entry) -> tuple[int, bytes]:
         """The length of the prompt, and the ids of its shared blocks."""
@@ -281,14 +278,15 @@ class _Builder:
             )
 
     def _time(self, entry: Entry) -> None:
-        at_ms, pause_ms = _milliseconds(entry, "timestamp"), _milliseconds(entry, "delay")
-        session = forms.only(entry.get("session_id"))
+        at_ms = _milliseconds(entry, "timestamp") if "timestamp" in entry else None
+        pause_ms = _milliseconds(entry, "delay") if "delay" in entry else None
+        session = entry.get("session_id")
         if self._service.sessions:
             if session is None:
                 raise EntryError(
                     'has no "session_id", which --session-concurrency needs.\nGive the turns of each chat the same one.'
                 )
-            self._chats.append(self._chat_numbers.setdefault(str(session), len(self._chat_numbers)))
+            self._chats.append(self._chat_numbers.setdefault(str(forms.only(session)), len(self._chat_numbers)))
             self._times_ms.append(pause_ms or 0)
         elif session is not None or pause_ms:
             self._warn('"session_id" and "delay" have no effect without --session-concurrency')

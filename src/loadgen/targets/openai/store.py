@@ -19,7 +19,9 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self
 from weakref import finalize
 
-from loadgen.inputs.workload import NumberedRequests, Request, Tensor
+import numpy as np
+
+from loadgen.inputs.workload import NumberedRequests, Request, Tensor, TimeKind
 from loadgen.targets.openai.generated import WORDS, PromptWriter
 from loadgen.targets.openai.tokenizer import Tokenizer
 from loadgen.wire.framing import Buffer
@@ -76,7 +78,7 @@ class Prompts(NumberedRequests):
     columns_at: int  # Where the records' offsets lie in the memory. Any times in milliseconds follow them.
     longest: int  # Of the generated prompts, in tokens. 0 if there are none.
     continues: bool = False
-    times: str | None = None  # The field of a `Request` that the times are for.
+    times: TimeKind | None = None  # What the times are, if there are any.
     speed: float = 1.0  # Divides the times.
     block_tokens: int = 0  # The length of a shared block.
     words: bytes = field(default=WORDS, repr=False)
@@ -89,19 +91,17 @@ class Prompts(NumberedRequests):
     def at_speed(self, speed: float) -> Self:
         return replace(self, speed=speed)
 
-    def _timed(self, ms: float) -> Request:
-        if self.times == "at_ms":
-            return Request(_ANY_REQUEST.inputs, at_ms=ms / self.speed)
-        return Request(_ANY_REQUEST.inputs, pause_ms=ms / self.speed) if ms else _ANY_REQUEST
+    def times_ms(self, kind: TimeKind) -> list[float]:
+        return (np.frombuffer(self.column(1)) / self.speed).tolist() if kind == self.times else []
 
     def __len__(self) -> int:
         return self.size
 
     def __getitem__(self, number: Any) -> Any:
-        return self._timed(self.column(1).cast("d")[number % self.size]) if self.times else _ANY_REQUEST
+        return _ANY_REQUEST
 
     def __iter__(self) -> Iterator[Request]:
-        return map(self._timed, self.column(1).cast("d")) if self.times else repeat(_ANY_REQUEST, self.size)
+        return repeat(_ANY_REQUEST, self.size)
 
 
 class PromptPacker:
