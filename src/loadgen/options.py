@@ -252,9 +252,14 @@ OPTIONS = [option for options in GROUPS.values() for option in options]
 # The options and defaults that only `loadgen explain` and `loadgen burst` have.
 ROUTE_MAX_DURATION_S = 5.0
 BURST_SIZE = BURST_REPEATS = 5
+TUNE_BUDGET_S, TUNE_TOLERANCE = 300.0, "3%"
 _OF_SUBCOMMANDS = [
     Option("--grpc-url", "ADDRESS", "Default: port 8001, where HTTP is on port 8000.", hide=url_without_secrets),
     Option("-n requests", "N", f"Requests in a burst. Default: {BURST_SIZE}.", type=click.IntRange(1, 10_000)),
+    Option("--try tries", "[STEP:]NAME=V1,V2", "The values for one setting: instances, dynamic-batching, max-batch-size, queue-delay-us, preferred-batch-size or parameters.KEY. STEP is a step of an ensemble. Repeatable.", multiple=True),
+    _real("--budget", "SECONDS", f"The time to spend. Default: {TUNE_BUDGET_S:g}.", least=1, most=1e6),
+    Option("--allow-other-clients", None, "Tune a model that others are using. Their requests get the candidates' settings, and disturb the figures."),
+    Option("--restore", None, "Only put back the config that a killed `loadgen tune` left changed."),
 ]
 # fmt: on
 

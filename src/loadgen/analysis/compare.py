@@ -46,6 +46,14 @@ def compare_variants(run: Run) -> Comparison:
     return _compare(base, new, (run.plan, run.plan), gates.tolerance, gates.metrics, names, paired=True)
 
 
+def paired_change(
+    base: Sequence[Level], new: Sequence[Level], metric: str, tolerance: float, names: tuple[str, str]
+) -> Change:
+    """One metric with its 95% interval, over pairs of levels that were measured in turns, whatever their loads."""
+    before, after = ([replace(level, repeat=number) for number, level in enumerate(side)] for side in (base, new))
+    return _change("", metric, before, after, names, _Rule(tolerance, _RISK / 2, paired=True))
+
+
 def _compare(
     base: Sequence[Level],
     new: Sequence[Level],

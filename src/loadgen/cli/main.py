@@ -12,7 +12,7 @@ import click
 
 from loadgen.cli.demo import make_demo
 from loadgen.cli.screen import complain
-from loadgen.cli.subcommands import burst, compare, explain, report
+from loadgen.cli.subcommands import burst, compare, explain, report, tune
 from loadgen.errors import BrokenReplyError, LoadgenError
 from loadgen.options import EXACT_FORMAT, GROUPS, OPTIONS
 from loadgen.version import __version__
@@ -101,7 +101,14 @@ def _measure(ctx: click.Context, /, **_: object) -> int:
 
 
 def _run(arguments: list[str]) -> int:
-    subcommands = {"demo": make_demo(_run), "explain": explain, "burst": burst, "compare": compare, "report": report}
+    subcommands = {
+        "demo": make_demo(_run),
+        "explain": explain,
+        "burst": burst,
+        "tune": tune,
+        "compare": compare,
+        "report": report,
+    }
     command: click.Command = MeasureCommand(_measure, subcommands)
     name = "loadgen"
     if arguments and arguments[0] in subcommands:

@@ -99,7 +99,7 @@ def _finish_experiment(measurement: _Measurement, flags: Flags, stack: ExitStack
 
 def _finish(measurement: _Measurement, stack: ExitStack, progress: Progress, show: Callable[[Run], None]) -> int:
     """Measures, closes the stack, and reports whatever was measured. An error before the first level is raised."""
-    signals, errors = _Signals(), []
+    signals, errors = Signals(), []
     try:
         with stack:
             uvloop.run(signals.cancellable(measurement))
@@ -121,7 +121,7 @@ def _finish(measurement: _Measurement, stack: ExitStack, progress: Progress, sho
     return 128 + signals.number if signals.number else int(exit_code(run))
 
 
-class _Signals:
+class Signals:
     """The first signal cancels the run, which drains and cleans up. A second one exits at once."""
 
     def __init__(self) -> None:

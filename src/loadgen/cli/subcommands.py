@@ -7,7 +7,7 @@ import click
 
 from loadgen.cli import screen
 from loadgen.errors import LoadgenError
-from loadgen.options import BURST_REPEATS, BY_NAME, EXACT_FORMAT, GROUPS, ROUTE_MAX_DURATION_S, Option
+from loadgen.options import BURST_REPEATS, BY_NAME, EXACT_FORMAT, GROUPS, ROUTE_MAX_DURATION_S, TUNE_TOLERANCE, Option
 
 _SETTINGS = {"allow_extra_args": True, "max_content_width": 120}
 _FILE = click.Path(path_type=Path)
@@ -77,6 +77,37 @@ def burst(ctx: click.Context, /, **_: object) -> int:
 
 @click.command(
     params=[
+        *_options("model", "model_version"),
+        _reworded("slo", "Seek the most throughput within it, such as 'p99<50ms'. Repeatable."),
+        *_options("tries", "budget"),
+        _reworded("tolerance", f"Throughputs that are this close are equal. Default: {TUNE_TOLERANCE}."),
+        *_options("allow_other_clients", "restore"),
+        _reworded("output", "By extension: .pbtxt (the best config), .json (the result), .md or .html. Repeatable."),
+        _reworded("format", "Default: a table on a terminal, and the same unwrapped otherwise.", "table|plain"),
+        _reworded("url", "host:port or a URL. Default: localhost:8000, or 8001 for gRPC."),
+        *_options("protocol", "header", "timeout", "request_distribution", "burstiness"),
+        _reworded("max_in_flight", "The most requests in flight. Default: 1000."),
+        *_options("workers", "percentile", "max_error_rate", "Data", "Sequences", "Transport", "TLS"),
+    ],
+    no_args_is_help=True,
+    context_settings=_SETTINGS,
+)
+@click.pass_context
+def tune(ctx: click.Context, /, **_: object) -> int:
+    """Find a Triton model's best settings, and prove them.
+
+    Reloads the model with other instance counts and batching, confirms the best against the present config, and puts
+    that config back. Triton must run with --model-control-mode=explicit. Exits 1 if nothing meets the SLO, and 4 if the
+    budget is too short to decide.
+    """
+    from loadgen.cli.tune import tune
+    from loadgen.planning.flags import Flags
+
+    return tune(Flags.from_command_line(ctx))
+
+
+@click.command(
+    params=[
         click.Argument(["paths"], metavar="RUN.json...", type=_FILE, nargs=-1, required=True),
         *_options("output", "csv", "verbose_csv", "format", "verbose"),
     ]
@@ -91,10 +122,13 @@ def report(
 ) -> int:
     """Make any report again from a saved run, or set several side by side."""
     from loadgen.reports import side_by_side, terminal
-    from loadgen.reports.files import Outputs
+    from loadgen.reports.files import TUNING_FORMATS, Outputs
     from loadgen.reports.result_file import load_run
 
     runs = dict(zip(side_by_side.names_of(paths), map(load_run, paths), strict=True))
+    tuning = next((name for name, run in runs.items() if run.tuning), None)
+    if tuning and (csv or len(runs) > 1 or any(Path(path).suffix.lower() not in TUNING_FORMATS for path in output)):
+        raise LoadgenError(f"{tuning} is a result of `loadgen tune`.\nReport it alone, as {', '.join(TUNING_FORMATS)}.")
     outputs = Outputs(
         None if csv is None else Path(csv), verbose_csv, [*map(Path, output)], exact_csv=format == EXACT_FORMAT
     )

@@ -42,7 +42,7 @@ class GrpcControl(Control):
     async def close(self) -> None:
         """No connection outlasts its call."""
 
-    async def _call(self, action: str, method: str, *arguments: object) -> Any:
+    async def _call(self, action: str, method: str, *arguments: object, **options: object) -> Any:
         rpc, *fields = _RPCS[method]
         values = [each.decode() if isinstance(each, bytes) else each for each in arguments]  # Bytes come as base64.
         request = ParseDict(dict(zip(fields, values, strict=True)), getattr(service_pb2, f"{rpc}Request")())

@@ -3,12 +3,12 @@
 import shlex
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from loadgen.analysis.figures import target_of
-from loadgen.reports import tables, verdict, wording
+from loadgen.reports import tables, tuning, verdict, wording
 from loadgen.reports.tables import Grid
-from loadgen.result import Run
+from loadgen.result import Run, Tuning
 from loadgen.units import count
 
 _FINE_PRINT = ("Requests", "Batch sizes", "Pacing")
@@ -44,6 +44,8 @@ class Document:
 
 
 def document(run: Run) -> Document:
+    if run.tuning is not None:
+        return _of_tuning(run, run.tuning)
     word, cases = verdict.overall(run)
     restated = {f"{check.threshold} at {check.level}" for check in run.checks if verdict.restates_search(run, check)}
     cases = [case for case in cases if case.name not in restated]
@@ -66,6 +68,20 @@ def document(run: Run) -> Document:
         problems=_problems(run),
         command=shlex.join(("loadgen", *run.command)) if run.command else "",
         environment=" · ".join(filter(None, environment)),
+    )
+
+
+def _of_tuning(run: Run, found: Tuning) -> Document:
+    changes = [Listing(title, lines) for title, lines in tuning.changed_lines(found).items()]
+    others = [Listing("Other candidates", tuning.left_out(run, found)), Listing("Notes", tuning.notes(run, found))]
+    return replace(
+        document(tuning.without_trials(run)),
+        verdict=tuning.verdict(run, found),
+        reasons=[],
+        answers=tuning.answers(run, found),
+        conditions=tuning.conditions(run, found),
+        figures=_not_empty([*changes, tuning.table(run, found), *others]),
+        fine_print=[tuning.turns_table(found)] if found.gains else [],
     )
 
 

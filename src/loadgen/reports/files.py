@@ -23,6 +23,7 @@ from loadgen.result import Run
 Reporter = Callable[[Run], str]
 
 REPORTERS: dict[str, Reporter] = {".json": dump_run, ".csv": frame_csv, ".md": markdown, ".xml": junit, ".html": page}
+TUNING_FORMATS = (".json", ".md", ".html")  # The others are made of levels and gates, which a tuning's report lacks.
 
 
 class Outputs:
@@ -49,7 +50,7 @@ class Outputs:
                     if not os.access(path, os.W_OK):
                         raise LoadgenError(f"cannot write {path}: permission denied.")
                     continue
-                target = _check_file(path)
+                target = check_file(path)
             except OSError as error:
                 raise LoadgenError(f"cannot write {path}: {error.strerror}. Choose another path.") from None
             if target in kept:
@@ -131,7 +132,7 @@ def replace_file(path: Path, text: str) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def _check_file(path: Path) -> Path:
+def check_file(path: Path) -> Path:
     target = Path(os.path.realpath(path))
     if target.is_dir():
         raise LoadgenError(f"cannot write {path}: it is a folder. Name a file.")

@@ -18,9 +18,10 @@ from loadgen.analysis.batching import batch_cost
 from loadgen.analysis.capacity import limits_of
 from loadgen.analysis.figures import is_search, split_us
 from loadgen.analysis.knee import knees
+from loadgen.analysis.tuning import mean_time_us
 from loadgen.errors import LoadgenError
 from loadgen.metrics import METRICS, Metric
-from loadgen.reports import tables, wording
+from loadgen.reports import tables, tuning, wording
 from loadgen.reports.escaping import one_line
 from loadgen.reports.html.labels import Point, name_points, thin_ticks
 from loadgen.result import Estimate, Level, Run
@@ -73,6 +74,7 @@ def charts(run: Run) -> list[Chart]:
     levels = _charted(run)
     chosen: dict[str, Callable[[Any, Run, list[Level]], str | None]] = {
         "Change against the baseline": _changes,
+        "Each candidate": _candidates,
         "Each request of a burst": _bursts,
         "Each load against the limit": _search,
         "Latency against throughput": _curve,
@@ -202,6 +204,30 @@ def _draw_curves(figure: Any, curves: list[_Curve]) -> str | None:
     if any(latency.at_least for _, latency in shown):
         caption += " Where requests were unanswered, the true latency is longer than the point shows."
     return caption
+
+
+def _candidates(figure: Any, run: Run, levels: list[Level]) -> str | None:
+    if run.tuning is None:
+        return None
+    (metric, statistic), axes, names = tuning.latency_key(run), figure.subplots(), []
+    for place, each in enumerate(tuning.ranked(run.tuning), 1):
+        if (time_us := mean_time_us(each.levels, metric, statistic)) is not None:
+            role, point = tuning.role(run.tuning, each.settings), (each.throughput, time_us / 1e3)
+            colour, marker = {"": (BLUE, "o"), "present": (ORANGE, "s")}.get(role, (GREEN, "D"))
+            axes.plot(*point, marker, ms=7 if role else 5, color=colour, label=role or "others")
+            names.append((str(place), point, colour))
+    if not names:
+        return None
+    limits_ms = [limit.limit / 1e3 for limit in run.plan.load.slo if limit.caps_a_time][:1]
+    for limit_ms in limits_ms:
+        axes.axhline(limit_ms, color=_INK, ls="--", lw=1, label="limit")
+    points = [point for _, point, _ in names]
+    axes.set(xlabel=_axis(METRICS["throughput"]), ylabel=f"{statistic} {_axis(METRICS[metric])}")
+    axes.set_xlim(0, 1.1 * max(x for x, _ in points))
+    _fit_y(axes, [*limits_ms, *(y for _, y in points)])
+    _legend(figure, axes)
+    name_points(axes, names, points)
+    return "Each point is a candidate, numbered as in the table. Further right serves more, and lower answers sooner."
 
 
 def _fit_y(axes: Any, values: Sequence[float]) -> None:

@@ -32,7 +32,7 @@ _TWO_WORDS = re.compile(r"(Avg|p[\d.]+|Request|Inference|Execution) (latency|cou
 
 
 def report(run: Run, verbose: bool = False, exact: bool = False) -> str:
-    if run.routes or run.plan.load.burst:  # perf_analyzer has no text for these.
+    if run.routes or run.plan.load.burst or run.tuning:  # perf_analyzer has no text for these.
         return terminal.as_text(run)
     pieces = [header(run, exact)]
     for level in run.levels:
@@ -44,7 +44,7 @@ def report(run: Run, verbose: bool = False, exact: bool = False) -> str:
 
 
 def report_remarks(run: Run) -> str:
-    if run.routes or run.plan.load.burst:
+    if run.routes or run.plan.load.burst or run.tuning:
         return ""
     levels = "".join(level_remarks(run, level) for level in run.levels)
     return header_remarks(run) + levels + summary_remarks(run) + _ending(run)

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import difflib
+import json
 import socket
 import ssl
 from collections.abc import Mapping
@@ -36,8 +37,8 @@ class Control:
     async def close(self) -> None:
         await self._client.close()
 
-    async def _call(self, action: str, method: str, *arguments: object) -> Any:
-        options: dict[str, object] = {"headers": call_headers(self.connection)}
+    async def _call(self, action: str, method: str, *arguments: object, **options: object) -> Any:
+        options["headers"] = call_headers(self.connection)
         if self.connection.protocol == "grpc" and method.startswith(("get_", "update_")):
             options["as_json"] = True
         try:
@@ -72,6 +73,10 @@ class Control:
     async def trace(self, settings: Mapping[str, tuple[str, ...]]) -> None:
         values = {name: list(value) if name == "trace_level" else value[0] for name, value in settings.items()}
         await self._call("change the trace settings", "update_trace_settings", "", values)
+
+    async def load(self, model: str, config: Document) -> None:
+        """Loads the model with this config in place of its own."""
+        await self._call(f"load model '{model}'", "load_model", model, config=json.dumps(config))
 
     async def regions(self, kind: str) -> list[str]:
         answer = await self._call(f"list {kind} shared memory", f"get_{kind}_shared_memory_status")

@@ -1,0 +1,134 @@
+"""Runs `loadgen tune`: shows each trial, writes the config and the reports, and gives the exit code."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import uvloop
+
+from loadgen.analysis.gates import ExitCode
+from loadgen.cli import screen
+from loadgen.cli.run import Signals
+from loadgen.errors import LoadgenError
+from loadgen.launch import Progress, make_outputs
+from loadgen.options import TUNE_BUDGET_S
+from loadgen.plan import Plan
+from loadgen.planning.flags import Flags
+from loadgen.planning.tuning import parse_choice, tune_plan
+from loadgen.reports.escaping import one_line
+from loadgen.reports.files import TUNING_FORMATS, check_file, replace_file
+from loadgen.reports.tuning import progress_line
+from loadgen.result import Run
+from loadgen.run.tune.tuner import Tuner
+from loadgen.targets.kserve.reloading import Reloader
+
+_CONFIG = ".pbtxt"
+_CODES = {"slo_unmet": ExitCode.GATE_FAILED, "undecided": ExitCode.UNDECIDED}
+_warn = partial(screen.complain, "warning")
+
+
+def _say(line: str) -> None:
+    screen.remark(f"{one_line(line)}\n")
+
+
+class _Progress(Progress):
+    def began(self, run: Run) -> None:
+        _say(f"Model '{run.plan.model}' will be reloaded with other settings, and then get its own config back.")
+
+    def tried(self, run: Run) -> None:
+        assert run.tuning is not None
+        _say(progress_line(run, run.tuning))
+        self.outputs.write(run)
+
+
+def tune(flags: Flags) -> int:
+    plan, choices = tune_plan(flags), [parse_choice(text) for text in flags.get("tries", ())]
+    if "restore" in flags:
+        return uvloop.run(_restore(plan))
+    paths = [Path(path) for path in flags.get("output", ())]
+    configs = [path for path in paths if path.suffix.lower() == _CONFIG]
+    _check_outputs(paths, plan.model)
+    reports = [str(path) for path in paths if path not in configs]
+    progress = _Progress(make_outputs(flags.changed(output=reports)), warn=_warn)
+    reloader = Reloader(plan, lambda message: tuner.warn(message, message), "allow_other_clients" in flags)
+    budget_s, command = flags.get("budget", TUNE_BUDGET_S), ["tune", *flags.arguments()]
+    tuner: Tuner = Tuner(plan, reloader, choices, budget_s, progress, progress.tried, command)
+    for warning in flags.warnings:
+        tuner.warn(warning, warning)
+
+    signals, errors = Signals(), []
+    try:
+        uvloop.run(signals.cancellable(tuner))
+    except LoadgenError as error:
+        if tuner.run is None or not (tuner.run.tuning and tuner.run.tuning.trials):
+            raise
+        errors.append(str(error))
+    if (run := tuner.run) is None or run.tuning is None or not run.tuning.trials:
+        return 128 + signals.number
+    outcome, run = run.tuning.outcome, replace(run, error=next(iter(errors), "interrupted" if signals.number else None))
+    steps = [
+        partial(screen.report, replace(run, warnings=()), flags.get("format")),
+        partial(progress.outputs.write, run, final=True),
+    ]
+    if outcome != "undecided" or not run.error:
+        steps += [partial(_write_configs, path, tuner.recommended(), run) for path in configs]
+    for step in steps:
+        try:
+            step()
+        except LoadgenError as error:
+            errors.append(str(error))
+    for each in errors:
+        screen.complain("error", each)
+    if signals.number:
+        return 128 + signals.number
+    return ExitCode.ERROR if errors else _CODES.get(outcome, ExitCode.OK)
+
+
+async def _restore(plan: Plan) -> int:
+    reloader = Reloader(plan, _warn)
+    try:
+        names = await reloader.recover()
+    except LoadgenError as error:
+        raise LoadgenError(plan.hide(str(error))) from None
+    finally:
+        await reloader.close()
+    for name in names:
+        _say(f"Model '{name}' has its own config again.")
+    if not names:
+        _say(f"Model '{plan.model}' has no settings of `loadgen tune`, so there is nothing to restore.")
+    return ExitCode.OK
+
+
+def _check_outputs(paths: Sequence[Path], model: str) -> None:
+    for path in paths:
+        if path.suffix.lower() not in (_CONFIG, *TUNING_FORMATS):
+            raise LoadgenError(f"-o {path} names no format of tune. End it in {', '.join((_CONFIG, *TUNING_FORMATS))}.")
+        folder = Path(os.path.realpath(path)).parent
+        with suppress(OSError):
+            is_model = folder.name == model or (folder / "config.pbtxt").exists()
+            if is_model and any(each.name.isdigit() and each.is_dir() for each in folder.iterdir()):
+                raise LoadgenError(
+                    f"-o {path} lies in the model folder {folder}, and loadgen never writes into a model repository.\n"
+                    "Write it elsewhere, and copy it there."
+                )
+        if path.suffix.lower() == _CONFIG:
+            try:
+                check_file(path)
+            except OSError as error:
+                raise LoadgenError(f"cannot write {path}: {error.strerror}. Choose another path.") from None
+
+
+def _write_configs(path: Path, configs: dict[str, list[str]], run: Run) -> None:
+    """An ensemble's own config goes to the path, and that of each step that changed to STEP.NAME beside it."""
+    assert run.tuning is not None
+    steps = [name for name in run.tuning.changed_lines if name != run.plan.model]
+    files = {run.plan.model: path} | {name: path.with_name(f"{Path(name).name}.{path.name}") for name in steps}
+    for name, file in files.items():
+        try:
+            replace_file(file, "".join(f"{line}\n" for line in configs[name]))
+        except OSError as error:
+            raise LoadgenError(f"cannot write {file}: {error.strerror}.") from None
+        _say(f"Wrote the {'new' if name in run.tuning.changed_lines else 'present'} config of '{name}' to {file}.")

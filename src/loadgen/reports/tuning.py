@@ -1,0 +1,223 @@
+"""The report of `loadgen tune`, and its line of progress for each trial."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from loadgen.analysis.batching import SHAPE_LEVERS, mixed_shapes
+from loadgen.analysis.doubts import doubts
+from loadgen.analysis.figures import mean_batch, show
+from loadgen.analysis.tuning import Standing, mean_time_us, standings, turns
+from loadgen.metrics import METRICS
+from loadgen.reports import wording
+from loadgen.reports.tables import Column, Grid
+from loadgen.result import Change, Level, Run, Settings, Trial, Tuning
+from loadgen.targets.kserve.model_config import BATCH_SIZE, BATCHING, NONE, ON, PREFERRED
+from loadgen.units import UNKNOWN, count, number, quantity
+
+Items = list[tuple[str, str]]
+
+
+def name(tuning: Tuning, settings: Settings) -> str:
+    """How the candidate differs from the present config."""
+    changes = [
+        f"{key} {value}"
+        for key, value in settings.items()
+        if value != tuning.present.get(key, NONE if key.endswith(PREFERRED) else 0)
+    ]
+    return ", ".join(changes) or "the present config"
+
+
+def _rate(throughput: float) -> str:
+    return quantity(throughput, METRICS["throughput"].unit)
+
+
+def progress_line(run: Run, tuning: Tuning) -> str:
+    """Of the latest trial."""
+    trial, best = tuning.trials[-1], max(standings(tuning.trials), key=lambda each: each.throughput)
+    stage = {"search": "", "confirmation": "confirming ", "proof": "proving "}[trial.stage]
+    line = f"{tuning.duration_s:4.0f} of {tuning.budget_s:g} s  {stage}{name(tuning, trial.settings)}: "
+    line += _rate(trial.served.throughput.value) if trial.served else _shortfall(run, trial)
+    if trial.stage == "search" and best.levels and best.settings != trial.settings:
+        line += f". Best so far: {name(tuning, best.settings)}, {_rate(best.throughput)}"
+    return line
+
+
+def _shortfall(run: Run, trial: Trial) -> str:
+    """Why a trial has no throughput."""
+    if trial.error or trial.skipped or not trial.levels:
+        return f"failed: {trial.error}" if trial.error else f"skipped: {trial.skipped}"
+    if rates := [level.rate for level in trial.levels if level.rate]:
+        missed = "was not shown to meet" if trial.stage == "proof" else "missed"
+        return f"{missed} {wording.limit(run)} at {number(min(rates))} requests/s"
+    return f"dropped: it serves {_rate(max(level.throughput.value for level in trial.levels))} at most"
+
+
+def verdict(run: Run, tuning: Tuning) -> str:
+    if run.error or tuning.outcome == "slo_unmet":
+        return "Failed"
+    return "Undecided" if tuning.outcome == "undecided" else "Measured"
+
+
+def answers(run: Run, tuning: Tuning) -> list[str]:
+    return [*_outcome(run, tuning), *_proofs(run, tuning)]
+
+
+def _outcome(run: Run, tuning: Tuning) -> Iterator[str]:
+    finalist = name(tuning, tuning.finalist or tuning.present)
+    gains = " ".join(_gain(run, tuning, gain) for gain in tuning.gains)
+    if tuning.outcome == "better":
+        yield f"Best settings: {finalist}."
+        met = sum(bool(present.served) for present, _ in turns(tuning.trials))
+        pairs = count(len(turns(tuning.trials)), "fresh run")
+        yield gains or f"They met {wording.limit(run)} in all {pairs}, and the present config in {met or 'none'}."
+    elif tuning.outcome == "slo_unmet":
+        yield f"No candidate met {wording.limit(run)}, at any load that was tried."
+    elif tuning.outcome == "kept":
+        yield "Keep the present config: no candidate is clearly better."
+    elif run.error:
+        yield "The search ended before it had an answer."
+    else:
+        unproven = any(trial.stage == "proof" for trial in tuning.trials)
+        cause = f"{wording.limit(run)} was not shown to hold in full-length runs" if unproven else "the time ran out"
+        yield f"Keep the present config for now: {cause}. Raise --budget above {tuning.budget_s:g}."
+    if tuning.outcome != "better" and tuning.finalist not in (None, tuning.present):
+        yield f"The search's choice was {finalist}. {gains or 'No gain was confirmed.'}"
+
+
+def _gain(run: Run, tuning: Tuning, gain: Change) -> str:
+    figure = "Throughput within the SLO" if run.plan.load.slo else "Throughput"
+    if gain.metric != "throughput":
+        rate = next((trial.paced.load for trial, _ in turns(tuning.trials) if trial.paced), None)
+        figure = f"At {number(rate)} requests/s, {gain.metric} latency"
+    if gain.change is None:
+        return f"{figure} cannot be compared: {gain.reason}."
+    words = f"{figure} goes from {wording.compared(gain, gain.base)} to {wording.compared(gain, gain.new)}: "
+    words += f"{wording.percent_change(gain)} (95% interval: {wording.change_interval(gain)})."
+    doubted = gain.verdict == "inconclusive" and (gain.reason or "").startswith("with ")
+    return f"{words} But {gain.reason}." if doubted else words
+
+
+def _proofs(run: Run, tuning: Tuning) -> Iterator[str]:
+    for trial in tuning.trials:
+        subject = "the present config" if trial.settings == tuning.present else "the new config"
+        if trial.stage == "proof" and trial.served:
+            times = ((limit, trial.served.estimate(limit.figure, limit.statistic)) for limit in run.plan.load.slo)
+            found = [
+                f"{limit.statistic} {show(limit.figure, at.value)}" for limit, at in times if limit.statistic and at
+            ]
+            yield (
+                f"In a full-length run, {subject} met {wording.limit(run)} at {number(trial.served.load)} requests/s: "
+                f"{', '.join(found)}."
+            )
+        elif trial.stage == "proof":
+            yield f"In full-length runs, {subject} {_shortfall(run, trial)}."
+
+
+def without_trials(run: Run) -> Run:
+    """The run as a plain one, with the kind of load that its throughputs come from."""
+    load = run.plan.load if run.plan.load.slo else replace(run.plan.load, mode="concurrency")
+    return replace(run, plan=replace(run.plan, load=load), tuning=None)
+
+
+def conditions(run: Run, tuning: Tuning) -> str:
+    candidates = count(sum(not each.trials[0].skipped for each in standings(tuning.trials)), "candidate")
+    words = [wording.conditions(without_trials(run)), f"It tried {candidates} in {tuning.duration_s:.0f} s."]
+    if tuning.gains:
+        words.append(f"The change is from {len(turns(tuning.trials))} fresh runs of each config, taken in turns.")
+    if tuning.restored:
+        words.append("The model has its own config again.")
+    return " ".join(words)
+
+
+def changed_lines(tuning: Tuning) -> dict[str, Items]:
+    """By title."""
+    return {
+        f"Changes to the config.pbtxt of {model}": [(line[:1], line[2:]) for line in lines]
+        for model, lines in tuning.changed_lines.items()
+    }
+
+
+def ranked(tuning: Tuning) -> list[Standing]:
+    return sorted(standings(tuning.trials), key=lambda each: -each.throughput)
+
+
+def latency_key(run: Run) -> tuple[str, str | None]:
+    """The metric and statistic that stand beside a candidate's throughput."""
+    limited = ((limit.figure, limit.statistic) for limit in run.plan.load.slo if limit.caps_a_time)
+    return next(limited, ("latency", run.plan.statistic))
+
+
+def role(tuning: Tuning, settings: Settings) -> str:
+    if settings == tuning.present:
+        return "present"
+    return ("best" if tuning.outcome == "better" else "finalist") if settings == tuning.finalist else ""
+
+
+def table(run: Run, tuning: Tuning) -> Grid:
+    rows, (figure, statistic) = [each for each in ranked(tuning) if each.levels], latency_key(run)
+    keys = list(dict.fromkeys(key for each in rows for key in each.settings))
+    varied = [key for key in keys if len({each.settings[key] for each in rows if key in each.settings}) > 1]
+    rate = next((each.paced.rate for each in reversed(tuning.trials) if each.paced), None)
+
+    def milliseconds(times_us: list[float | None]) -> list[str]:
+        return [UNKNOWN if us is None else number(us / 1e3) for us in times_us]
+
+    latencies = milliseconds([mean_time_us(each.levels, figure, statistic) for each in rows])
+    columns = [
+        Column("#", [str(place) for place, _ in enumerate(rows, 1)]),
+        *(Column(_heading(key), [str(each.settings.get(key, UNKNOWN)) for each in rows]) for key in varied),
+        Column("throughput", [number(each.throughput) for each in rows], METRICS["throughput"].unit),
+        Column(f"{statistic} {METRICS[figure].label}", latencies, "ms", drop_order=1),
+        Column("paced latency", milliseconds([each.latency_us(statistic or "", rate) for each in rows]), "ms"),
+        Column("mean batch", [number(mean_batch(each.levels[-1].server)) for each in rows], drop_order=3),
+        Column("runs", [str(len(each.trials)) for each in rows], drop_order=2),
+        Column("role", [role(tuning, each.settings) for each in rows], words=True),
+    ]
+    load = "the highest rate that seemed within the SLO" if run.plan.load.slo else "a load that fills every instance"
+    footnotes = [f"From the search's short runs, each at {load}. The best of them may owe something to luck."]
+    footnotes += [f"Paced latency is at {number(rate)} requests/s, for the close ones."] if rate else []
+    return Grid("", [column for column in columns if set(column.cells) - {UNKNOWN, ""}], footnotes if rows else [])
+
+
+def _heading(key: str) -> str:
+    """Two words, which a terminal sets on two lines."""
+    return " ".join(key.rsplit(":", 1) if ":" in key else key.split(".", 1) if "." in key else key.split("-", 1))
+
+
+def turns_table(tuning: Tuning) -> Grid:
+    pairs = turns(tuning.trials)
+    columns = [
+        Column(side, [number(_throughput(pair[place].served)) for pair in pairs], "infer/s")
+        for place, side in enumerate(("present", "finalist"))
+    ]
+    return Grid("Confirmation", [Column("turn", [str(turn + 1) for turn in range(len(pairs))]), *columns])
+
+
+def _throughput(level: Level | None) -> float | None:
+    return level.throughput.value if level else None
+
+
+def left_out(run: Run, tuning: Tuning) -> Items:
+    """The candidates that have no row."""
+    return [
+        ("", f"{name(tuning, each.settings)}: {_shortfall(run, each.trials[-1])}")
+        for each in standings(tuning.trials)
+        if not each.levels
+    ]
+
+
+def notes(run: Run, tuning: Tuning) -> Items:
+    said = ["The budget ended the search before it had tried all that it would."] if tuning.cut_short else []
+    rows = [each for each in ranked(tuning) if each.levels]
+    held = [(each, doubt) for each in rows for level in each.levels for doubt in doubts(run.plan, level)]
+    said += [f"With {name(tuning, each.settings)}, {doubt.cause}. {doubt.lever}" for each, doubt in held[:1]]
+    if tuning.outcome == "better" and tuning.finalist:
+        for key, value in tuning.finalist.items():
+            if key.endswith(BATCH_SIZE) and int(value) < int(tuning.present.get(key, 0)):
+                said.append(f"With {key} {value}, Triton refuses any request that holds a larger batch.")
+    elif tuning.outcome == "kept" and tuning.finalist not in (None, tuning.present):
+        said.append("A smaller gain may exist. To look for one, lower --tolerance, and use a quiet host.")
+    batching = any(value == ON for each in rows for key, value in each.settings.items() if key.endswith(BATCHING))
+    if batching and (shapes := mixed_shapes(run.model, 2)):
+        said.append(f"Only requests of one shape share a batch, and {shapes}. {SHAPE_LEVERS}")
+    return [("", words) for words in said]

@@ -1,0 +1,228 @@
+"""Finds the best settings in few trials, and then tests that choice on trials that had no part in it.
+
+The search tries the neighbours of the best candidate so far, until none is left. Candidates that are too close to tell
+apart are measured again, for longer each time. The best of many noisy trials flatters itself, so the gain that is
+reported comes only from the confirmation, in which the finalist and the present config take turns.
+"""
+
+import math
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Literal
+
+from loadgen.analysis import figures
+from loadgen.analysis.tuning import LATENCY_TOLERANCE, Standing, gains, is_better, noise, standings, turns
+from loadgen.errors import LoadgenError
+from loadgen.plan import Plan
+from loadgen.result import Settings, Trial, Tuning
+from loadgen.run.tune.space import Space
+from loadgen.targets.kserve.model_config import DELAY, INSTANCES
+
+_HOPELESS = 0.85  # A candidate that cannot reach this share of the best throughput is dropped at once.
+_PACED = 0.8  # Latencies are compared at this share of the best throughput.
+_CLEAR_GAIN = 1.15  # A finalist that seems to gain less may still win by its latency.
+_MOST_CONTENDERS, _MOST_TRIALS = 4, 4
+_LEAST_TURNS, _MOST_TURNS = 3, 6
+_PROOF_S, _PROOF_SHARE, _SEARCH_SHARE = 70.0, 0.3, 0.4  # The shares are of the budget.
+
+
+class OutOfTimeError(Exception):
+    """The next measurement would end after its deadline."""
+
+
+@dataclass(frozen=True)
+class Order:
+    """What to measure in one trial."""
+
+    settings: Settings
+    stage: Literal["search", "confirmation", "proof"]
+    deadline_s: float
+    effort: float = 1.0  # Multiplies the length of each level.
+    least: float = 0.0  # With an SLO: throughputs below this are not worth trying.
+    most: float = math.inf  # For a proof: the throughput to start from.
+    paced_rate: float | None = None  # Also measure the latency at this many requests a second.
+
+
+Measure = Callable[[Order], Awaitable[Trial]]  # May raise OutOfTimeError.
+
+
+class Search:
+    """`tuning` always holds what has been found so far."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        space: Space,
+        budget_s: float,
+        measure: Measure,
+        elapsed_s: Callable[[], float],
+        on_trial: Callable[[], None],
+    ) -> None:
+        self._plan, self._space, self._measure = plan, space, measure
+        self._elapsed_s, self._on_trial = elapsed_s, on_trial
+        self._tolerance = plan.gates.tolerance
+        self._proof_s = min(_PROOF_S, _PROOF_SHARE * budget_s) if plan.load.slo else 0.0
+        self._paced_rate: float | None = None
+        self.tuning = Tuning(space.present, budget_s)
+
+    async def run(self) -> None:
+        first = await self._take(Order(self._space.present, "search", math.inf))
+        if first.error:
+            raise LoadgenError(f"the present config cannot be measured: {first.error}")
+        try:
+            while order := self._next_order():
+                await self._take(order)
+        except OutOfTimeError:
+            self.tuning = replace(self.tuning, cut_short=True)
+        self.tuning = replace(self.tuning, finalist=self._leader().settings)
+        with suppress(OutOfTimeError):
+            outcome = await self._decide(self._leader())
+            self.tuning = replace(self.tuning, outcome=outcome)
+
+    async def _take(self, order: Order) -> Trial:
+        if self._elapsed_s() >= order.deadline_s:
+            raise OutOfTimeError
+        trial = await self._measure(order)
+        self._keep(trial)
+        return trial
+
+    def _keep(self, trial: Trial) -> None:
+        self.tuning = replace(self.tuning, trials=(*self.tuning.trials, trial))
+        self._on_trial()
+
+    def _trial_s(self) -> float:
+        """How long a trial takes, from those that ran to an answer."""
+        trials = self.tuning.trials
+        return fmean([trial.duration_s for trial in trials if trial.served] or [trials[0].duration_s])
+
+    def _next_order(self) -> Order | None:
+        budget_s, top = self.tuning.budget_s, self._top()
+        deadline_s = max(_SEARCH_SHARE * budget_s, budget_s - self._proof_s - 2 * _MOST_TURNS * self._trial_s())
+        for settings, asked_for in self._untried():
+            ceiling = math.inf if asked_for else self._space.ceiling(settings, self.tuning.trials)
+            if ceiling >= _HOPELESS * top.throughput:
+                return Order(settings, "search", deadline_s, least=_HOPELESS * top.throughput)
+            reason = f"the fitted cost of a batch allows it {figures.show('throughput', float(f'{ceiling:.3g}'))}"
+            self._keep(Trial(settings, skipped=reason))
+        if not (due := self._least_measured_contender()):
+            return None
+        rate = _PACED * top.throughput / self._plan.data.batch_size
+        if not self._plan.load.slo and not (self._paced_rate and 0.9 < self._paced_rate / rate < 1.1):
+            self._paced_rate = float(f"{rate:.3g}")
+        return Order(due.settings, "search", deadline_s, (1 + len(due.trials)) / 2, paced_rate=self._paced_rate)
+
+    def _untried(self) -> Iterator[tuple[Settings, bool]]:
+        """Each with whether --try asks for it."""
+        for centre in (self._leader(), self._top()):
+            level = centre.levels[-1] if centre.levels else centre.trials[0].levels[0]
+            nearby = [(each, True) for each in (self._space.start, *self._space.given(centre.settings))]
+            nearby += [(each, False) for each in self._space.neighbours(centre.settings, level)]
+            for settings, asked_for in nearby:
+                if all(settings != trial.settings for trial in self.tuning.trials):
+                    yield settings, asked_for
+
+    def _top(self) -> Standing:
+        """The present config, if none has served anything."""
+        return max(standings(self.tuning.trials), key=lambda each: each.throughput)
+
+    def _leader(self) -> Standing:
+        """Of those that serve about the most: the lowest latency, then fewest instances, then fewest changes."""
+        top = self._top()
+        least = (1 - self._tolerance) * top.throughput
+        equals = [each for each in standings(self.tuning.trials) if each.levels and each.throughput >= least]
+        timed = [(each, us) for each in equals if (us := each.latency_us(self._plan.statistic, self._paced_rate))]
+        if timed:
+            equals = [each for each, us in timed if us <= (1 + LATENCY_TOLERANCE) * min(us for _, us in timed)]
+        return min(equals, key=self._plainness, default=top)
+
+    def _plainness(self, candidate: Standing) -> tuple[int, int, float]:
+        changes = len(candidate.settings.items() - self._space.present.items())
+        return self._space.total(candidate.settings, INSTANCES), changes, -candidate.throughput
+
+    def _least_measured_contender(self) -> Standing | None:
+        """Of the candidates that may yet prove to be the best. None once more trials would decide nothing."""
+        every, top = standings(self.tuning.trials), self._top()
+        spread = noise(every)
+
+        def doubt(each: Standing) -> float:
+            return 2 * spread * math.sqrt(1 / len(each.trials) + 1 / len(top.trials))
+
+        close = [each for each in every if each.throughput > top.throughput * (1 - self._tolerance - doubt(each))]
+        close = sorted((each for each in close if each.levels), key=lambda each: -each.throughput)
+        equal = [each for each in close if each.throughput >= (1 - self._tolerance) * top.throughput]
+        promptest = sorted(equal, key=lambda each: (self._space.total(each.settings, DELAY), self._plainness(each)))
+        chosen: list[Standing] = []
+        for each in (top, self._leader(), *promptest[:1], *close):
+            if len(chosen) < _MOST_CONTENDERS and all(each.settings != other.settings for other in chosen):
+                chosen.append(each)
+        due = [
+            each
+            for each in chosen
+            if len(each.trials) < 2 or (len(each.trials) < _MOST_TRIALS and doubt(each) > self._tolerance)
+        ]
+        return min(due, key=lambda each: len(each.trials)) if due and len(close) > 1 else None
+
+    async def _decide(self, finalist: Standing) -> Literal["better", "kept", "slo_unmet", "undecided"]:
+        present = standings(self.tuning.trials)[0]
+        if not finalist.levels:
+            return "undecided" if self.tuning.cut_short else "slo_unmet"
+        if finalist.settings != present.settings and await self._confirm(finalist, present):
+            if not self._plan.load.slo:
+                return "better"
+            if (proven := await self._prove(finalist.settings, self._confirmed(1))) is None:
+                return "undecided"
+            # Short levels can miss a tail. If the full ones passed only where the present config may pass too, it must
+            # be shown not to.
+            if 0 < self._confirmed(0) < proven or not await self._prove(present.settings, proven, proven):
+                return "better"
+        elif self._plan.load.slo:
+            with suppress(OutOfTimeError):
+                if present.levels and await self._prove(present.settings, present.throughput):
+                    return "kept"
+            return "undecided"
+        tried_others = any(each.trials[0].levels or each.error for each in standings(self.tuning.trials)[1:])
+        return "undecided" if self.tuning.cut_short and not tried_others else "kept"
+
+    def _confirmed(self, side: int) -> float:
+        """The mean throughput in the confirmation: 0 for the present config's, 1 for the finalist's."""
+        return Standing({}, [pair[side] for pair in turns(self.tuning.trials)]).throughput
+
+    async def _confirm(self, finalist: Standing, present: Standing) -> bool:
+        """Whether the finalist is clearly better. Only a plain result ends it early, as each look risks a lucky one."""
+        deadline_s = self.tuning.budget_s - self._proof_s
+        paced_rate = self._paced_rate if finalist.throughput < _CLEAR_GAIN * present.throughput else None
+        for turn in range(1, _MOST_TURNS + 1):
+            try:
+                for settings in (present.settings, finalist.settings):
+                    trial = await self._take(Order(settings, "confirmation", deadline_s, paced_rate=paced_rate))
+            except OutOfTimeError:
+                if turn <= _LEAST_TURNS:
+                    raise
+                break
+            self.tuning = replace(self.tuning, gains=gains(self._plan, self.tuning.trials))
+            if trial.served is None:
+                return False
+            if turn >= _LEAST_TURNS and self._is_plain():
+                break
+        if self.tuning.gains:
+            return is_better(self.tuning.gains)
+        return not any(before.error for before, _ in turns(self.tuning.trials))  # It met the SLO once at most.
+
+    def _is_plain(self) -> bool:
+        """Whether every interval lies wholly on one side of its tolerance."""
+        for gain in self.tuning.gains:
+            if gain.change is None or gain.change.low is None or gain.change.high is None:
+                return False
+            limit = self._tolerance if gain.metric == "throughput" else -LATENCY_TOLERANCE
+            if gain.change.low <= limit <= gain.change.high or gain.verdict == "inconclusive":
+                return False
+            if gain.verdict != "same":
+                break
+        return True
+
+    async def _prove(self, settings: Settings, most: float, least: float = 0.0) -> float | None:
+        """The highest throughput in that range at which the SLO passed, by the same rule as in a capacity search."""
+        served = (await self._take(Order(settings, "proof", self.tuning.budget_s, least=least, most=most))).served
+        return served.load * self._plan.data.batch_size if served else None

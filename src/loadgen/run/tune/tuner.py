@@ -1,0 +1,252 @@
+"""Runs a search on a server: loads each candidate, holds its levels with one set of workers, and restores the model."""
+
+import asyncio
+import math
+import random
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from loadgen.analysis.doubts import doubts
+from loadgen.analysis.figures import samples_for
+from loadgen.analysis.gates import passes, room, too_many_errors
+from loadgen.errors import LoadgenError
+from loadgen.load.clock import Clock
+from loadgen.load.spool import Rows
+from loadgen.plan import Measurement, Plan
+from loadgen.result import Level, Run, Settings, Trial
+from loadgen.run.capacity import find_capacity
+from loadgen.run.record import Observer
+from loadgen.run.runner import Runner
+from loadgen.run.tune.search import Order, OutOfTimeError, Search
+from loadgen.run.tune.space import Choice, Space, choices_by_model
+from loadgen.stats.stabilizers import GATE_S
+from loadgen.targets.kserve.model_config import parameter_keys
+from loadgen.targets.kserve.reloading import CandidateError, Reloader
+
+_LEVEL_S, _RATE_LEVEL_S = 1.0, 1.5
+_TAIL_SHARE = 0.3  # A short level holds this share of the samples that the SLO's percentile needs, if time allows.
+_LONGEST_LEVEL = 1 / 60  # Of the budget.
+_LOWEST_RATE = 1 / 16  # Of the peak throughput.
+_RUNG = 1.05  # Of the capacity search.
+_MOST_RAISES = 4
+
+
+class Tuner(Runner):
+    """`on_trial` hears of the run after each trial. The observer hears only of its beginning and its warnings."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        reloader: Reloader,
+        choices: Sequence[Choice],
+        budget_s: float,
+        observer: Observer,
+        on_trial: Callable[[Run], None],
+        command: Sequence[str] = (),
+        clock: Clock | None = None,
+    ) -> None:
+        super().__init__({None: plan}, observer, command=command, clock=clock)
+        self._plan, self._reloader, self._choices, self._budget_s = plan, reloader, choices, budget_s
+        self._on_trial, self._dither = on_trial, random.Random(plan.seed).random
+        self._search: Search | None = None
+        self._levels: list[Level] = []  # Of the trial under way.
+        self._deadline_s = math.inf
+        self._restored: bool | None = None
+        self._began_ns = self._clock.now_ns()
+        self._ended_ns: int | None = None
+
+    def _elapsed_s(self) -> float:
+        return ((self._ended_ns or self._clock.now_ns()) - self._began_ns) / 1e9
+
+    @property
+    def run(self) -> Run | None:
+        if (run := super().run) is None or self._search is None:
+            return None
+        tuning = replace(self._search.tuning, restored=self._restored, duration_s=self._elapsed_s())
+        if tuning.outcome == "better":
+            before, after = self._reloader.config_lines({}), self.recommended()
+            lines = {name: _changed_lines(before[name], after[name]) for name in before}
+            tuning = replace(tuning, changed_lines={name: own for name, own in lines.items() if own})
+        return replace(run, levels=(), tuning=tuning)
+
+    def recommended(self) -> dict[str, list[str]]:
+        """The lines of config.pbtxt for the model, and for each of its steps."""
+        assert self._search is not None
+        tuning = self._search.tuning
+        better = tuning.finalist if tuning.outcome == "better" else None
+        return self._reloader.config_lines(self._space.by_model(better) if better else {})
+
+    async def measure(self) -> None:
+        """Whatever ends it, the model gets its config back. Raises LoadgenError."""
+        errors = []
+        try:
+            models = await self._reloader.open(self._parameters)
+            self._space = Space(self._plan.model, models, self._choices, self._plan.data.batch_size)
+            await super().measure()
+        except LoadgenError as error:
+            errors.append(error)
+        finally:
+            try:
+                self._restored = await self._reloader.restore() or None
+            except LoadgenError as error:
+                self._restored = False
+                errors.append(error)
+            await self._reloader.close()
+            self._ended_ns = self._clock.now_ns()
+        if errors:
+            raise type(errors[0])(self._record.hide("\n".join(map(str, errors))))
+
+    def _parameters(self, models: list[str]) -> dict[str, list[str]]:
+        chosen = choices_by_model(self._choices, models)
+        return {model: parameter_keys(dict.fromkeys(names, "")) for model, names in chosen.items()}
+
+    async def _choose_levels(self) -> None:
+        def report() -> None:
+            assert self.run is not None
+            self._on_trial(self.run)
+
+        self._search = Search(self._plan, self._space, self._budget_s, self._trial, self._elapsed_s, report)
+        await self._search.run()
+
+    def _keep(self, measured: list[tuple[Level, Rows]]) -> None:
+        """Once the search has begun, a level that fails ends only its trial."""
+        if self._search is None:
+            level = measured[0][0]
+            raise LoadgenError(f"the present config cannot be measured: {level.reason}")
+        self._record.update(levels=(measured[0][0],))  # For `_try` to amend.
+
+    def _note_interruption(self) -> None:
+        """Called as the measuring ends. The levels are in the trials, so the run has none to be marked or judged."""
+        if self._record.run is not None:
+            self._record.update(levels=())
+
+    async def _trial(self, order: Order) -> Trial:
+        began_s, self._levels, self._deadline_s = self._elapsed_s(), [], order.deadline_s
+        served = paced = error = None
+        try:
+            await self._reloader.apply(self._space.by_model(order.settings))
+            if order.stage == "proof":
+                served = await self._proven_capacity(order)
+            else:
+                served = await self._saturated(order.settings, _LEVEL_S * order.effort)
+                if self._plan.load.slo:
+                    served = await self._estimated_capacity(order, served)
+                elif order.paced_rate:
+                    paced = await self._short_level(order.paced_rate, _LEVEL_S * order.effort, closed=False)
+        except CandidateError as failure:
+            served, error = None, self._record.hide(str(failure))
+        if any(level.server and level.server.doubt for level in self._levels):
+            await self._reloader.refuse_other_clients()
+        places = (None if level is None else self._levels.index(level) for level in (served, paced))
+        trial = Trial(order.settings, order.stage, tuple(self._levels), error=error)
+        return replace(trial, served_at=next(places), paced_at=next(places), duration_s=self._elapsed_s() - began_s)
+
+    def _check_time(self, needed_s: float) -> None:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise asyncio.CancelledError
+        if self._elapsed_s() + needed_s > self._deadline_s:
+            raise OutOfTimeError
+
+    def _note(self, level: Level) -> Level:
+        """Raises CandidateError for a level whose requests failed."""
+        self._levels.append(level)
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise asyncio.CancelledError
+        if fault := self._models[None].pool.fault:
+            raise LoadgenError(fault)
+        if level.status == "failed" or not level.requests:
+            raise CandidateError(level.reason or "no request succeeded")
+        if too_many_errors(self._plan, level):
+            sample = next(iter(level.error_samples.values()), "").strip().partition("\n")[0]
+            raise CandidateError(f"{sum(level.errors.values()):,} of {level.attempts:,} requests failed: {sample}")
+        return level
+
+    async def _short_level(self, load: float, seconds: float, closed: bool) -> Level:
+        """It is held once more, for longer, if it was still warming up or loadgen was held up."""
+        model = self._models[None]
+        blank = replace(self._unmeasured(None, 0, load, closed=True), concurrency=None, rate=load)
+        blank = replace(blank, concurrency=int(load), rate=None) if closed else blank
+        for length_s in (seconds, 2 * seconds):
+            self._check_time(length_s)
+            measurement = replace(model.plan.measurement, rule="duration", duration_s=length_s)
+            plan = replace(model.plan, measurement=measurement)
+            plan = replace(plan, load=replace(plan.load, slo=())) if closed else plan
+            self._searched += 1
+            level = self._note(await self._hold([blank], plan))
+            if not (closed and level.status == "unstable") and not doubts(plan, level):
+                break
+        return level
+
+    async def _saturated(self, settings: Settings, seconds: float) -> Level:
+        """A closed loop with a batch running and another waiting at each instance, whatever is still on the network."""
+        wanted, most = 2 * self._space.requests_at_once(settings), self._plan.load.max_in_flight
+        level = await self._short_level(min(wanted, most), seconds, closed=True)
+        for _ in range(_MOST_RAISES):
+            if level.server is None or level.server.request_us is None or level.load >= most:
+                break
+            inside = level.load * level.server.request_us / level.latency_us["mean"].value
+            if inside >= 0.7 * wanted:
+                break
+            concurrency = math.ceil(level.load * min(4.0, wanted / inside))
+            fuller = await self._short_level(min(concurrency, most), seconds, closed=True)
+            if fuller.throughput.value < (1 + self._plan.gates.tolerance) * level.throughput.value:
+                break
+            level = fuller
+        return level
+
+    def _samples(self) -> int:
+        return max(samples_for(limit.statistic) for limit in self._plan.load.slo)
+
+    async def _estimated_capacity(self, order: Order, saturated: Level) -> Level | None:
+        """The capacity search on short levels. They are too short for intervals, so their bare figures steer it."""
+        batch_size, held = self._models[None].plan.data.inferences, dict[float, Level]()
+
+        async def hold(rate: float) -> Level:
+            if rate not in held:
+                seconds = min(_TAIL_SHARE * self._samples() / rate, _LONGEST_LEVEL * self._budget_s)
+                held[rate] = await self._short_level(rate, order.effort * max(seconds, _RATE_LEVEL_S), closed=False)
+            level = held[rate]
+            answered = level.status != "overloaded" and not (level.ledger and level.ledger.unanswered)
+            if answered and (room(self._plan.load, level) or 0) > 1:
+                return replace(level, status="stable", within_limit=True)
+            return replace(level, status="overloaded" if level.status == "overloaded" else "unstable")
+
+        # Rungs in the same places each time would make the trials agree more closely than a rung is wide.
+        highest = float(f"{saturated.throughput.value / batch_size / _RUNG ** self._dither():.3g}")
+        lowest = float(f"{max(order.least / batch_size, _LOWEST_RATE * highest):.3g}")
+        if lowest > highest or (order.least and not passes(await hold(lowest))):
+            return None
+        rate = await find_capacity(replace(self._plan.load, start=lowest, end=highest), hold, self._closed_loop)
+        return None if rate is None else held[rate]
+
+    async def _proven_capacity(self, order: Order) -> Level | None:
+        """The capacity search as `loadgen --slo` runs it. If the time runs out, the highest load that has passed."""
+        model, batch_size = self._models[None], self._models[None].plan.data.inferences
+        await self._saturated(order.settings, _LEVEL_S)  # Warms up the new instances.
+        self._proven_rate, self._proof_concurrency = 0.0, 0
+        latest: dict[float, Level] = {}
+
+        async def hold(rate: float) -> Level:
+            needed_s = max(GATE_S, self._samples() / rate)
+            self._check_time(needed_s)
+            longest_s = min(max(Measurement.max_duration_s / 2, 1.5 * needed_s), self._deadline_s - self._elapsed_s())
+            model.target.plan = replace(
+                model.plan, measurement=replace(model.plan.measurement, max_duration_s=longest_s)
+            )
+            latest[rate] = self._note(await self._try(rate))
+            return latest[rate]
+
+        # A level passes only if its whole interval does, which takes some room under the estimate.
+        highest = float(f"{max(order.least, order.most / _RUNG) / batch_size:.3g}")
+        lowest = highest if order.least else float(f"{_LOWEST_RATE * highest:.3g}")
+        with suppress(OutOfTimeError):
+            await find_capacity(replace(self._plan.load, start=lowest, end=highest), hold, self._closed_loop)
+        if not latest:
+            raise OutOfTimeError
+        return max(filter(passes, latest.values()), key=lambda level: level.load, default=None)
+
+
+def _changed_lines(before: list[str], after: list[str]) -> tuple[str, ...]:
+    removed = [f"- {line}" for line in before if line not in after]
+    return (*removed, *(f"+ {line}" for line in after if line not in before))
