@@ -131,7 +131,7 @@ def test_each_of_several_models_has_its_own_load_batch_size_and_timer():
 def test_a_language_model_shows_its_tokens_and_says_when_they_are_chunks():
     lines = rows(terminal.render(chat()))
     assert lines[0] == "smol OpenAI API at localhost:8000 · HTTP, v1/chat/completions, streamed"
-    assert {"1 1,689 50.0 128 20.0", "1 to first token 140 ms 130 ms ~250 ms"} <= set(lines)
+    assert {"1 128 12.5% 20.0", "1 to first token 140 ms 130 ms ~250 ms"} <= set(lines)
     assert CHUNKS not in lines
     assert "to its last chunk with content." in terminal.as_text(chat())
     assert CHUNKS in rows(terminal.render(chat("chunks")))

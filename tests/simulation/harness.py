@@ -90,10 +90,11 @@ class Exchange:
     def fail(self, at_s):
         self.at(at_s, self._end, Failure("http_500", "planned failure"))
 
-    def stream(self, first_s, tokens, gap_s, asked=None, fails=False):
+    def stream(self, first_s, tokens, gap_s, asked=None, fails=False, prompt=8, cached=None):
+        """With no `prompt` it is a decoupled model's stream, which has no usage."""
         self.tokens = tokens
         failure = Failure("refused", "the stream broke") if fails else None
-        self.at(first_s + max(tokens - 1, 0) * gap_s, self._end, failure, (first_s, gap_s, asked))
+        self.at(first_s + max(tokens - 1, 0) * gap_s, self._end, failure, (first_s, gap_s, asked, prompt, cached))
         if tokens > 1:
             self.at(first_s, self._respond, [first_s])
 
@@ -107,11 +108,12 @@ class Exchange:
         if sender.active.get(self._slot) is not self:
             return
         if stream:  # All but the first token are handed over now, each with its own time.
-            first_s, gap_s, asked = stream
+            first_s, gap_s, asked, prompt, cached = stream
             self._respond(first_s + number * gap_s for number in range(self.tokens > 1, self.tokens))
             per_token_ns = round(gap_s * 1e9) if self.tokens > 1 else None
-            if failure is None:
-                sender.sink.tokens(self._slot, TokenUsage(8, self.tokens, asked, per_token_ns, sender.loop.now_ns))
+            if failure is None and prompt is not None:
+                usage = TokenUsage(prompt, self.tokens, asked, per_token_ns, sender.loop.now_ns, cached)
+                sender.sink.tokens(self._slot, usage)
         del sender.active[self._slot]
         self.ended_s, self.fate = self.now_s, "failed" if failure else "succeeded"
         sender.sink.done(self._slot, sender.loop.now_ns, failure)

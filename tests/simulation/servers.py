@@ -96,3 +96,17 @@ def nth(number, rare, usual):
     """Only the request of that number takes the `rare` time."""
     seen = iter(range(10**9))
     return lambda rng, request: (rare if next(seen) == number else usual)(rng, request)
+
+
+class SlottedModel(Server):
+    """Streams up to `slots` replies at once. In its turn, each takes 100 ms to a first token and 20 ms to 49 more."""
+
+    streams = True
+
+    def __init__(self, slots):
+        super().__init__(None, slots)
+
+    def receive(self, request):
+        first_s = max(request.sent_s, self._free_at[0]) + 0.1
+        heapq.heapreplace(self._free_at, first_s + 49 * 0.02)
+        request.stream(first_s, 50, 0.02)

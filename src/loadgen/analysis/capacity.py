@@ -6,7 +6,7 @@ from typing import Literal
 
 from loadgen.analysis import figures
 from loadgen.analysis.doubts import cap_flag, doubts
-from loadgen.analysis.figures import number, show
+from loadgen.analysis.figures import number, show, token_noun
 from loadgen.analysis.gates import passes, too_many_errors, undecided_because
 from loadgen.analysis.thresholds import check
 from loadgen.plan import Threshold
@@ -97,6 +97,8 @@ def capacity_sentence(run: Run) -> str:
     ]
     if (goodput := _trial(run, answer).deciding.goodput) is not None:
         words.append(f"Goodput is {show('throughput', goodput)}.")
+    if (tokens := (deciding := _trial(run, answer).deciding).estimate("tokens")) and (noun := token_noun([deciding])):
+        words.append(f"That load gives {number(tokens.value)} {noun}s a second.")
     if (runs := sum(map(passes, answer))) > 1:
         words.append(f"It passed in {runs} runs, of {number(round(sum(each.duration_s for each in answer)))} s in all.")
     if following:

@@ -258,6 +258,8 @@ def _obstacle(metric: str, base: list[Level], new: list[Level], names: tuple[str
                 return f"the level's status in {name} is {level.status}"
             if not level.requests:
                 return f"no request succeeded in {name}"
+            if (found := level.estimate(row.name, statistic)) and not found.value:
+                return f"{metric} is 0 in {name}, so a change cannot be given as a share"
             if not _estimates([level], metric):
                 return f"{name} did not record {metric}: measure it again with --metric {metric}"
             if level.requests < needed:

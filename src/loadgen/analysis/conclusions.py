@@ -7,10 +7,11 @@ from statistics import fmean
 
 from loadgen.analysis.batching import SHAPE_LEVERS, mixed_shapes
 from loadgen.analysis.capacity import capacity_sentence
-from loadgen.analysis.figures import is_search, show
+from loadgen.analysis.figures import is_search, show, token_noun
 from loadgen.analysis.findings import brief
 from loadgen.analysis.knee import Knee, Point, knees
 from loadgen.result import Estimate, Level, Route, Run, ServerFigures
+from loadgen.units import quantity
 
 _LEAST_DIFFERENCE = 0.05  # Between two routes. Less may be noise between levels, which no interval covers.
 _WIDE = 0.2  # The width of a mean's interval, as a share of the mean, that is too wide to compare routes.
@@ -55,19 +56,25 @@ def _knee_sentence(knee: Knee, statistic: str) -> str:
     if knee.at and any(level.status == "overloaded" for level in point.repeats):
         place = f"between {knee.sweep[knee.at - 1].label} and {point.label}"
     words = f"From {point.label} to {last.label}, throughput goes from {_throughput(point)} to {_throughput(last)}"
-    if (before := _latency(point, statistic)) and (after := _latency(last, statistic)):
-        words += f" and {statistic} latency from {before} to {after}"
+    metric, name = "latency", "latency"
+    if (noun := token_noun(last.repeats)) and last.repeats[0].first_response_us:
+        metric, name = "first_response", f"time to the first {noun}"
+    if (before := _time(point, metric, statistic)) and (after := _time(last, metric, statistic)):
+        words += f" and {statistic} {name} from {before} to {after}"
     return f"The knee is {place}: more load adds no throughput. {words}."
 
 
 def _throughput(point: Point) -> str:
+    rates = [found.value for level in point.repeats if (found := level.estimate("tokens"))]
+    if noun := token_noun(point.repeats):
+        return quantity(fmean(rates), f"{noun}s/s", prose=True)
     return show("throughput", point.throughput)
 
 
-def _latency(point: Point, statistic: str) -> str | None:
-    found = [level.latency_us[statistic] for level in point.repeats if statistic in level.latency_us]
+def _time(point: Point, metric: str, statistic: str) -> str | None:
+    found = [each for level in point.repeats if (each := level.estimate(metric, statistic))]
     bound = "over " if any(each.at_least for each in found) else ""
-    return bound + show("latency", fmean(each.value for each in found)) if found else None
+    return bound + show(metric, fmean(each.value for each in found)) if found else None
 
 
 def _means(run: Run) -> dict[str, Estimate]:

@@ -1,7 +1,7 @@
 """What gates, findings and reports all read from a Run: its levels by load and target, and the figures of each."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from loadgen import units
@@ -19,6 +19,13 @@ def goodput_limits(plan: Plan) -> list[Threshold]:
         [each for each in limits if each.caps_a_time] for limits in (plan.load.slo, plan.gates.requirements)
     )
     return slo or required
+
+
+def token_noun(levels: Sequence[Level]) -> str | None:
+    """What these levels generate: "token", or "response" where a decoupled model gave several to a request."""
+    if any(level.tokens and level.tokens.output for level in levels):
+        return "token"
+    return "response" if any(level.responses and level.responses.time_per_token_us for level in levels) else None
 
 
 def samples_for(statistic: str | None) -> int:

@@ -13,6 +13,7 @@ from loadgen.analysis.batching import SHAPE_LEVERS, BatchCost, batch_cost, mixed
 from loadgen.analysis.doubts import Doubt, doubts
 from loadgen.analysis.figures import mean_batch, number, steps, target_of, wire_bytes
 from loadgen.analysis.knee import Knee, knees
+from loadgen.analysis.token_findings import kv_cache_full, prefix_cache, slot_wait
 from loadgen.metrics import split_key
 from loadgen.plan import Gates
 from loadgen.result import Finding, Level, Run
@@ -62,7 +63,9 @@ def findings(run: Run) -> tuple[Finding, ...]:
 
 def _rules(run: Run, level: Level, sweep: _Sweep) -> Iterator[tuple[str, Rule]]:
     if not level.requests or not level.latency_us or level.status == "failed":
+        yield "kv-cache-full", kv_cache_full  # It can be why every request failed.
         return
+    yield "prefix-cache", prefix_cache
     yield from (("foreign-traffic", _foreign_traffic), ("cache-hits", _cache_hits), ("cold-start", _cold_start))
     if run.routes or run.plan.load.burst:  # Slow routes and queues are what these set out to show.
         return
@@ -76,7 +79,9 @@ def _rules(run: Run, level: Level, sweep: _Sweep) -> Iterator[tuple[str, Rule]]:
         return  # A search overloads on purpose.
     if level.status != "interrupted":
         yield "few-samples", _few_samples
+    yield "kv-cache-full", kv_cache_full
     if not ours:
+        yield "slot-wait", partial(slot_wait, [each for each in run.levels if each.variant == level.variant])
         yield "queue-delay", _queue_delay
         yield "mixed-shapes", partial(_mixed_shapes, sweep)
         yield "small-batches", partial(_small_batches, sweep)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from loadgen.analysis.figures import target_of
-from loadgen.reports import tables, tuning, verdict, wording
+from loadgen.reports import tables, token_tables, tuning, verdict, wording
 from loadgen.reports.tables import Grid
 from loadgen.result import Run, Tuning
 from loadgen.units import count
@@ -49,7 +49,7 @@ def document(run: Run) -> Document:
     word, cases = verdict.overall(run)
     restated = {f"{check.threshold} at {check.level}" for check in run.checks if verdict.restates_search(run, check)}
     cases = [case for case in cases if case.name not in restated]
-    details = list(tables.details(run))
+    details = [*token_tables.engine(run), *tables.details(run)]
     machine = run.environment
     cores = count(machine.cores, "core") if machine.cores else ""
     environment = (machine.started_at, machine.loadgen and f"loadgen {machine.loadgen}", machine.cpu, cores)
@@ -98,7 +98,9 @@ def _figures(run: Run) -> list[Block]:
     """The main table, and what must be read with it."""
     blocks: list[Block] = []
     if run.levels:
-        blocks.append((tables.routes if run.routes else tables.bursts if run.plan.load.burst else tables.levels)(run))
+        blocks.append(
+            (tables.routes if run.routes else tables.bursts if run.plan.load.burst else token_tables.levels)(run)
+        )
     blocks.append(Listing("Skipped", [(route.name, route.skipped) for route in run.routes if route.skipped]))
     if run.plan.load.burst:
         blocks.append(Listing("Batcher", [("", wording.batcher(run.model))]))

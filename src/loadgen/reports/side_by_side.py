@@ -7,7 +7,7 @@ from pathlib import Path
 from loadgen.analysis.figures import is_search
 from loadgen.analysis.workloads import cautions, check_comparable
 from loadgen.errors import LoadgenError
-from loadgen.reports import tables, wording
+from loadgen.reports import tables, token_tables, wording
 from loadgen.reports.document import Document, Listing, answers, conditions
 from loadgen.reports.html.page import page_of
 from loadgen.reports.markdown import markdown_of
@@ -45,9 +45,9 @@ def document(runs: Runs) -> Document:
 
 
 def _page(runs: Runs) -> str:
-    from loadgen.reports.html.charts import overlaid
+    from loadgen.reports.html import charts, token_charts
 
-    return page_of(document(runs), overlaid(runs))
+    return page_of(document(runs), token_charts.overlaid(runs) + charts.overlaid(runs))
 
 
 REPORTERS: dict[str, Callable[[Runs], str]] = {".md": lambda runs: markdown_of(document(runs)), ".html": _page}
@@ -62,7 +62,7 @@ def _table(runs: Runs) -> Grid:
     columns = [
         Column("load", [tables.load(level) for level in levels]),
         Column("run", [_row_name(name, run, level) for name, run, level, _ in rows], words=True),
-        *tables.figures(merged, levels),
+        *token_tables.tokens_first(merged, levels, tables.figures(merged, levels)),
         Column("status", [status for *_, status in rows], words=True),
     ]
     return Grid("", columns, tables.legend(merged, levels, columns))

@@ -1,7 +1,7 @@
 """A run as tables of short strings, which the terminal, Markdown and the page each draw in their own way."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from loadgen.analysis.batching import batch_cost
@@ -15,6 +15,7 @@ from loadgen.analysis.figures import (
     network_too_small,
     steps,
     target_of,
+    token_noun,
     wire_bytes,
 )
 from loadgen.analysis.gates import passes
@@ -47,13 +48,18 @@ class Grid:
     footnotes: list[str] = field(default_factory=list)
 
 
-def levels(run: Run, latest: int | None = None) -> Grid:
+# Given the levels of a table and their usual columns of figures, the columns to show.
+Arrangement = Callable[[Run, Sequence[Level], list[Column]], list[Column]]
+
+
+def levels(run: Run, latest: int | None = None, arrange: Arrangement = lambda run, rows, usual: usual) -> Grid:
     """The main table: every level by load, or the `latest` few in the order of measuring."""
     if is_search(run):
-        return _search(run, latest)
+        return _search(run, latest, arrange)
     rows = ordered(run) if latest is None else list(run.levels[-latest:])
     sizes = [f"{round(target_of(run, level.variant).plan.data.inferences, 2):.9g}" for level in rows]
-    columns = [*filter(_filled, [Column("-b", sizes if len(set(sizes)) > 1 else [])]), *figures(run, rows)]
+    columns = [*filter(_filled, [Column("-b", sizes if len(set(sizes)) > 1 else [])])]
+    columns += arrange(run, rows, figures(run, rows))
     status = Column("status", [status_of(run, level) for level in rows], words=True)
     footnotes = [f"{letter} is {variant}" for variant, letter in names(run).items() if letter != variant]
     return Grid("", [*_keys(run, rows), *columns, status], footnotes + legend(run, rows, [*columns, status]))
@@ -64,7 +70,10 @@ def figures(run: Run, rows: Sequence[Level]) -> list[Column]:
     unit, unit_us = _time_unit(run)
     chosen = run.plan.statistic
     named = {chosen, *(each.statistic for each in run.plan.gates.requirements)}
-    columns = _throughput(rows)
+    columns = [
+        *_throughput(rows),
+        Column("goodput", _aligned([level.goodput for level in rows]), "infer/s", drop_order=1),
+    ]
     for key in ("mean", *map(percentile_key, run.plan.percentiles)):
         drop_order = 0 if key in named else {"p99": 2, "p50": 5, "mean": 6}.get(key, 8)
         found = [level.latency_us.get(key) for level in rows]
@@ -134,7 +143,7 @@ def legend(run: Run, rows: Sequence[Level], columns: Sequence[Column]) -> list[s
     return [*notes, wording.NO_NETWORK] if "*" in cells else notes
 
 
-def _search(run: Run, latest: int | None) -> Grid:
+def _search(run: Run, latest: int | None, arrange: Arrangement) -> Grid:
     """A row for each load, with the figures that its limits are on."""
     tried = by_load(run) if latest is None else trials(run)[-latest:]
     rows = [trial.deciding for trial in tried]
@@ -151,7 +160,7 @@ def _search(run: Run, latest: int | None) -> Grid:
     shown = {column.name for column in columns} | (
         {"errors"} if any(c.name == "error rate" for c in columns) else set()
     )
-    columns += [column for column in others if column.name not in shown]
+    columns += arrange(run, rows, [column for column in others if column.name not in shown])
     passed = [f"{sum(map(passes, trial.levels))} of {len(trial.levels)}" for trial in tried]
     columns += [
         Column("runs passed", passed, drop_order=2),
@@ -333,7 +342,7 @@ def details(run: Run) -> Iterator[Grid]:
     makers = {
         "Requests": _ledger,
         "Tokens": _tokens,
-        "Token times": _token_times,
+        f"{(token_noun(run.levels) or 'token').capitalize()} times": _token_times,
         "Batch sizes": _batches,
         "Steps": _steps,
         "Responses": _responses,
@@ -409,7 +418,7 @@ def _steps(level: Level) -> Iterator[dict[str, str]]:
 
 
 def _responses(level: Level) -> Iterator[dict[str, str]]:
-    if level.first_response_us and not level.tokens:
+    if level.first_response_us and not level.tokens and not token_noun([level]):
         kinds = {"first": level.first_response_us, "gap": level.response_gap_us}
         times = {f"{kind} {key}": _stream_time(level, kinds[kind], key) for kind in kinds for key in ("p50", "p99")}
         yield {"responses/s": number(level.responses_per_s), **times}
@@ -417,18 +426,17 @@ def _responses(level: Level) -> Iterator[dict[str, str]]:
 
 def _tokens(level: Level) -> Iterator[dict[str, str]]:
     if tokens := level.tokens:
-        amounts = {"prompt": tokens.prompt, "output": tokens.output or None}
         yield {
-            "tokens/s": number(tokens.output_per_s.value or None),
-            "for each user": number(tokens.output_per_s_per_user),
-            **{f"mean {kind}": number(n and n / max(1, level.requests)) for kind, n in amounts.items()},
+            "mean prompt": number(tokens.prompt and tokens.prompt / max(1, level.requests)),
+            "cached": share(tokens.cached.value if tokens.cached else None),
+            "mean output": number(level.output_length or None),
         }
 
 
 def _token_times(level: Level) -> Iterator[dict[str, str]]:
-    for title, times in wording.stream_times(level).items() if level.tokens else ():
+    for title, times in wording.stream_times(level).items() if level.tokens or token_noun([level]) else ():
         cells = {key: _stream_time(level, times, key) for key in ("mean", "p50", "p90", "p99")}
-        yield {"time": title.partition(" ")[2], **cells}
+        yield {"time": title.lower().removeprefix("time ").removeprefix("gap "), **cells}
 
 
 def _stream_time(level: Level, times: Times | None, key: str) -> str:

@@ -16,7 +16,7 @@ from rich.segment import SegmentLines
 from rich.table import Table
 from rich.text import Text
 
-from loadgen.reports import tables, verdict, wording
+from loadgen.reports import tables, token_tables, verdict, wording
 from loadgen.reports.document import Document, Listing, document
 from loadgen.reports.escaping import one_line
 from loadgen.reports.tables import Column, Grid
@@ -173,7 +173,7 @@ class LiveView:
     def begin(self, run: Run, label: str) -> None:
         shown = Group(title(run), Text())
         if run.levels:
-            grid = tables.levels(run, latest=max(1, self._console.height - _OTHER_LINES))
+            grid = token_tables.levels(run, latest=max(1, self._console.height - _OTHER_LINES))
             shown.renderables.extend((Fitted(grid), Text()))
         self._finished = SegmentLines(self._console.render_lines(shown, pad=False), new_lines=True)
         self._label = one_line(label, 200)

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 
-from loadgen.analysis.figures import SETTLED, named_targets, repeats_of, samples_for, steps, target_of
+from loadgen.analysis.figures import SETTLED, named_targets, repeats_of, samples_for, steps, target_of, token_noun
 from loadgen.metrics import METRICS, Metric, split_key
 from loadgen.plan import Plan, percentile_key
-from loadgen.result import Change, Comparison, Estimate, Level, Model, Run, ServerFigures, Times
+from loadgen.result import Change, Comparison, EngineFigures, Estimate, Level, Model, Run, ServerFigures, Times
 from loadgen.secrecy import url_without_secrets
 from loadgen.stats.intervals import samples_needed
 from loadgen.targets import traits_of
@@ -321,17 +321,52 @@ def detail_lines(level: Level) -> Iterator[str]:
     if tokens := level.tokens:
         counts = {"prompt": tokens.prompt, "output": tokens.output or None}
         parts = [f"{amount:,} {kind}" for kind, amount in counts.items() if amount is not None]
+        parts += [f"{share(tokens.cached.value)} of the prompts cached"] if tokens.cached else []
         parts += [f"{number(tokens.output_per_s.value)} a second in total"] if tokens.output else []
         parts += [f"{number(tokens.output_per_s_per_user)} for each user"] if tokens.output_per_s_per_user else []
         yield f"Tokens: {', '.join(parts)}" + (f". {CHUNKS}" if tokens.source == "chunks" else "")
+    if level.engine:
+        known = [f"{name} {value}" for name, value in engine_figures(level.engine).items() if value != UNKNOWN]
+        yield f"Inside {level.engine.name}: {', '.join(known)}"
     for title, times in stream_times(level).items():
         yield f"{title}: {spread(times, stream_samples(level, times))}"
     yield from (f"{label.capitalize()}: {value}" for label, value in other_figures(level).items())
 
 
+def engine_figures(engine: EngineFigures) -> dict[str, str]:
+    """What a language model's server says of itself, by short names."""
+    running, waiting, kv_cache, hits = (
+        each.value if each else None for each in (engine.running, engine.waiting, engine.kv_cache, engine.prefix_hits)
+    )
+    return {
+        "running": UNKNOWN if running is None else f"{running:,.1f}",
+        "waiting": UNKNOWN if waiting is None else f"{waiting:,.1f}",
+        "KV cache": share(kv_cache),
+        "KV peak": share(engine.most_kv_cache),
+        "prefix hits": share(hits),
+        "preemptions": f"{engine.preemptions.value:,.0f}" if engine.preemptions else UNKNOWN,
+        "readings": f"{engine.readings:,}",
+    }
+
+
+def token_line(run: Run, level: Level) -> str | None:
+    """A level's tokens a second and its two token times, where it generates tokens or responses."""
+    if not (noun := token_noun([level])) or not (tokens := level.tokens_or_responses):
+        return None
+    key, parts = run.plan.statistic, [f"{number(tokens.output_per_s.value)} {noun}s/s"]
+    parts += [f"{number(tokens.output_per_s_per_user)} for each user"] if tokens.output_per_s_per_user else []
+    for times, what in ((level.first_response_us, "to the first"), (tokens.time_per_token_us, "per")):
+        parts += [f"{key} {marked_time(times, key, level.requests)} {what} {noun}"] if times else []
+    return f"{label(run, level)} - {', '.join(parts)}"
+
+
 def stream_times(level: Level) -> dict[str, Times]:
     """The times within a streamed reply that the level has, by their titles."""
-    titles = {"first_response": "First response", "response_gap": "Gap between responses"}
+    titles = {
+        "first_response": "First response",
+        "time_per_token": "Time per response",
+        "response_gap": "Gap between responses",
+    }
     if level.tokens:
         titles = {
             "first_response": "Time to first token",

@@ -42,6 +42,9 @@ def test_the_first_response_the_gaps_and_the_last_are_timed(triton, loadgen, tra
     assert float(row["Response Throughput"]) == pytest.approx(8 * float(row["Inferences/Second"]), rel=1e-4)
     assert level.client.network_us is None
     assert all(words in outcome.out for words in ("Response Throughput: ", "First response: ", "Gap between"))
+    spans_us = [(each["response_timestamps"][-1] - each["response_timestamps"][0]) / 1000 for each in requests]
+    assert level.responses.time_per_token_us["mean"].value == pytest.approx(fmean(spans_us) / 7, rel=1e-3)
+    assert level.responses.output == 80 and " responses/s, " in outcome.out
 
 
 @CLIENTS

@@ -69,14 +69,19 @@ class Chart:
     svg: str  # matplotlib has escaped the text in it.
 
 
-def charts(run: Run) -> list[Chart]:
-    """The charts that the run has figures for. Each function below draws one and returns its caption, or None."""
+# Draws one chart of these levels on the figure and returns its caption, or returns None if it has nothing to show.
+Drawing = Callable[[Any, Run, list[Level]], str | None]
+
+
+def charts(run: Run, leading: Mapping[str, Drawing] | None = None) -> list[Chart]:
+    """The charts that the run has figures for. The `leading` ones, by their titles, follow only those of a verdict."""
     levels = _charted(run)
-    chosen: dict[str, Callable[[Any, Run, list[Level]], str | None]] = {
+    chosen: dict[str, Drawing] = {
         "Change against the baseline": _changes,
         "Each candidate": _candidates,
         "Each request of a burst": _bursts,
         "Each load against the limit": _search,
+        **(leading or {}),
         "Latency against throughput": _curve,
         "Where the time goes": _split,
         "Percentiles": _percentiles,

@@ -16,8 +16,9 @@ if TYPE_CHECKING:
 
 def page(run: Run) -> str:
     from loadgen.reports.html.charts import charts
+    from loadgen.reports.html.token_charts import drawings
 
-    return page_of(document(run), charts(run))
+    return page_of(document(run), charts(run, drawings(run)))
 
 
 def page_of(report: Document, charts: "list[Chart]") -> str:

@@ -9,7 +9,7 @@ With `exact`, a piece has perf_analyzer's lines alone, and the `*_remarks` funct
 import re
 from collections.abc import Iterable, Iterator
 
-from loadgen.analysis.figures import mean_batch, target_of
+from loadgen.analysis.figures import mean_batch, target_of, token_noun
 from loadgen.plan import percentile_key
 from loadgen.reports import terminal, wording
 from loadgen.reports.escaping import one_line
@@ -167,7 +167,8 @@ def summary_remarks(run: Run, exact: bool = True) -> str:
     if any(level.variant is not None for level in run.levels):
         order = ", ".join(str(level.variant) for level in run.levels if listed(run, level, exact))
         marks.insert(0, f"The summary lines are for these targets, in order: {order}")
-    lines = _section("Notes", marks)
+    tokens = [line for level in run.levels if (line := wording.token_line(run, level))]
+    lines = _section(f"{token_noun(run.levels)}s".capitalize(), tokens) + _section("Notes", marks)
     if answers := wording.answers(run):
         lines += ["", *map(_own_line, answers)]
     lines += _section("Findings", [finding.message for finding in run.findings])

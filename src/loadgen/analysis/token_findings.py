@@ -1,0 +1,130 @@
+"""What limits a language model, or flatters it. These are rules of findings.py, and docs/findings.md gives each."""
+
+from collections.abc import Sequence
+
+from loadgen.analysis.figures import token_noun
+from loadgen.result import Level, Run
+from loadgen.targets import traits_of
+from loadgen.targets.engines import Engine
+from loadgen.units import count, duration, number
+
+Found = tuple[float, str] | None  # A weight, then the evidence and the lever.
+
+_LEAST_WAITING = 0.5  # Requests, on average.
+_LEAST_WAIT = 0.2  # As a share of the latency.
+_FULL = 0.95
+_TEMPLATE_TOKENS = 64  # A chat template opens every prompt, so a cache that holds this much of each flatters nothing.
+_LEAST_CACHED = 0.2  # Of the prompts' tokens, beyond the template and a prefix that was asked for.
+_NEARLY_ALL = 0.9
+_MORE_LOAD, _NO_MORE_STREAMS = 1.5, 1.1  # Ratios between two levels.
+
+
+def prefix_cache(run: Run, level: Level) -> Found:
+    tokens, service = level.tokens, run.plan.service
+    cached = level.estimate("cached") or level.estimate("prefix_hits")
+    if cached is None or tokens is None or not tokens.prompt or (service.sessions and not run.plan.data.files):
+        return None
+    length = tokens.prompt / level.requests
+    # A chat's history is meant to be cached, and how much of a prompt it is depends on the chat.
+    meant = _NEARLY_ALL if service.sessions else (_TEMPLATE_TOKENS + service.prefix_tokens) / length + _LEAST_CACHED
+    if cached.value < (meant if service.prefix_tokens else min(meant, _NEARLY_ALL)):
+        return None
+    lever = "Turn off the server's prefix cache to measure without it."
+    if run.plan.data.files:
+        lever = "Give --input-data more prompts than the run sends, all new to the server. Or turn off its cache."
+    flattered = "first-token times and the throughput" if level.first_response_us else "latency and the throughput"
+    return 4 + cached.value / 2, (
+        f"The prefix cache flatters {level.label}: it held {cached.value:.0%} of the prompts' tokens, "
+        f"{cached.value * length:,.0f} of {length:,.0f} on average. The {flattered} hold only for traffic that "
+        f"repeats as much. {lever}"
+    )
+
+
+def kv_cache_full(run: Run, level: Level) -> Found:
+    for engine in traits_of(run.plan).engines:
+        if engine.kv_cache_error and any(engine.kv_cache_error in each for each in level.error_samples.values()):
+            return 2.5, (
+                f"The KV cache is full at {level.label}: requests failed with '{engine.kv_cache_error}'. "
+                f"{_more_cache(engine)}"
+            )
+    if (figures := level.engine) is None:
+        return None
+    preemptions = round(figures.preemptions.value) if figures.preemptions else 0
+    waiting = figures.waiting.value if figures.waiting else 0.0
+    if not preemptions and ((figures.most_kv_cache or 0) < _FULL or waiting < _LEAST_WAITING):
+        return None
+    evidence = [f"up to {figures.most_kv_cache:.0%} of it was in use"] if figures.most_kv_cache else []
+    if preemptions:
+        evidence.append(f"{count(preemptions, 'preemption')} made running requests give up their part")
+    if waiting >= _LEAST_WAITING:
+        evidence.append(f"{waiting:,.1f} requests waited on average")
+    return 1 + preemptions / (preemptions + level.requests + 1), (
+        f"The KV cache is full at {level.label}: {', and '.join(evidence)}. {_more_cache(_engine(run, level))}"
+    )
+
+
+def _more_cache(engine: Engine | None) -> str:
+    more = f"raise {engine.name}'s {engine.kv_cache_flag}" if engine else "give the server a larger cache"
+    return f"Lower the load or the lengths, or {more} if there is memory for it."
+
+
+def slot_wait(sweep: Sequence[Level], run: Run, level: Level) -> Found:
+    """`sweep` has all the levels of this level's variant."""
+    if kv_cache_full(run, level):  # More slots would not help.
+        return None
+    figures, engine = level.engine, _engine(run, level)
+    if figures is None or figures.waiting is None or figures.running is None:
+        return _no_more_streams(sweep, level)
+    waiting, held = figures.waiting.value, figures.waiting.value + figures.running.value
+    most = figures.most_running or 0
+    if waiting < max(_LEAST_WAITING, _LEAST_WAIT * held):
+        return None
+    others = level.concurrency is not None and held > level.concurrency + _LEAST_WAITING
+    if level.concurrency is not None and most >= level.concurrency and not others:
+        return None  # Each request had a slot, and waited only for its prompt's turn.
+    more = f"raise {engine.name}'s {engine.slots_flag}" if engine else "let the server run more at once"
+    return waiting / held, (
+        f"Requests wait for a slot at {level.label}: {waiting:,.1f} waited on average, while at most {most:,.0f} ran. "
+        f"That is about {duration(waiting / held * level.latency_us['mean'].value)} of each request, before its first "
+        f"token. Lower the load, or {more}, which may slow each user's tokens."
+        + " The server held more requests than loadgen had in flight, so it may have other clients."
+        * others
+    )
+
+
+def _no_more_streams(sweep: Sequence[Level], level: Level) -> Found:
+    """Where the server has no metrics, a sweep can show that more users add no streams, and only wait."""
+    if not level.concurrency or (streams := _streams(level)) is None or _queued(level):
+        return None
+    first_us, mean_us = (level.times(name)["mean"].value for name in ("first_response", "latency"))
+    for lower in sorted(sweep, key=lambda each: each.load):
+        if not lower.concurrency or lower.load * _MORE_LOAD > level.load or (fewer := _streams(lower)) is None:
+            continue
+        earlier_us = lower.times("first_response")["mean"].value
+        if streams <= _NO_MORE_STREAMS * fewer and first_us - earlier_us >= _LEAST_WAIT * mean_us:
+            return (first_us - earlier_us) / mean_us, (
+                f"Requests wait for a slot at {level.label}: {number(streams)} replies stream at once on average, "
+                f"against {number(fewer)} at concurrency {lower.concurrency}, while the first {token_noun([level])} "
+                f"takes {duration(first_us)}, against {duration(earlier_us)}. Lower the load, or let the server run "
+                "more requests at once. If reading the prompts takes all of its time, more slots will not help."
+            )
+    return None
+
+
+def _streams(level: Level) -> float | None:
+    """The mean number of requests between their first token and their last, by Little's law."""
+    tokens, first = level.tokens_or_responses, level.estimate("first_response", "mean")
+    if not tokens or not tokens.time_per_token_us or not first or first.at_least or not level.duration_s:
+        return None
+    if level.status in ("failed", "interrupted") or level.requests < 2 * level.load or level.error_rate:
+        return None
+    return level.requests / level.duration_s * (level.latency_us["mean"].value - first.value) / 1e6
+
+
+def _queued(level: Level) -> bool:
+    """Whether the server's own counters show the wait, which is then another rule's to explain."""
+    return bool(level.server and (level.server.queue_us or 0) >= _LEAST_WAIT * level.latency_us["mean"].value)
+
+
+def _engine(run: Run, level: Level) -> Engine | None:
+    return next((each for each in traits_of(run.plan).engines if level.engine and each.name == level.engine.name), None)
