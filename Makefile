@@ -48,6 +48,7 @@ bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.decisions
 	$(BIN)/python -m benchmarks.gates
 	$(BIN)/python -m benchmarks.client
+	$(BIN)/python -m benchmarks.datasets
 
 docs: .venv/installed
 	$(BIN)/python docs/flags.py

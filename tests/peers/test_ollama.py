@@ -57,9 +57,11 @@ def test_generated_prompts_have_their_lengths_by_ollamas_count(ollama, loadgen):
 
 
 def test_replies_that_stop_early_are_counted_as_they_are_and_pass_no_gate(ollama, loadgen):
-    (loadgen.folder / "in.txt").write_text("Hello!\nGood morning!")
-    flags = "--input-data", "in.txt", "--output-tokens", 200, "--extra-body", '{"temperature": 0}'
-    outcome, level, requests = measure(loadgen, ollama, *flags, "--request-count", 2, "--require", "mean<600s")
+    said = {"system": "You are a helpful AI assistant named SmolLM.", "user": "What is the capital of France?"}
+    messages = [{"role": role, "content": text} for role, text in said.items()]
+    (loadgen.folder / "in.json").write_text(json.dumps({"messages": messages}))
+    flags = "--input-data", "in.json", "--output-tokens", 200, "--extra-body", '{"temperature": 0}'
+    outcome, level, requests = measure(loadgen, ollama, *flags, "--request-count", 1, "--require", "mean<600s")
     assert all(sent(request)["ignore_eos"] for request in requests)
     assert 0 < level["tokens"]["output"] < level["tokens"]["asked"] / 2
     assert outcome.code != 0

@@ -57,7 +57,7 @@ def test_json_survives_however_it_is_saved_and_wherever_it_is_cut(read, prompts,
 @given(PROMPTS.filter(lambda prompts: all(map(str.strip, prompts))), st.sampled_from(",;\t"))
 def test_a_spreadsheets_cells_survive(read, prompts, delimiter):
     text = io.StringIO()
-    csv.writer(text, delimiter=delimiter).writerows([["Prompt", "output_length"], [], *([each, 3] for each in prompts)])
+    csv.writer(text, delimiter=delimiter).writerows([["Prompt", "Output length"], [], *([each, 3] for each in prompts)])
     assert read("\ufeff" + text.getvalue(), "in.csv").bodies == [chat(prompt, max_tokens=3) for prompt in prompts]
 
 
@@ -66,6 +66,7 @@ def test_a_spreadsheets_cells_survive(read, prompts, delimiter):
     [
         ("in.txt", 'Hi, you\r\n\r\n  "To be"?\r\n{x}', ["Hi, you", '"To be"?', "{x}"]),
         ("in.txt", '[INST] Hi\r"42"\r42', ["[INST] Hi", '"42"', "42"]),
+        ("in.txt", "Define model, input, output", ["Define model, input, output"]),
         ("in", '"To be" is whose?', ['"To be" is whose?']),
         ("in.txt", '{"prompt": "a"}\n"b"', ["a", "b"]),
         ("in.csv", 'prompt\nHi, you\n"a ""b"""\n42', ["Hi, you", 'a "b"', "42"]),

@@ -85,7 +85,7 @@ def picture_url(name: Any, folder: Path) -> str:
     try:
         data = read_bytes(folder / name, ENTRY_BYTES)
     except LoadgenError as error:
-        raise EntryError(f"names an image, but {str(error).replace('cannot', 'loadgen cannot', 1)}") from None
+        raise EntryError(f"names an image that cannot be used: {error}") from None
     kind = next((kind for kind, start in _PICTURES.items() if re.match(start, data, re.DOTALL)), None)
     if kind is None:
         raise EntryError(f"names the image {folder / name}, which is no PNG, JPEG, GIF, WebP or BMP file.")

@@ -24,6 +24,7 @@ ENTRY_BYTES = 64 << 20
 _PIECE_BYTES = 1 << 18
 _CHECKED_ENTRIES = 10_000  # A key given twice is a slip of the hand, and looking for one makes reading twice as slow.
 _JSON_START = re.compile(rb'\s*(\{\s*("|\}|$)|\[\s*([\[{"\]]|$)|"([^"\\]|\\.)*"\s*$)')
+_BARE_HEADER = re.compile(rb"\w+( ?[,;\t] ?\w+){0,99}\s*")
 _LIST_START = re.compile(r'(\{\s*"data"\s*:\s*)?\[\s*')
 _SPACE = re.compile(r"\s*")
 _LIST_GAP = re.compile(r"\s*(?:(,)\s*|\]|\Z)")
@@ -86,7 +87,7 @@ class PromptFile:
         first, _, rest = start.lstrip().partition(b"\n")
         if b"\0" in first:
             raise UnicodeDecodeError("utf-8", b"", 0, 0, "UTF-16, or not text")
-        if suffix in (".csv", ".tsv") or (not _JSON_START.match(first) and _delimiter(first.decode(errors="replace"))):
+        if suffix in (".csv", ".tsv") or (_BARE_HEADER.fullmatch(first) and _delimiter(first.decode())):
             return self._rows(self._lines(pieces))
         if suffix not in (".json", ".jsonl", ".ndjson") and not _JSON_START.match(first):
             return (text for line in self._lines(pieces) if (text := line.strip()))
@@ -201,7 +202,7 @@ class PromptFile:
         csv.field_size_limit(max(csv.field_size_limit(), ENTRY_BYTES))
         rows = csv.reader(chain([header], texts), delimiter=delimiter, strict=True)
         try:
-            names = [name.lower() if name.lower() in KNOWN_KEYS else name for name in map(str.strip, next(rows))]
+            names = [_column(name) for name in next(rows)]
             if twice := next((name for name in names if name and names.count(name) > 1), None):
                 raise csv.Error(f"it has the column {twice!r} twice")
             for row in rows:
@@ -217,10 +218,15 @@ class PromptFile:
 def _delimiter(header: str) -> str | None:
     """What separates the columns, if this line is a header with a column of prompts."""
     for delimiter in ",;\t":
-        names = [name.strip().strip('"').strip().lower() for name in header.split(delimiter)]
+        names = [_column(name.strip().strip('"')) for name in header.split(delimiter)]
         if PROMPT_COLUMNS.intersection(names):
             return delimiter if len(names) > 1 else "\x1f"  # In a lone column, a comma is part of the prompt.
     return None
+
+
+def _column(name: str) -> str:
+    key = re.sub(r"[-\s]", "_", name.strip().lower())
+    return key if key in KNOWN_KEYS else name.strip()
 
 
 def _cell(name: str, text: str) -> Any:

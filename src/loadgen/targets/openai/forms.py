@@ -98,7 +98,10 @@ class ShareGpt:
         for turn in turns:
             if not isinstance(turn, dict):
                 raise EntryError(f'has the turn {reprlib.repr(turn)}, expected {{"from": "human", "value": "..."}}.')
-            role, text = str(turn.get("from") or turn.get("role")).lower(), turn.get("value") or turn.get("content")
+            role, text = (
+                str(turn.get("from") or turn.get("role")).strip().lower(),
+                turn.get("value") or turn.get("content"),
+            )
             if not isinstance(text, str) or not text.strip() or not _encodable(text):
                 left_out += 1
             elif role in _HUMAN:

@@ -81,6 +81,7 @@ class _Builder:
         self._forms: dict[tuple[str, ...], Form] = {}
         self._templates: dict[object, int] = {}
         self._block_tokens = _TRACE_BLOCK_TOKENS if plan.data.files else service.prefix_tokens
+        self._picture_bytes = 0
         self._scheduled = plan.load.mode == "schedule"
         self._times_ms, self._chats = array("d"), array("q")  # For each record, where the load needs them.
         self._chat_numbers: dict[str, int] = {}
@@ -237,6 +238,9 @@ class _Builder:
         named = [body.pop(key) for key in forms.IMAGE_KEYS if key in body]
         names = [name for each in named for name in (each if isinstance(each, list) else [each])]
         pictures = [bodies.picture_url(name, self._file.path.parent) for name in names if self._file]
+        self._picture_bytes += sum(map(len, pictures))
+        if self._picture_bytes > limits.FILE_BYTES:
+            raise EntryError(f"takes the images over the limit of {limits.FILE_BYTES:,} bytes. Give fewer.")
         if self._completes:
             body = bodies.completed(body, limit_field, forced, plan.transport.streaming, self._extra)
         else:
