@@ -199,6 +199,18 @@ class EndpointFigures:
     latency_us: Times
 
 
+@dataclass(frozen=True)
+class Traffic:
+    """What a watched application sent to one model."""
+
+    in_flight: float  # The mean over time.
+    most_in_flight: int | None  # None where the ends of requests were not marked.
+    waiting_s: float  # With at least one request in flight.
+    rows: float  # This and the next are means for one request.
+    json_bytes: float  # Of tensor values that travelled as JSON, both ways.
+    shapes: int = 1  # How many combinations of input shapes there were, up to a limit.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Level:
     concurrency: int | None = None
@@ -235,6 +247,7 @@ class Level:
     client: ClientFigures = ClientFigures()
     gpus: dict[str, Gpu] = field(default_factory=dict)  # By UUID.
     endpoints: tuple[EndpointFigures, ...] = ()  # Where there are several.
+    traffic: Traffic | None = None  # Of `loadgen watch`, whose `rate` is the one that it saw.
     windows: tuple[Window, ...] = ()
     histograms: dict[str, str] = field(default_factory=dict)  # Nanoseconds, by "latency", "first_response"...
 
@@ -424,6 +437,49 @@ class Tuning:
     duration_s: float = 0.0
 
 
+@dataclass(frozen=True)
+class ControlCalls:
+    calls: int
+    total_s: float  # Their durations added up, so calls that overlap count twice.
+
+
+@dataclass(frozen=True)
+class RelayFigures:
+    added_us: float | None = None  # To a small request's round trip, at the median.
+    busy: float | None = None  # The share of one core that it used.
+    relayed_bytes: int = 0
+    unread_bytes: int = 0  # Of those, the ones that were passed on but could not be read.
+    unread_requests: int = 0  # Seen to begin, and in no level.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Application:
+    """What `loadgen watch` saw from the start of the first inference to the end of the last, for all models.
+
+    The five times add up to that span. Each instant is shared evenly among the calls that are open, and is the
+    application's own when none is.
+    """
+
+    server_s: float
+    moving_s: float
+    connecting_s: float
+    control_s: float
+    own_s: float
+    requests: int
+    control: dict[str, ControlCalls] = field(default_factory=dict)  # By kind, such as "register".
+    connections: int = 0  # Those that were open at some time.
+    most_connections: int = 0  # At once.
+    cpu_us_per_request: float | None = None  # This and the next are of a command that `watch` started.
+    busiest_thread: float | None = None  # The share of the time in which it ran, or waited for a core.
+    partial: bool = False  # So much went unread that the times may be wrong.
+    relay: RelayFigures = RelayFigures()
+    benchmarks: tuple[tuple[str, ...], ...] = ()  # For each model, the arguments that measure what the server can do.
+
+    @property
+    def duration_s(self) -> float:
+        return self.server_s + self.moving_s + self.connecting_s + self.control_s + self.own_s
+
+
 @dataclass(frozen=True, kw_only=True)
 class Run:
     format: int = FORMAT
@@ -436,6 +492,7 @@ class Run:
     conclusions: tuple[str, ...] = ()  # The knee of a sweep, or the answer of a search, in words.
     routes: tuple[Route, ...] = ()
     others: "tuple[tuple[Plan, Model], ...]" = ()  # The further models of a run that loads several at once.
+    application: Application | None = None
     findings: tuple[Finding, ...] = ()
     checks: tuple[Check, ...] = ()
     comparison: Comparison | None = None

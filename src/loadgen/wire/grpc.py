@@ -40,6 +40,14 @@ def request_headers(
     return [(name.encode(), value.encode()) for name, value in headers]
 
 
+def status_failure(trailers: Headers) -> Failure | None:
+    """None unless the trailers hold a status, and it is an error."""
+    if trailers.get(b"grpc-status") in (None, b"0"):
+        return None
+    cause = _CAUSES.get(trailers[b"grpc-status"], "grpc_unknown")
+    return Failure(cause, unquote(trailers.get(b"grpc-message", b"")) or cause)
+
+
 def _is_grpc(head: Headers) -> bool:
     return head.get(b":status") == b"200" and head.get(b"content-type", b"").startswith(b"application/grpc")
 
@@ -212,16 +220,14 @@ class GrpcStream(Stream):
             self.on_status(self._failure(self._head or {}, self._trailers or {}), at_ns)
 
     def _failure(self, head: Headers, trailers: Headers) -> Failure:
-        status = trailers.get(b"grpc-status")
-        if status not in (None, b"0"):
-            cause = _CAUSES.get(trailers[b"grpc-status"], "grpc_unknown")
-            return Failure(cause, unquote(trailers.get(b"grpc-message", b"")) or cause)
+        if failure := status_failure(trailers):
+            return failure
         code = head.get(b":status", b"")
         if code != b"200" and code.isdigit() and len(code) == 3:
             return Failure(f"http_{int(code)}", f"HTTP status {int(code)} in place of a gRPC reply from {self.peer}")
         if not self._is_grpc:
             return Failure(BAD_REPLY, "the server answered with something other than gRPC")
-        if status is None:
+        if b"grpc-status" not in trailers:
             return Failure(BAD_REPLY, "the server ended the call with no gRPC status")
         return Failure(BAD_REPLY, "the server ended the call in the middle of a message")
 

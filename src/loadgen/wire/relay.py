@@ -162,7 +162,7 @@ class _Process:
     def _connect(self) -> socket.socket:
         server = self._server
         plain = socket.create_connection((server.host, server.port), self._timeout_s)
-        return server.tls.wrap_socket(plain, server_hostname=server.name or server.host) if server.tls else plain
+        return server.tls.wrap_socket(plain, server_hostname=server.server_name or server.host) if server.tls else plain
 
     def note(self, connection: "_Connection", kind: Event, at_ns: int, data: memoryview | bytes = b"") -> None:
         if connection.tapped and self._waiting is not None:

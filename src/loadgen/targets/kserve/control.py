@@ -79,8 +79,14 @@ class Control:
         await self._call(f"load model '{model}'", "load_model", model, config=json.dumps(config))
 
     async def regions(self, kind: str) -> list[str]:
+        return [str(region.get("name")) for region in await self.region_status(kind)]
+
+    async def region_status(self, kind: str) -> list[Document]:
         answer = await self._call(f"list {kind} shared memory", f"get_{kind}_shared_memory_status")
-        return [str(region.get("name")) for region in _entries(answer, "regions")]
+        return _entries(answer, "regions")
+
+    async def live(self) -> None:
+        await self._call("ask whether the server is live", "is_server_live")
 
     async def register(self, handle: Handle) -> None:
         action, method = f"register {handle.kind} shared memory", f"register_{handle.kind}_shared_memory"

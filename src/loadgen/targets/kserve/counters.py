@@ -28,16 +28,19 @@ class StatisticsReader:
         return dict(zip(self._keys, await asyncio.gather(*map(self._read, self._keys)), strict=True))
 
     async def _read(self, key: Key) -> tuple[str, Counter[str]]:
-        version, total = "", Counter[str]()
-        for entries in await asyncio.gather(*(control.statistics(*key) for control in self._controls)):
-            try:
-                # Asked for no version, Triton lists them all, and sends requests to the highest.
-                entry = max(entries, key=lambda entry: int(entry["version"]))
-                version = str(entry["version"])
-                total.update(_flatten(entry))
-            except (ValueError, LookupError, TypeError, AttributeError):
-                raise LoadgenError(f"the statistics of model '{key[0]}' are not in Triton's form") from None
-        return version, total
+        return _summed(key, await asyncio.gather(*(control.statistics(*key) for control in self._controls)))
+
+    def pick(self, entries: Sequence[Document], later: Counters | None = None) -> Counters:
+        """A snapshot from one server's statistics of all models. Raises LoadgenError.
+
+        Given a `later` snapshot, it has that one's versions, and zeros for a model that was loaded in between.
+        """
+        counters = {}
+        for name, asked in self._keys:
+            version = later[name, asked][0] if later else asked
+            own = [each for each in entries if each.get("name") == name and version in ("", str(each.get("version")))]
+            counters[name, asked] = (version, Counter[str]()) if later and not own else _summed((name, asked), [own])
+        return counters
 
     def answered(self, before: Counters, after: Counters) -> int:
         """How many requests the model ended in between, well or badly."""
@@ -49,6 +52,19 @@ class StatisticsReader:
         figures = _figures(self._model, before, after)
         called = [_figures(each, before, after) for each in self._called]
         return replace(figures, steps=_distinct([*figures.steps, *called]))
+
+
+def _summed(key: Key, of_each_endpoint: Sequence[list[Document]]) -> tuple[str, Counter[str]]:
+    version, total = "", Counter[str]()
+    for entries in of_each_endpoint:
+        try:
+            # Asked for no version, Triton lists them all, and sends requests to the highest.
+            entry = max(entries, key=lambda entry: int(entry["version"]))
+            version = str(entry["version"])
+            total.update(_flatten(entry))
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise LoadgenError(f"the statistics of model '{key[0]}' are not in Triton's form") from None
+    return version, total
 
 
 def _keys(model: ModelTree) -> Iterator[Key]:

@@ -24,7 +24,7 @@ from loadgen.wire.grpc import PREFIX, Call, varint
 from loadgen.wire.http2 import Http2
 from loadgen.wire.link import Link
 
-_RAW_INPUT = b"\x3a"  # Field 7 of a ModelInferRequest.
+RAW_INPUT = b"\x3a"  # Field 7 of a ModelInferRequest.
 ID_FIELD = b"\x1a\x0c%012x"  # Field 3 of a request or response. A fixed width keeps a frame's length fixed.
 RESPONSE = b"\x12"  # Field 2 of a ModelStreamInferResponse.
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
@@ -77,7 +77,7 @@ class GrpcEncoder:
 
 @lru_cache(256)
 def _raw_input_tag(size: int) -> bytes:
-    return _RAW_INPUT + varint(size)
+    return RAW_INPUT + varint(size)
 
 
 class Messages:
@@ -170,14 +170,20 @@ def without_cut_field(start: bytes) -> bytes:
     """A whole ModelStreamInferResponse from the start of one: its response, less the field that was cut."""
     if not start.startswith(RESPONSE):
         raise DecodeError("an error too long to read")
-    first = whole = _read_varint(start, 1)[1]
-    with suppress(IndexError):
-        while True:  # Every field of a ModelInferResponse has a tag of one byte, and a length.
-            length, position = _read_varint(start, whole + 1)
-            if position + length > len(start):
-                break
-            whole = position + length
+    first = _read_varint(start, 1)[1]
+    whole = whole_fields(start, first)
     return RESPONSE + varint(whole - first) + start[first:whole]
+
+
+def whole_fields(start: bytes, position: int) -> int:
+    """Where the last whole field ends, in the start of a ModelInferRequest or a ModelInferResponse."""
+    with suppress(IndexError):
+        while True:  # Each of their fields has a tag of one byte, and a length.
+            length, value = _read_varint(start, position + 1)
+            if value + length > len(start):
+                break
+            position = value + length
+    return position
 
 
 def _read_varint(data: bytes, position: int) -> tuple[int, int]:
@@ -194,12 +200,17 @@ def outputs_of(response: Any) -> list[Tensor]:
     """Outputs that went to shared memory come with no data."""
     raw = response.raw_output_contents
     return [
-        Tensor(output.name, output.datatype, tuple(output.shape), (raw[index],) if index < len(raw) else _typed(output))
+        Tensor(
+            output.name,
+            output.datatype,
+            tuple(output.shape),
+            (raw[index],) if index < len(raw) else typed_contents(output),
+        )
         for index, output in enumerate(response.outputs)
     ]
 
 
-def _typed(output: Any) -> tuple[bytes, ...]:
+def typed_contents(output: Any) -> tuple[bytes, ...]:
     datatype = output.datatype
     if not output.HasField("contents") or datatype not in DTYPES:
         return ()

@@ -180,7 +180,7 @@ def decode(body: bytes, json_size: bytes | None) -> list[Tensor]:
                     raise ValueError
                 chunks, position = (body[position : position + size],), position + size
             elif output.get("data") is not None:
-                chunks = _raw(name, datatype, output["data"])
+                chunks = raw_of_json(name, datatype, output["data"])
             in_json = size is None and bool(output.get("data"))
             tensors.append(Tensor(name, datatype, tuple(map(int, output["shape"])), chunks, in_json=in_json))
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
@@ -188,7 +188,7 @@ def decode(body: bytes, json_size: bytes | None) -> list[Tensor]:
     return tensors
 
 
-def _raw(name: str, datatype: str, data: Any) -> tuple[bytes, ...]:
+def raw_of_json(name: str, datatype: str, data: Any) -> tuple[bytes, ...]:
     with np.errstate(over="ignore"):
         array = np.array(data, DTYPES[datatype]).ravel()
     if datatype == "BYTES":

@@ -1,0 +1,1 @@
+"""`loadgen watch`: a Run from the traffic of an application."""

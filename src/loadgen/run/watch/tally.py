@@ -1,0 +1,153 @@
+"""Reads the relay's events, and keeps the account of every connection, call and request."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from loadgen.inputs.limits import RECORDED_MODELS
+from loadgen.run.watch.models import WatchedModel
+from loadgen.run.watch.saver import Saver
+from loadgen.run.watch.timeline import Timeline
+from loadgen.targets.kserve.watched.calls import Calls, Inference, Phase
+from loadgen.targets.kserve.watched.regions import WatchedRegions
+from loadgen.targets.kserve.watched.requests import WatchedRequest
+from loadgen.wire.exchanges import ConnectionReader, UnreadableError
+from loadgen.wire.tap import Event
+
+BEHIND = "loadgen's analysis fell behind the relay"
+
+
+class _Connection:
+    def __init__(self, reader: ConnectionReader) -> None:
+        self.reader, self.connecting, self.unreadable, self.ends = reader, True, "", 0
+
+
+class Tally:
+    """A `Listener` to its own `Calls`."""
+
+    def __init__(self, only_model: str, regions: WatchedRegions, saver: Saver | None = None) -> None:
+        self._only_model, self._regions, self._saver = only_model, regions, saver
+        self._calls = Calls(self, regions, keep_values=saver is not None)
+        self._connections: dict[int, _Connection] = {}
+        self.timeline = Timeline()
+        self.shift = self.timeline.shift
+        self.models: dict[tuple[str, str], WatchedModel] = {}  # By name, and version as it was asked for.
+        self.cut_ns: int | None = None  # Requests that begin later are not measured.
+        self.in_flight = self.measured_in_flight = self.requests = self.other_calls = 0
+        self.live_connections = self.most_connections = 0
+        self.unread_requests, self.unread_bytes = Counter[str](), Counter[str]()  # By the reason.
+
+    def read(self, events: Iterable[tuple[int, int, int, memoryview]]) -> None:
+        for kind, number, at_ns, data in events:
+            if kind == Event.ACCEPTED:
+                self._accept(number, at_ns)
+            elif (connection := self._connections.get(number)) is None:
+                continue
+            elif kind in (Event.CLIENT_DATA, Event.SERVER_DATA):
+                self._feed(connection, kind == Event.CLIENT_DATA, data, at_ns)
+            else:
+                self._change(number, connection, Event(kind), at_ns)
+
+    def _accept(self, number: int, at_ns: int) -> None:
+        self._connections[number] = _Connection(ConnectionReader(self._calls.begin))
+        self.shift(None, Phase.CONNECTING, at_ns)
+        self.timeline.unmarked["connections"] += 1
+        self.live_connections += 1
+        self.most_connections = max(self.most_connections, self.live_connections)
+
+    def _feed(self, connection: _Connection, from_client: bool, data: memoryview, at_ns: int) -> None:
+        try:
+            if not connection.unreadable and not connection.ends:
+                connection.reader.feed(from_client, data, at_ns)
+        except UnreadableError as error:
+            connection.unreadable = str(error)
+            connection.reader.lose(at_ns)
+        if connection.unreadable:
+            self.unread_bytes[connection.unreadable] += len(data)
+
+    def _change(self, number: int, connection: _Connection, event: Event, at_ns: int) -> None:
+        if connection.connecting:
+            connection.connecting = False
+            self.shift(Phase.CONNECTING, None, at_ns)
+        if event is Event.CONNECTED:
+            return
+        if event is Event.GAP:
+            connection.reader.lose(at_ns)
+        elif event is not Event.CLOSED:
+            connection.reader.end(event is Event.CLIENT_END, at_ns)
+        self.live_connections -= not connection.ends
+        connection.ends += 1
+        if event in (Event.GAP, Event.CLOSED):
+            del self._connections[number]
+
+    def finish(self, at_ns: int) -> None:
+        """Requests that are still in flight are unanswered."""
+        for connection in self._connections.values():
+            connection.reader.end(True, at_ns)
+
+    def _measured(self, inference: Inference) -> bool:
+        return self.cut_ns is None or inference.began_ns <= self.cut_ns
+
+    def cut(self, at_ns: int) -> None:
+        """Call it when the events up to that time have been read, and no later one."""
+        self.cut_ns = at_ns
+
+    def began(self, inference: Inference) -> None:
+        if self.timeline.start_ns is None:
+            self.timeline.start(inference.began_ns)
+            self.timeline.unmarked["connections"] = self.most_connections = self.live_connections
+        self.in_flight += 1
+        self.measured_in_flight += self._measured(inference)
+
+    def _wanted(self, request: WatchedRequest) -> bool:
+        return self._only_model in ("", request.model)
+
+    def sent(self, inference: Inference) -> None:
+        if self._saver and inference.request and inference.request.model and self._wanted(inference.request):
+            self._saver.add(inference, self._memory(inference.request))
+
+    def _memory(self, request: WatchedRequest) -> str:
+        region = next((each.place.region for each in request.inputs if each.place), request.output_region)
+        return "none" if region is None else self._regions.kind(region)
+
+    def _model(self, request: WatchedRequest) -> WatchedModel | None:
+        key = request.model, request.version
+        if key not in self.models and self._wanted(request) and len(self.models) < RECORDED_MODELS:
+            self.models[key] = WatchedModel(self.timeline.start_ns or 0)
+        return self.models.get(key)
+
+    def responded(self, inference: Inference, at_ns: int) -> None:
+        if inference.open_ended:
+            self.timeline.waited_since(inference.last_response_ns or at_ns, at_ns)
+            self.timeline.mark(at_ns)
+        if inference.request and inference.request.model and (model := self._model(inference.request)):
+            model.responded(inference, at_ns, self._measured(inference))
+
+    def _leave(self, inference: Inference) -> None:
+        self.in_flight -= 1
+        self.measured_in_flight -= self._measured(inference)
+
+    def ended(self, inference: Inference, at_ns: int) -> None:
+        assert inference.request is not None
+        self._leave(inference)
+        self.requests += 1
+        if at_ns >= self.timeline.end_ns:
+            self.timeline.mark(at_ns)
+        if not self._wanted(inference.request):
+            return
+        if self._saver:
+            self._saver.ended(inference, at_ns)
+        if model := self._model(inference.request):
+            model.add(inference, self._memory(inference.request), at_ns, self._measured(inference))
+        else:
+            self.unread_requests[f"they are to further models, past the first {RECORDED_MODELS}"] += 1
+
+    def unread(self, inference: Inference, why: str) -> None:
+        self._leave(inference)
+        self.unread_requests[why] += 1
+        if self._saver and (inference.sent_ns is None or not (inference.request and inference.request.model)):
+            self._saver.miss(None)
+
+    def controlled(self, kind: str, duration_ns: int) -> None:
+        self.other_calls += 1
+        self.timeline.unmarked[kind] += 1
+        self.timeline.unmarked[kind, "ns"] += duration_ns

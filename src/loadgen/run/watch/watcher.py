@@ -1,0 +1,197 @@
+"""Runs `loadgen watch`: the relay, the command, and the reading of their traffic, until one of them ends it."""
+
+import asyncio
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from loadgen.analysis.application import conclusions
+from loadgen.analysis.findings import findings
+from loadgen.errors import LoadgenError
+from loadgen.plan import Endpoint, Plan
+from loadgen.result import RelayFigures, Run
+from loadgen.run.environment import environment
+from loadgen.run.watch.command import Command
+from loadgen.run.watch.saver import Saver
+from loadgen.run.watch.server import WatchedServer
+from loadgen.run.watch.summary import Seen, application_figures, benchmark, model_run
+from loadgen.run.watch.tally import BEHIND, Tally
+from loadgen.targets.connection import address
+from loadgen.targets.kserve.watched.regions import WatchedRegions
+from loadgen.units import count, size
+from loadgen.wire.relay import Relay, Totals
+
+_POLL_S = 0.01
+_FOLLOW_S = 5.0  # For how long the requests in flight at the end are followed.
+_COUNTERS_LAG_S = 0.05  # Triton counts a request just after it has answered.
+_BUSY_RELAY = 0.8
+
+
+@dataclass(frozen=True)
+class WatchPlan:
+    plan: Plan  # Its model is "" for all.
+    listen: Endpoint
+    save: Path | None = None
+    command: tuple[str, ...] = ()
+    arguments: tuple[str, ...] = ()  # To repeat the watch. This and the next hold no secret.
+    server_arguments: tuple[str, ...] = ()  # With which loadgen reaches the server.
+
+
+class Watcher:
+    """Make it before the event loop, as the relay needs. `run` is set once `measure` has seen an inference."""
+
+    def __init__(self, watch: WatchPlan, tell: Callable[[str], None], warn: Callable[[str], None]) -> None:
+        self._watch, self._plan, self._tell, self._warn = watch, watch.plan, tell, warn
+        connection = self._plan.connection
+        server = address(connection, connection.endpoints[0])
+        self._relay = Relay(watch.listen.host, watch.listen.port, server, connection.timeout_s)
+        self.close = self._relay.close
+        self._command: Command | None = None
+        self._regions = WatchedRegions(lambda: self._command.processes() if self._command else ())
+        self._warnings: list[str] = []
+        self._relay_span: list[Totals] = []  # From just before the first inference to just after the last.
+        self.run: Run | None = None
+        self.error: str | None = None
+
+    def warn(self, message: str) -> None:
+        self._warnings.append(self._plan.hide(message))
+        self._warn(self._warnings[-1])
+
+    async def measure(self) -> None:
+        """Cancelling it ends the watch. Raises LoadgenError."""
+        server = WatchedServer(self._plan.connection, self.warn)
+        try:
+            await server.meet(self._regions)
+            added_us = await server.added_by_relay(self._relay.trial_port)
+            await server.snapshot()
+            started = environment(server.metadata)
+            seen = await self._relay_until_end(server)
+            if self._tally.models:
+                run = await self._summary(server, seen, added_us)
+                self.run = replace(run, environment=started, warnings=tuple(self._warnings), error=self.error)
+        except LoadgenError as error:
+            raise LoadgenError(self._plan.hide(str(error))) from None
+        finally:
+            await server.close()
+
+    async def _relay_until_end(self, server: WatchedServer) -> Seen:
+        self._saver = Saver(self._watch.save, self._regions) if self._watch.save else None
+        self._tally = tally = Tally(self._plan.model, self._regions, self._saver)
+        interrupted = False
+        try:
+            self._start()
+            try:
+                await self._follow(self._is_over, self._plan.measurement.duration_s)
+            except asyncio.CancelledError:
+                interrupted = True
+            await self._read()
+            tally.cut(self._relay.totals.at_ns)
+            await self._follow(lambda: not tally.measured_in_flight, _FOLLOW_S)
+            await self._follow(lambda: False, _COUNTERS_LAG_S)
+            requests, in_flight = tally.requests, tally.in_flight
+            await server.snapshot()
+            await self._read()
+            slack = in_flight + tally.requests - requests + tally.in_flight
+            tally.finish(self._relay.totals.at_ns)
+            span = tally.timeline.start_ns or 0, tally.timeline.end_ns
+            if self._command:
+                self._command.sample_now()
+            return Seen(tally, self._relay.totals, slack, *(self._command.usage(*span) if self._command else ()))
+        finally:
+            await self._stop(interrupted)
+
+    def _start(self) -> None:
+        listening = Endpoint(self._relay.host, self._relay.port).authority
+        until = "the command ends" if self._watch.command else "Ctrl-C"
+        if duration_s := self._plan.measurement.duration_s:
+            until = f"{duration_s:g} s have passed" + (", or the command ends" if self._watch.command else "")
+        self._tell(f"Relaying {listening} to {self._plan.connection.endpoints[0].authority} until {until}.")
+        if self._watch.command:
+            self._command = Command(self._watch.command, listening)
+
+    def _is_over(self) -> bool:
+        if (status := self._command.poll() if self._command else None) is not None and status:
+            how = f"exited with status {status}" if status > 0 else f"was ended by {signal.strsignal(-status)!r}"
+            self.error = f"the command {how}."
+        return status is not None
+
+    async def _follow(self, done: Callable[[], bool], longest_s: float | None) -> None:
+        began_s = time.monotonic()
+        while not done() and (longest_s is None or time.monotonic() - began_s < longest_s):
+            if self._saver is None:  # With --save, regions must be read while their requests are in flight.
+                await asyncio.sleep(_POLL_S)
+            await self._read(wait=self._saver is not None)
+
+    async def _read(self, wait: bool = False) -> None:
+        before, timeline = self._relay.totals, self._tally.timeline
+        end_ns = timeline.end_ns
+        self._tally.read(await self._relay.events(wait))
+        if timeline.end_ns != end_ns:
+            self._relay_span = [*(self._relay_span[:1] or [before]), self._relay.totals]
+        if self._command:
+            self._command.poll()
+            self._command.note_span(timeline.start_ns or 0, timeline.end_ns)
+
+    async def _stop(self, interrupted: bool) -> None:
+        async def discard_events() -> None:
+            with suppress(LoadgenError):
+                await self._relay.events()
+
+        if self._command:
+            await self._command.stop(interrupted, discard_events)
+        if self._saver:
+            self._saved = saved = self._saver.close()
+            for warning in saved.warnings:
+                self.warn(warning)
+            if saved.profile:
+                self._tell(f"Saved {count(saved.requests, 'request')} in {self._watch.save} ({size(saved.bytes)}).")
+        self._warn_of_unread()
+
+    def _warn_of_unread(self) -> None:
+        totals, tally = self._relay.totals, self._tally
+        for why, amount in (+(tally.unread_bytes | type(tally.unread_bytes)({BEHIND: totals.untapped_bytes}))).items():
+            self.warn(f"{size(amount)} of {size(totals.relayed_bytes)} were relayed but not read: {why}")
+        for why, amount in tally.unread_requests.items():
+            self.warn(f"the figures lack {count(amount, 'request')}: {why}")
+
+    def nothing_seen(self) -> str:
+        """Why there is no Run."""
+        tally, where = self._tally, Endpoint(self._relay.host, self._relay.port).authority
+        if not self._relay.totals.relayed_bytes:
+            return f"no traffic came through the relay.\nPoint the application at {where}, in place of the server."
+        if tally.requests:
+            return f"none of {count(tally.requests, 'request')} was to model '{self._plan.model}'.\nLeave out -m."
+        return (
+            f"no inference could be read, among {count(tally.other_calls, 'other call')}.\n"
+            "loadgen watch reads KServe v2 over plain HTTP or gRPC. For a server with TLS, give -u an https:// or "
+            "grpcs:// address."
+        )
+
+    async def _summary(self, server: WatchedServer, seen: Seen, added_us: float | None) -> Run:
+        models = sorted(self._tally.models.items(), key=lambda item: -item[1].counts["sent"])
+        first, *others = runs = [
+            model_run(self._plan, *key, model, seen, *await server.model(*key)) for key, model in models
+        ]
+        began, ended = self._relay_span or (Totals(), Totals())
+        busy = (ended.cpu_ns - began.cpu_ns) / (ended.at_ns - began.at_ns) if began.at_ns else None
+        if busy and busy > _BUSY_RELAY:
+            self.warn(f"the relay used {busy:.0%} of a core, so it may have held the application back")
+        saved = self._watch.save if self._saver and self._saved.profile else None
+        application = replace(
+            application_figures(seen, RelayFigures(added_us, busy)),
+            benchmarks=tuple(benchmark(each, self._watch.server_arguments, saved) for each in runs),
+        )
+        names = [":".join(filter(None, key)) for key, _ in models]
+        run = replace(
+            first,
+            command=self._watch.arguments,
+            levels=tuple(
+                replace(each.levels[0], variant=name if others else None) for each, name in zip(runs, names, strict=True)
+            ),
+            others=tuple((each.plan, each.model) for each in others),
+            application=application,
+        )
+        return replace(run, conclusions=conclusions(run), findings=findings(run))

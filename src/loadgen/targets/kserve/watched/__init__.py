@@ -1,0 +1,1 @@
+"""Reads the KServe calls of an application, for `loadgen watch`."""
