@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-COMMANDS = ([], ["explain"], ["burst"], ["tune"], ["compare"], ["report"], ["demo"])
+COMMANDS = ([], ["watch"], ["explain"], ["burst"], ["tune"], ["compare"], ["report"], ["demo"])
 
 
 def reference() -> str:

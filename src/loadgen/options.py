@@ -259,6 +259,8 @@ _OF_SUBCOMMANDS = [
     Option("--try tries", "[STEP:]NAME=V1,V2", "The values for one setting: instances, dynamic-batching, max-batch-size, queue-delay-us, preferred-batch-size or parameters.KEY. STEP is a step of an ensemble. Repeatable.", multiple=True),
     _real("--budget", "SECONDS", f"The time to spend. Default: {TUNE_BUDGET_S:g}.", least=1, most=1e6),
     Option("--allow-other-clients", None, "Tune a model that others are using. Their requests get the candidates' settings, and disturb the figures."),
+    Option("--listen", "[HOST:]PORT", "Where the application connects. Port 0 takes a free one, which the command finds in $LOADGEN_WATCH. Default: 127.0.0.1:9000, or 9001 for gRPC."),
+    Option("--save", "FOLDER", "Store the requests and their times, and a profile that replays them. Up to 1 GiB.", path=True),
     Option("--restore", None, "Only put back the config that a killed `loadgen tune` left changed."),
 ]
 # fmt: on

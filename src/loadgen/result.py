@@ -204,11 +204,9 @@ class Traffic:
     """What a watched application sent to one model."""
 
     in_flight: float  # The mean over time.
-    most_in_flight: int | None  # None where the ends of requests were not marked.
     waiting_s: float  # With at least one request in flight.
     rows: float  # This and the next are means for one request.
     json_bytes: float  # Of tensor values that travelled as JSON, both ways.
-    shapes: int = 1  # How many combinations of input shapes there were, up to a limit.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -466,6 +464,7 @@ class Application:
     control_s: float
     own_s: float
     requests: int
+    most_in_flight: int | None = None  # None where a stream did not mark the ends of its requests.
     control: dict[str, ControlCalls] = field(default_factory=dict)  # By kind, such as "register".
     connections: int = 0  # Those that were open at some time.
     most_connections: int = 0  # At once.

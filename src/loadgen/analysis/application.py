@@ -4,7 +4,7 @@ A rule returns the share of the application's time that its cause takes, then th
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from loadgen import units
@@ -38,7 +38,7 @@ def application_findings(run: Run) -> list[Finding]:
         "connection-per-request": _connections(application),
         "repeated-control-calls": _control_calls(application),
     }
-    rules = {"low-concurrency": partial(_low_concurrency, run)}
+    rules: dict[str, Callable[[Application, Run, Level], Found]] = {"low-concurrency": partial(_low_concurrency, run)}
     rules |= {} if wastes["json-tensors"] else {"transport-bound": _transport}
     limits = {"application-bound": _application_bound(run, application, _json_own_share(application, run))}
     for code, rule in rules.items():
@@ -224,7 +224,8 @@ def _application_bound(run: Run, application: Application, json_share: float) ->
         lever = f"If it is busy: {lever[0].lower()}{lever[1:]}"
     besides = ", beyond what JSON explains" if json_share else ""
     return own - json_share, (
-        f"No call is open for {percent(own - json_share)} of the time{besides}, so the server waits while {doing} {lever}"
+        f"No call is open for {percent(own - json_share)} of the time{besides}, so the server waits while {doing} "
+        f"{lever}"
     )
 
 

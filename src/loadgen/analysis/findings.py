@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from loadgen.analysis import figures
+from loadgen.analysis.application import application_findings, model_busy
 from loadgen.analysis.batching import SHAPE_LEVERS, BatchCost, batch_cost, mixed_shapes
 from loadgen.analysis.doubts import Doubt, doubts
 from loadgen.analysis.figures import mean_batch, number, steps, target_of, wire_bytes
@@ -58,7 +59,7 @@ def findings(run: Run) -> tuple[Finding, ...]:
             if found and (key not in worst or found[0] > worst[key][0]):
                 worst[key] = found
     ranked = sorted(worst.items(), key=lambda item: -item[1][0])
-    return tuple(Finding(code, message) for (code, _), (_, message) in ranked)
+    return (*application_findings(run), *(Finding(code, message) for (code, _), (_, message) in ranked))
 
 
 def _rules(run: Run, level: Level, sweep: _Sweep) -> Iterator[tuple[str, Rule]]:
@@ -77,7 +78,7 @@ def _rules(run: Run, level: Level, sweep: _Sweep) -> Iterator[tuple[str, Rule]]:
         yield from () if ours else [("overloaded", _overloaded)]
     elif level not in (figures.at_capacity(run) or [min(run.levels, key=lambda each: each.load)]):
         return  # A search overloads on purpose.
-    if level.status != "interrupted":
+    if level.status != "interrupted" and not run.application:
         yield "few-samples", _few_samples
     yield "kv-cache-full", kv_cache_full
     if not ours:
@@ -86,7 +87,7 @@ def _rules(run: Run, level: Level, sweep: _Sweep) -> Iterator[tuple[str, Rule]]:
         yield "mixed-shapes", partial(_mixed_shapes, sweep)
         yield "small-batches", partial(_small_batches, sweep)
         yield "queue-bound", partial(_queue_bound, sweep)
-        yield "transport-bound", _transport_bound
+        yield from () if run.application else [("transport-bound", _transport_bound)]  # Its levers are our flags.
 
 
 def _doubted(doubt: Doubt, run: Run, level: Level) -> Found:
@@ -102,7 +103,9 @@ def _cache_hits(run: Run, level: Level) -> Found:
     if share < 0.05:
         return None
     lever = "Add --vary-inputs to measure the model itself."
-    if run.plan.data.vary:
+    if run.application:
+        lever = "Other data would not be answered so, so measure with these requests (--save)."
+    elif run.plan.data.vary:
         lever = "Turn off response_cache in its config.pbtxt to measure the model itself."
     return 4 + share / 2, (
         f"The response cache of '{name}' answered {share:.1%} of its requests at {level.label}, and the model did "
@@ -240,6 +243,8 @@ def _small_batches(sweep: _Sweep, run: Run, level: Level) -> Found:
 def _queue_bound(sweep: _Sweep, run: Run, level: Level) -> Found:
     if level.server is None:
         return None
+    if run.application and (model_busy(run, level) or 1) < 0.5:
+        return None  # The queue comes of the application's bursts, and the model has room.
     queue_us, mean_us = level.server.queue_us or 0, _mean_us(level)
     if _queue_delay(run, level):
         queue_us -= run.model.max_queue_delay_us or 0
@@ -324,7 +329,7 @@ def _cold_start(run: Run, level: Level) -> Found:
     lever = "Add model_warmup to its config.pbtxt" if run.model.statistics else "Send it a request as it starts"
     return 0.05 * (1 - later_us / first_us), (
         f"The first request to '{run.model.name}' took {brief(first_us)}, and later ones {brief(later_us)}{queue}. "
-        f"It is not in these figures. {lever}, so that no user waits for it."
+        f"It is {'' if run.application else 'not '}in these figures. {lever}, so that no user waits for it."
     )
 
 

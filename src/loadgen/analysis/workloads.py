@@ -15,6 +15,11 @@ from loadgen.targets import traits_of
 
 def check_comparable(base: Run, new: Run) -> None:
     """Needs no levels. What only one of the runs knows is not held against the other."""
+    if base.application or new.application:
+        raise LoadgenError(
+            "a run of `loadgen watch` has the load that its application chose, so it cannot be compared with another. "
+            "Save the traffic with --save, and compare runs that replay it."
+        )
     if is_search(base) or is_search(new):
         raise LoadgenError(
             "a search (--slo or --binary-search) chooses its own loads, so its levels cannot be compared with another "

@@ -12,7 +12,7 @@ import click
 
 from loadgen.cli.demo import make_demo
 from loadgen.cli.screen import complain
-from loadgen.cli.subcommands import burst, compare, explain, report, tune
+from loadgen.cli.subcommands import burst, compare, explain, report, tune, watch
 from loadgen.errors import BrokenReplyError, LoadgenError
 from loadgen.options import EXACT_FORMAT, GROUPS, OPTIONS
 from loadgen.version import __version__
@@ -103,6 +103,7 @@ def _measure(ctx: click.Context, /, **_: object) -> int:
 def _run(arguments: list[str]) -> int:
     subcommands = {
         "demo": make_demo(_run),
+        "watch": watch,
         "explain": explain,
         "burst": burst,
         "tune": tune,

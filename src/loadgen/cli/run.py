@@ -4,7 +4,7 @@ import asyncio
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -21,6 +21,7 @@ from loadgen.options import EXACT_FORMAT
 from loadgen.planning.experiments import burst_plan, route_plans
 from loadgen.planning.flags import Flags
 from loadgen.reports import terminal
+from loadgen.reports.files import Outputs
 from loadgen.reports.perf_analyzer import text
 from loadgen.reports.terminal import LiveView
 from loadgen.reports.verdict import exit_message
@@ -109,8 +110,16 @@ def _finish(measurement: _Measurement, stack: ExitStack, progress: Progress, sho
         errors.append(str(error))
     if (run := measurement.run) is None or not run.levels:
         return 128 + signals.number
+    return conclude(run, show, progress.outputs, signals, errors)
+
+
+def conclude(
+    run: Run, show: Callable[[Run], None], outputs: Outputs, signals: "Signals", earlier_errors: Sequence[str] = ()
+) -> int:
+    """Shows the run and writes its files, each whatever becomes of the other, and gives the exit code."""
+    errors = list(earlier_errors)
     run = replace(run, error=run.error or next(iter(errors), None))
-    for step in (show, partial(progress.outputs.write, final=True)):
+    for step in (show, partial(outputs.write, final=True)):
         try:
             step(run)
         except LoadgenError as error:

@@ -61,7 +61,7 @@ def console() -> "Console":
 def draw(renderable: object) -> None:
     target = console()
     with _writing(_stdout()), target.capture() as captured:
-        target.print(renderable)
+        target.print(renderable, crop=False)
     show(captured.get())
 
 
@@ -69,6 +69,9 @@ def report(run: "Run", chosen_format: str | None, verbose: bool = False) -> None
     from loadgen.reports import terminal
     from loadgen.reports.perf_analyzer import text
 
+    if run.application and not wants_table(chosen_format):  # perf_analyzer's text has no place for most of it.
+        show(terminal.as_text(run))
+        return
     if exact := chosen_format == EXACT_FORMAT:
         remark(text.report_remarks(run))
     draw(terminal.render(run, verbose=verbose)) if wants_table(chosen_format) else show(text.report(run, exact=exact))

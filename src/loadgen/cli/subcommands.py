@@ -1,4 +1,4 @@
-"""`loadgen explain`, `burst`, `compare` and `report`. Each imports what it needs when it runs, so --help is quick."""
+"""The commands other than the main one and `demo`. Each imports what it needs when it runs, so --help is quick."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +21,36 @@ def _options(*names: str) -> list[Option]:
 def _reworded(name: str, text: str, metavar: str | None = None) -> Option:
     option = BY_NAME[name]
     return Option(" ".join(option.opts), metavar or option.metavar, text, type=option.type, multiple=option.multiple)
+
+
+@click.command(
+    params=[
+        _reworded("url", "The server: host:port or a URL. Default: localhost:8000, or 8001 for gRPC."),
+        *_options("protocol", "listen"),
+        _reworded("model", "Report and save only this model's requests. Default: all."),
+        _reworded("duration", "End after this time, and stop the command."),
+        *_options("save"),
+        _reworded("header", "A header for loadgen's own calls, which read metadata and statistics. Repeatable."),
+        *_options("max_error_rate", "output"),
+        _reworded("format", "Default: a table on a terminal, and the same unwrapped otherwise.", "table|plain"),
+        *_options("TLS"),
+        click.Argument(["command"], metavar="[-- COMMAND...]", nargs=-1),
+    ],
+    no_args_is_help=True,
+    context_settings={"allow_interspersed_args": False, "max_content_width": 120},
+)
+@click.pass_context
+def watch(ctx: click.Context, /, command: tuple[str, ...], **_: object) -> int:
+    """Say why your own client is slow, and save its traffic.
+
+    Relays between an application and a KServe server, over HTTP or gRPC. Point the application at --listen. With a
+    COMMAND, it starts the application, measures its CPU, and ends when it does.
+    """
+    from loadgen.cli.watch import watch
+    from loadgen.planning.flags import Flags
+
+    del ctx.params["command"]
+    return watch(Flags.from_command_line(ctx), command)
 
 
 @click.command(

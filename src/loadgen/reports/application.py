@@ -26,7 +26,7 @@ def _requests(run: Run, application: Application) -> Grid:
             {
                 "model": level.variant or run.model.name,
                 "requests": f"{level.attempts:,}",
-                "in flight": number(traffic and traffic.in_flight),
+                "in flight": number(traffic.in_flight if traffic else None),
                 "model busy": UNKNOWN if busy is None else percent(busy),
                 "sent": size(client.sent_bytes),
                 "received": size(client.received_bytes),

@@ -3,14 +3,15 @@
 import shlex
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from loadgen.analysis.figures import target_of
-from loadgen.reports import tables, token_tables, tuning, verdict, wording
+from loadgen.reports import application, tables, token_tables, tuning, verdict, wording
 from loadgen.reports.tables import Grid
 from loadgen.result import Run, Tuning
 from loadgen.units import count
 
+BENCHMARKS = "To see what the server can do with these requests"
 _FINE_PRINT = ("Requests", "Batch sizes", "Pacing")
 
 
@@ -41,6 +42,7 @@ class Document:
     problems: list[Block]
     command: str  # For a shell, to repeat the run.
     environment: str
+    benchmarks: list[str] = field(default_factory=list)  # For a shell, to see what the server can do.
 
 
 def document(run: Run) -> Document:
@@ -68,6 +70,7 @@ def document(run: Run) -> Document:
         problems=_problems(run),
         command=shlex.join(("loadgen", *run.command)) if run.command else "",
         environment=" · ".join(filter(None, environment)),
+        benchmarks=application.benchmarks(run),
     )
 
 
@@ -90,6 +93,8 @@ def answers(run: Run) -> list[str]:
 
 
 def conditions(run: Run) -> str:
+    if run.application:
+        return application.conditions(run, run.application)
     left_out = wording.left_out(run.levels)
     return wording.conditions(run) + (left_out and f" {left_out}.") if run.levels else ""
 
@@ -101,6 +106,7 @@ def _figures(run: Run) -> list[Block]:
         blocks.append(
             (tables.routes if run.routes else tables.bursts if run.plan.load.burst else token_tables.levels)(run)
         )
+    blocks += application.grids(run)
     blocks.append(Listing("Skipped", [(route.name, route.skipped) for route in run.routes if route.skipped]))
     if run.plan.load.burst:
         blocks.append(Listing("Batcher", [("", wording.batcher(run.model))]))
@@ -119,6 +125,8 @@ def _verdicts(run: Run) -> list[Block]:
 
 
 def _timers(run: Run) -> list[Block]:
+    if run.application:
+        return [Listing("Timer", [("", application.timer(run.application))])]
     if run.routes:
         return _not_empty([Listing("Timers", list(_route_timers(run)))])
     each = {name: wording.timer(target_of(run, variant)) for variant, name in tables.names(run).items()}

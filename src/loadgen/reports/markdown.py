@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from loadgen.reports.document import Block, Document, document
+from loadgen.reports.document import BENCHMARKS, Block, Document, document
 from loadgen.reports.escaping import one_line
 from loadgen.reports.tables import Grid
 from loadgen.result import Run
@@ -26,6 +26,8 @@ def markdown_of(report: Document) -> str:
     parts += _blocks(report.figures + report.timers + report.problems)
     if details := report.details + report.fine_print:
         parts += ["<details><summary>Details</summary>", *_blocks(details), "</details>"]
+    if report.benchmarks:
+        parts += [f"### {BENCHMARKS}", "\n".join(f"    {one_line(each, 100_000)}" for each in report.benchmarks)]
     return "\n\n".join(parts) + "\n"
 
 

@@ -12,12 +12,12 @@ from rich import box
 from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.live import Live
-from rich.segment import SegmentLines
+from rich.segment import Segment, SegmentLines, Segments
 from rich.table import Table
 from rich.text import Text
 
 from loadgen.reports import tables, token_tables, verdict, wording
-from loadgen.reports.document import Document, Listing, document
+from loadgen.reports.document import BENCHMARKS, Document, Listing, document
 from loadgen.reports.escaping import one_line
 from loadgen.reports.tables import Column, Grid
 from loadgen.result import Run
@@ -51,6 +51,9 @@ def render_document(report: Document, verbose: bool = False) -> RenderableType:
     answer = [Text(one_line(words), "bold") for words in report.answers]
     answer += [Text(one_line(report.conditions), "dim")] if report.conditions else []
     parts = [Group(*answer), *drawn] if answer else drawn
+    if report.benchmarks:  # As segments, which are not wrapped, so that a command can be copied.
+        commands = (Segment(f"  {one_line(command, 100_000)}\n") for command in report.benchmarks)
+        parts.append(Group(Text(BENCHMARKS, "bold"), Segments(commands)))
     return Group(_heading(report.title, report.setting), *(each for part in parts for each in (Text(), part)))
 
 

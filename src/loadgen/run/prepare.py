@@ -10,6 +10,7 @@ from pathlib import Path
 from loadgen.errors import CONNECTION, TIMEOUT, LoadgenError
 from loadgen.inputs.intervals import read_intervals
 from loadgen.inputs.shape_mix import shape_mix
+from loadgen.inputs.signature import Signature
 from loadgen.inputs.vary import first_number
 from loadgen.inputs.workload import NumberedRequests, Tensor, Workload, times_ms
 from loadgen.load.clock import Clock
@@ -42,6 +43,23 @@ def _at_speed(workload: Workload, plan: Plan) -> Workload:
     return replace(workload, requests=requests)
 
 
+def model_of(name: str, version: str, signature: Signature) -> Model:
+    """What the server says of it."""
+    return Model(
+        name=name,
+        version=version,
+        platform=signature.platform,
+        max_batch_size=signature.max_batch_size,
+        scheduler=signature.scheduler,
+        sequences=signature.sequences,
+        decoupled=signature.decoupled,
+        response_cache=signature.response_cache,
+        instances=signature.instances,
+        max_queue_delay_us=signature.max_queue_delay_us,
+        preferred_batch_sizes=signature.preferred_batch_sizes,
+    )
+
+
 class PreparedModel:
     """A model's target, requests and workers. Call `describe`, then `start`. The stack undoes both."""
 
@@ -72,18 +90,8 @@ class PreparedModel:
             self.workload = _at_speed(self.workload, plan)
         for warning in self.workload.warnings:
             self._warn(warning)
-        self.model = Model(
-            name=plan.model,
-            version=plan.version,
-            platform=signature.platform,
-            max_batch_size=signature.max_batch_size,
-            scheduler=signature.scheduler,
-            sequences=signature.sequences,
-            decoupled=signature.decoupled,
-            response_cache=signature.response_cache,
-            instances=signature.instances,
-            max_queue_delay_us=signature.max_queue_delay_us,
-            preferred_batch_sizes=signature.preferred_batch_sizes,
+        self.model = replace(
+            model_of(plan.model, plan.version, signature),
             statistics=self.counters is not None,
             inputs={tensor.name: str(tensor) for tensor in self.workload.requests[0].inputs},
             shape_mix=shape_mix(self.workload.requests, signature),

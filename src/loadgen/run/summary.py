@@ -160,7 +160,7 @@ class LevelSummary:
             return level
         activity = self._activity
         after, ended = self._outcome.last_snapshot or activity.after, range(activity.succeeded, activity.ended)
-        return _with_server(level, self._model, await snapshots.figures(activity.before, after, ended, activity.rate))
+        return with_server(level, self._model, await snapshots.figures(activity.before, after, ended, activity.rate))
 
     def _requests_per_s(self) -> tuple[Estimate, float]:
         """Successes a second, and the time that the figure covers."""
@@ -381,7 +381,7 @@ def _covering(found: Estimate, value: float) -> Estimate:
     return Estimate(value, min(value, found.low), max(value, found.high))
 
 
-def _with_server(level: Level, model: Model, server: ServerFigures | None) -> Level:
+def with_server(level: Level, model: Model, server: ServerFigures | None) -> Level:
     network_us, mean, client = None, level.latency_us.get("mean"), level.client
     # A decoupled model's counters cover only part of a request, and none covers an unanswered one.
     if server is not None and server.request_us is not None and mean and not mean.at_least and not model.decoupled:

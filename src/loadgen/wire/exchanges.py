@@ -214,7 +214,7 @@ class _Frames:
             return known
         table = self._decoder.header_table
         newest, size = next(iter(table.dynamic_entries), None), table.maxsize
-        headers: Headers = {bytes(name): bytes(value) for name, value in self._decoder.decode(block, raw=True)}  # type: ignore[arg-type]
+        headers: Headers = {bytes(name): bytes(value) for name, value in self._decoder.decode(block, raw=True)}
         unchanged = newest is next(iter(table.dynamic_entries), None) and size == table.maxsize
         if not unchanged or len(self._known) >= _MOST_REMEMBERED:
             self._known.clear()

@@ -69,7 +69,10 @@ class Relay:
         self._asked = False
 
     async def events(self, wait: bool = False) -> Iterator[tuple[int, int, int, memoryview]]:
-        """Those since the last call. With `wait`, it returns at the first one, or after a twentieth of a second."""
+        """Those since the last call. With `wait`, it returns at the first one, or after a twentieth of a second.
+
+        Until the first call, clients wait to be accepted.
+        """
         loop = asyncio.get_running_loop()
         try:
             if not self._asked:  # A call that was cancelled has asked already.
@@ -118,13 +121,14 @@ class _Process:
         self._threads = ThreadPoolExecutor(_CONNECTING_AT_ONCE)
         self._tasks: set[asyncio.Task[None]] = set()
         self._waiting: asyncio.TimerHandle | None = None  # Set while the parent waits for an event.
-        self._refused = asyncio.Event()
+        self._asked_once, self._refused = asyncio.Event(), asyncio.Event()
 
     async def serve(self, listener: socket.socket, trial: socket.socket) -> None:
         self.loop = asyncio.get_running_loop()
         self.loop.add_reader(self._parent, self._asked)
         self.loop.add_reader(trial, self._accept, trial, False)
         host, port = listener.getsockname()[:2]
+        await self._asked_once.wait()
         while True:
             with listener:
                 self.loop.add_reader(listener, self._accept, listener, True)
@@ -178,6 +182,7 @@ class _Process:
             question = self._parent.recv(1)
         if not question:
             os._exit(0)
+        self._asked_once.set()
         if question == _AT_ONCE or self._tap.used:
             self._answer()
         else:
@@ -229,6 +234,8 @@ class _Connection:
         self._close()
 
     def _close(self) -> None:
+        if self._sockets:
+            self.process.note(self, Event.CLOSED, time.monotonic_ns())
         while self._sockets:
             with self._sockets.pop() as each:
                 self.process.loop.remove_reader(each)

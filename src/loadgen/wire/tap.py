@@ -21,7 +21,8 @@ class Event(IntEnum):
     SERVER_DATA = 3
     CLIENT_END = 4  # It closed its side, or reset the connection.
     SERVER_END = 5
-    GAP = 6  # The connection goes on, but none of its events follow.
+    CLOSED = 6
+    GAP = 7  # The connection goes on, but none of its events follow.
 
 
 class Tap:

@@ -14,6 +14,7 @@ from hdrh.histogram import HdrHistogram
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
+from loadgen.analysis.application import percent, shares
 from loadgen.analysis.batching import batch_cost
 from loadgen.analysis.capacity import limits_of
 from loadgen.analysis.figures import is_search, split_us
@@ -79,6 +80,7 @@ def charts(run: Run, leading: Mapping[str, Drawing] | None = None) -> list[Chart
     chosen: dict[str, Drawing] = {
         "Change against the baseline": _changes,
         "Each candidate": _candidates,
+        "The application's time": _application,
         "Each request of a burst": _bursts,
         "Each load against the limit": _search,
         **(leading or {}),
@@ -161,7 +163,7 @@ class _Curve:
 
 
 def _curve(figure: Any, run: Run, levels: list[Level]) -> str | None:
-    if run.routes or run.plan.load.burst or is_search(run):
+    if run.routes or run.plan.load.burst or run.application or is_search(run):
         return None
     variants, chosen = _by_variant(levels), run.plan.statistic
     curves = [
@@ -314,6 +316,17 @@ def _split(figure: Any, run: Run, levels: list[Level]) -> str | None:
         "Compute, outputs and queue come from the server's counters, where outputs can include writing JSON. "
         "Client copies include any registering. Transport is the rest of the way there and back."
     )
+
+
+def _application(figure: Any, run: Run, levels: list[Level]) -> str | None:
+    if run.application is None or run.application.partial:
+        return None
+    axes, parts = figure.subplots(), shares(run.application)
+    bars = axes.barh(range(len(parts)), [100 * share for share in parts.values()], 0.66, color=SERIES[:1] + SERIES[2:5])
+    axes.bar_label(bars, [percent(share) for share in parts.values()], padding=4)
+    axes.set(xlabel="% of the time", xlim=(0, 110), xticks=range(0, 101, 20))
+    _name_rows(axes, list(parts))
+    return "From the start of the first request to the end of the last."
 
 
 def _parts_us(level: Level) -> dict[str, float]:

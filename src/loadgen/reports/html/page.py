@@ -6,7 +6,7 @@ jinja2 and the charts are imported on use, since a run that writes no page shoul
 from importlib.resources import files
 from typing import TYPE_CHECKING
 
-from loadgen.reports.document import Document, document
+from loadgen.reports.document import BENCHMARKS, Document, document
 from loadgen.reports.escaping import clean, one_line
 from loadgen.result import Run
 
@@ -27,4 +27,4 @@ def page_of(report: Document, charts: "list[Chart]") -> str:
     templates = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     templates.filters |= {"line": one_line, "clean": clean}
     template = templates.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
-    return template.render(report=report, charts=charts)
+    return template.render(report=report, charts=charts, benchmarks_title=BENCHMARKS)

@@ -13,7 +13,7 @@ from loadgen.result import ClientFigures, Ledger, Level, ShapeMix, Times, Traffi
 from loadgen.run.watch.timeline import Covered
 from loadgen.stats import intervals
 from loadgen.stats.histogram import EMPTY, Histogram
-from loadgen.targets.kserve.watched.calls import Inference
+from loadgen.targets.kserve.watched.calls import Inference, without_header_values
 
 _MOST_WINDOWS, _FIRST_WINDOW_NS = 64, 50_000_000
 _LEAST_IN_A_WINDOW = 5
@@ -92,7 +92,8 @@ class WatchedModel:
             self._add_shapes(shapes)
         if failure := inference.failure:
             self.errors[failure.cause] += 1
-            self.error_samples.setdefault(failure.cause, failure.message)
+            if failure.cause not in self.error_samples:
+                self.error_samples[failure.cause] = without_header_values(inference, failure.message)
             window.counts["errors"] += 1
             counts["failed" if measured else "cool_down"] += 1
             return

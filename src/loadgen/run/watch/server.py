@@ -52,7 +52,7 @@ class WatchedServer:
     async def added_by_relay(self, port: int) -> float | None:
         """Microseconds, from calls that take turns between the relay at that port and the direct way."""
         local = Endpoint("127.0.0.1", port, prefix=self._control.endpoint.prefix)
-        relayed, added_ns = Control(replace(self._connection, tls=Tls()), local), []
+        relayed, added_ns = Control(replace(self._connection, tls=Tls()), local), list[int]()
         deadline_s = time.monotonic() + _TRIAL_S
         try:
             with suppress(ControlError):

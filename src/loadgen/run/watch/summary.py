@@ -50,7 +50,6 @@ def model_run(
     """A Run with one level. `counted` is how many requests the server says that the model ended."""
     known = signature or Signature(name, (), (), None, decoupled=watched.counts["responses"] > watched.counts["sent"])
     level = watched.level(seen.tally.timeline.end_ns, bool(known.max_batch_size), known.decoupled)
-    assert level.traffic is not None
     ours, unread = watched.counts["sent"], seen.tally.unread_requests.total()
     if server and not watched.counts["succeeded"] - seen.slack <= counted <= ours + unread + seen.slack:
         cause = "another client uses it too" if counted > ours else "other servers share the load"
@@ -68,7 +67,7 @@ def model_run(
         first_request_us=watched.first_request_us,
         first_request_queue_us=known.max_queue_delay_us or 0,  # The application has nothing ahead of its first request.
     )
-    batched, rows = bool(known.max_batch_size), level.traffic.rows
+    batched, rows = bool(known.max_batch_size), level.traffic.rows if level.traffic else 1
     variable = {spec.name for spec in known.inputs if -1 in spec.shape} if signature else set(model.inputs)
     data = replace(
         plan.data,

@@ -13,8 +13,6 @@ from loadgen.targets.kserve.watched.requests import WatchedRequest
 from loadgen.wire.exchanges import ConnectionReader, UnreadableError
 from loadgen.wire.tap import Event
 
-BEHIND = "loadgen's analysis fell behind the relay"
-
 
 class _Connection:
     def __init__(self, reader: ConnectionReader) -> None:
@@ -31,7 +29,7 @@ class Tally:
         self.timeline = Timeline()
         self.shift = self.timeline.shift
         self.models: dict[tuple[str, str], WatchedModel] = {}  # By name, and version as it was asked for.
-        self.cut_ns: int | None = None  # Requests that begin later are not measured.
+        self.cut_ns: int | None = None  # Later requests are not measured. Set it when all up to then is read.
         self.in_flight = self.measured_in_flight = self.requests = self.other_calls = 0
         self.live_connections = self.most_connections = 0
         self.unread_requests, self.unread_bytes = Counter[str](), Counter[str]()  # By the reason.
@@ -86,10 +84,6 @@ class Tally:
 
     def _measured(self, inference: Inference) -> bool:
         return self.cut_ns is None or inference.began_ns <= self.cut_ns
-
-    def cut(self, at_ns: int) -> None:
-        """Call it when the events up to that time have been read, and no later one."""
-        self.cut_ns = at_ns
 
     def began(self, inference: Inference) -> None:
         if self.timeline.start_ns is None:

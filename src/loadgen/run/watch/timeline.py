@@ -24,7 +24,7 @@ class Timeline:
     def __init__(self) -> None:
         self.start_ns: int | None = None
         self.end_ns = self._now_ns = self.most_in_flight = 0
-        self.spent = Spent()
+        self.spent, self.ends_known = Spent(), True
         self.unmarked = Counter[object]()  # Whatever is counted here goes into `spent` at the next mark.
         self._times_ns, self._open = [0.0] * (OWN + 1), [0] * OWN
         self._gaps: deque[tuple[int, int]] = deque(maxlen=_REMEMBERED)  # The end and length of each time of its own.
@@ -47,6 +47,7 @@ class Timeline:
     def waited_since(self, since_ns: int, at_ns: int) -> None:
         """A request that seemed to have ended had not, so the application has been waiting for the server."""
         self._advance(at_ns)
+        self.ends_known = False
         while self._gaps and self._gaps[-1][0] > since_ns:
             _, length_ns = self._gaps.pop()
             self._times_ns[OWN] -= length_ns

@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from loadgen.run.watch.command import Command
 from loadgen.run.watch.saver import Saver
 from loadgen.run.watch.server import WatchedServer
 from loadgen.run.watch.summary import Seen, application_figures, benchmark, model_run
-from loadgen.run.watch.tally import BEHIND, Tally
+from loadgen.run.watch.tally import Tally
 from loadgen.targets.connection import address
 from loadgen.targets.kserve.watched.regions import WatchedRegions
 from loadgen.units import count, size
@@ -51,6 +52,8 @@ class Watcher:
         self.close = self._relay.close
         self._command: Command | None = None
         self._regions = WatchedRegions(lambda: self._command.processes() if self._command else ())
+        self._saver: Saver | None = None
+        self._tally = Tally("", self._regions)  # Until the server has answered, and the folder of --save is made.
         self._warnings: list[str] = []
         self._relay_span: list[Totals] = []  # From just before the first inference to just after the last.
         self.run: Run | None = None
@@ -88,7 +91,7 @@ class Watcher:
             except asyncio.CancelledError:
                 interrupted = True
             await self._read()
-            tally.cut(self._relay.totals.at_ns)
+            tally.cut_ns = self._relay.totals.at_ns
             await self._follow(lambda: not tally.measured_in_flight, _FOLLOW_S)
             await self._follow(lambda: False, _COUNTERS_LAG_S)
             requests, in_flight = tally.requests, tally.in_flight
@@ -152,7 +155,8 @@ class Watcher:
 
     def _warn_of_unread(self) -> None:
         totals, tally = self._relay.totals, self._tally
-        for why, amount in (+(tally.unread_bytes | type(tally.unread_bytes)({BEHIND: totals.untapped_bytes}))).items():
+        behind = Counter({"the analysis fell behind the relay": totals.untapped_bytes})
+        for why, amount in (tally.unread_bytes + behind).items():
             self.warn(f"{size(amount)} of {size(totals.relayed_bytes)} were relayed but not read: {why}")
         for why, amount in tally.unread_requests.items():
             self.warn(f"the figures lack {count(amount, 'request')}: {why}")
@@ -173,7 +177,8 @@ class Watcher:
     async def _summary(self, server: WatchedServer, seen: Seen, added_us: float | None) -> Run:
         models = sorted(self._tally.models.items(), key=lambda item: -item[1].counts["sent"])
         first, *others = runs = [
-            model_run(self._plan, *key, model, seen, *await server.model(*key)) for key, model in models
+            model_run(self._plan, name, version, model, seen, *await server.model(name, version))
+            for (name, version), model in models
         ]
         began, ended = self._relay_span or (Totals(), Totals())
         busy = (ended.cpu_ns - began.cpu_ns) / (ended.at_ns - began.at_ns) if began.at_ns else None
@@ -189,7 +194,8 @@ class Watcher:
             first,
             command=self._watch.arguments,
             levels=tuple(
-                replace(each.levels[0], variant=name if others else None) for each, name in zip(runs, names, strict=True)
+                replace(each.levels[0], variant=name if others else None)
+                for each, name in zip(runs, names, strict=True)
             ),
             others=tuple((each.plan, each.model) for each in others),
             application=application,

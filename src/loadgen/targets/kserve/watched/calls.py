@@ -4,7 +4,7 @@ import re
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Protocol
 from urllib.parse import unquote
@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
 from loadgen.errors import REFUSED, Failure
+from loadgen.secrecy import without_secrets
 from loadgen.targets.connection import refusal
 from loadgen.targets.kserve.grpc import RAW_INPUT, SERVICE, whole_fields, without_cut_field
 from loadgen.targets.kserve.watched.bodies import HEAD_BYTES, MOST_BYTES, Body, Budget, GrpcMessages
@@ -30,6 +31,7 @@ _CONTROL_KINDS = {
     "statistics": re.compile(r"/(stats|ModelStatistics)$"),
     "metadata": re.compile(r"/(v2|v2/models/[^/]+(/versions/[^/]+)?(/config)?|(Server|Model)Metadata|ModelConfig)/?$"),
 }
+_USUAL_HEADER = re.compile(r":|(host|te|connection|user-agent|grpc-timeout|(accept|content|inference-header).*)$")
 _JSON_SIZE = b"inference-header-content-length"
 _MOST_ON_A_STREAM = 100_000
 _SILENT_NS = 30_000_000_000
@@ -62,8 +64,14 @@ class Inference:
     open_ended: bool = False  # It has had a response, and did not ask to be told which is the last.
     failure: Failure | None = None
     given_up: bool = False
-    idle_mark_ns: float = 0  # This and the next are the listener's own.
-    read_ns: int = 0
+    read_ns: int = 0  # When its inputs were read from their regions.
+    headers: Headers = field(default_factory=dict, repr=False)  # Kept only to take their values out of an error.
+
+
+def without_header_values(inference: Inference, text: str) -> str:
+    """A server may quote a credential in its error."""
+    headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in inference.headers.items()}
+    return without_secrets(text, {name: value for name, value in headers.items() if not _USUAL_HEADER.match(name)})
 
 
 class Listener(Protocol):
@@ -96,9 +104,9 @@ class Calls:
     def begin(self, path: str, headers: Headers, at_ns: int) -> Exchange:
         path = path.partition("?")[0]
         if path.endswith(f"{SERVICE}/ModelInfer"):
-            return _GrpcInference(self, at_ns)
+            return _GrpcInference(self, headers, at_ns)
         if path.endswith(f"{SERVICE}/ModelStreamInfer"):
-            return _Stream(self)
+            return _Stream(self, headers)
         if named := _INFERENCE.search(path):
             return _HttpInference(self, named, headers, at_ns)
         return _ControlCall(self, path, at_ns)
@@ -141,8 +149,8 @@ _CONNECTION_LOST = "their connection could not be followed"
 class _Unary:
     """An exchange that is one inference. A subclass collects its request, and judges its reply."""
 
-    def __init__(self, calls: Calls, protocol: str, at_ns: int) -> None:
-        self._calls, self._inference = calls, calls.start(Inference(at_ns, protocol))
+    def __init__(self, calls: Calls, protocol: str, headers: Headers, at_ns: int) -> None:
+        self._calls, self._inference = calls, calls.start(Inference(at_ns, protocol, headers=headers))
         self._status = 0
 
     def _drop_request(self) -> None:
@@ -169,7 +177,7 @@ class _Unary:
 
 class _HttpInference(_Unary):
     def __init__(self, calls: Calls, named: re.Match[str], headers: Headers, at_ns: int) -> None:
-        super().__init__(calls, "http", at_ns)
+        super().__init__(calls, "http", headers, at_ns)
         self._path, self._has_tensors, self._in_pieces = named[0], named[3] == "infer", named[3] == "generate_stream"
         self._inference.request = WatchedRequest(unquote(named[1]), unquote(named[2] or ""))
         self._compressed = headers.get(b"content-encoding", b"identity") != b"identity"
@@ -235,8 +243,8 @@ def _grpc_request(body: Body, compressed: bool) -> WatchedRequest:
 
 
 class _GrpcInference(_Unary):
-    def __init__(self, calls: Calls, at_ns: int) -> None:
-        super().__init__(calls, "grpc", at_ns)
+    def __init__(self, calls: Calls, headers: Headers, at_ns: int) -> None:
+        super().__init__(calls, "grpc", headers, at_ns)
         self._messages = GrpcMessages(calls.budget, MOST_BYTES, lambda _: None, self._message)
         self._may_skip = not calls.keep_values
 
@@ -278,8 +286,8 @@ class _Stream:
     last response that was seen.
     """
 
-    def __init__(self, calls: Calls) -> None:
-        self._calls = calls
+    def __init__(self, calls: Calls, headers: Headers) -> None:
+        self._calls, self._headers = calls, headers
         self._requests = GrpcMessages(calls.budget, MOST_BYTES, self._request_began, self._request_read)
         self._responses = GrpcMessages(calls.budget, HEAD_BYTES, self._response_began, self._response_read)
         self._sending: Inference | None = None
@@ -296,7 +304,7 @@ class _Stream:
         self._responses.feed(data, at_ns)
 
     def _request_began(self, at_ns: int) -> None:
-        self._sending = self._calls.start(Inference(at_ns, "grpc", streaming=True))
+        self._sending = self._calls.start(Inference(at_ns, "grpc", streaming=True, headers=self._headers))
 
     def _request_read(self, body: Body, compressed: bool, at_ns: int) -> None:
         inference, self._sending, request = self._sending, None, _grpc_request(body, compressed)
