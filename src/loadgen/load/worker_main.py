@@ -1,6 +1,7 @@
 """A worker's process: serves a pool's calls from the socket on its standard input, and dies with its parent."""
 
 import asyncio
+import gc
 import importlib
 import os
 import pickle
@@ -31,7 +32,10 @@ def _listen(host: WorkerHost, parent: socket.socket, loop: asyncio.AbstractEvent
     try:
         with suppress(OSError, EOFError, pickle.UnpicklingError), parent.makefile("rb") as file:
             while size := int.from_bytes(file.read(LENGTH_BYTES)):
-                asyncio.run_coroutine_threadsafe(_answer(host, parent, shared_pickle.loads(file.read(size))), loop)
+                gc.disable()  # Collections would take most of the time that a job of many requests needs to load.
+                call = shared_pickle.loads(file.read(size))
+                gc.enable()
+                asyncio.run_coroutine_threadsafe(_answer(host, parent, call), loop)
         if not host.worker.is_open:
             os._exit(0)
         asyncio.run_coroutine_threadsafe(host.worker.stop(), loop)
