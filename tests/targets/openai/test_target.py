@@ -527,3 +527,13 @@ def test_an_extra_bodys_secrets_reach_no_output_and_its_settings_are_compared(se
     assert (saved["reasoning_effort"], saved["top_k"]) == ("low", 4)
     assert "different workloads" not in run("a new key", KEY[::-1], "--baseline", "out.json").err
     assert "different workloads" in run(KEY, "another note", "--baseline", "out.json").err
+
+
+def test_a_trace_is_played_at_the_replay_speed(server, loadgen):
+    steps = [{"payload": [{"prompt": "hi", "stream": True}], "timestamp": [at_ms]} for at_ms in (0, 100_000, 300_000)]
+    (loadgen.folder / "in.json").write_text(json.dumps({"data": steps}))
+    server.script = lambda body: GOOD
+    flags = "--endpoint", "v1/completions", "--input-data", "in.json", "--fixed-schedule", "--replay-speed", 1000
+    outcome = loadgen(*server.flags, *flags, "-o", "out.json")
+    found = json.loads((loadgen.folder / "out.json").read_text())["levels"][0]
+    assert (outcome.code, found["requests"], found["rate"]) == (0, 3, 10)
