@@ -55,9 +55,11 @@ def test_the_main_table_leads_with_the_rate_and_the_two_times(run, noun):
 
 def test_a_narrow_terminal_keeps_the_tokens_and_what_is_required():
     run = changed(chat(), goodput=7.5)
-    run = replace(run, plan=replace(run.plan, gates=Gates((Threshold("time_per_token", "p50", "<", 1, "x"),))))
+    run = replace(
+        run, plan=replace(run.plan, gates=Gates(requirements=(Threshold("time_per_token", "p50", "<", 1, "x"),)))
+    )
     row = drawn(terminal.Fitted(token_tables.levels(run)), 80).splitlines()[4]
-    assert row.split() == ["1", "1,689", "50.0", "140", "~250", "20.0", "19.0", "7.50", "stable"]
+    assert row.split() == ["1", "1,689", "50.0", "140", "20.0", "19.0", "7.50", "stable"]
 
 
 def test_whole_replies_keep_their_latency_beside_the_tokens():
