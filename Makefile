@@ -49,6 +49,7 @@ bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.gates
 	$(BIN)/python -m benchmarks.client
 	$(BIN)/python -m benchmarks.datasets
+	$(BIN)/python -m benchmarks.token_agreement
 
 docs: .venv/installed
 	$(BIN)/python docs/flags.py
