@@ -57,14 +57,12 @@ def _required(run: Run, metric: str) -> list[str]:
 
 
 def _behind(run: Run, usual: list[Column]) -> Iterator[Column]:
-    """The usual columns without their intervals, and of the latency only the statistics that the times have."""
+    """The usual columns without their intervals, and of the latency only the run's statistic and what is required."""
     required = [f"{key} latency" for key in _required(run, "latency")]
     for column in usual:
         if column.name in (*required, "goodput", "errors", "unanswered"):
             yield column
-        elif column.name in (f"{run.plan.statistic} latency", "p99 latency") or (
-            column.name and not column.name.endswith(" latency")
-        ):
+        elif column.name == f"{run.plan.statistic} latency" or (column.name and not column.name.endswith(" latency")):
             yield replace(column, drop_order=column.drop_order + _BEHIND_TOKENS)
 
 

@@ -16,7 +16,8 @@ Point = tuple[float, float]
 def name_points(axes: Any, names: Sequence[tuple[str, Point, str]], points: Sequence[Point]) -> None:
     """Writes each name in its colour beside its point, inside the axes and clear of `points` and the earlier names.
 
-    A name with no such place is left out.
+    A name keeps off lines and interval bars where it can, and otherwise hides the stretch behind it. A name with no
+    place is left out.
     """
     _settle(axes.figure)
     taken = [Bbox([centre, centre]).padded(_MARKER_PX) for centre in map(axes.transData.transform, points)]
@@ -34,7 +35,10 @@ def name_points(axes: Any, names: Sequence[tuple[str, Point, str]], points: Sequ
                 if not free[-1][0]:
                     break
         if free:
-            taken.append(_move(text, *min(free, key=lambda each: each[0])[1]))
+            crossed, place = min(free, key=lambda each: each[0])
+            taken.append(_move(text, *place))
+            if crossed:
+                text.set_bbox({"facecolor": "white", "edgecolor": "none", "pad": 1})
         else:
             text.remove()
 

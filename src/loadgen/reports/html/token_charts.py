@@ -17,7 +17,6 @@ from loadgen.reports.html.charts import (
     _canvas,
     _charted,
     _error_bars,
-    _fit_y,
     _landmark,
     _legend,
     _names,
@@ -28,7 +27,7 @@ from loadgen.reports.html.charts import (
 from loadgen.reports.html.labels import Point, name_points
 from loadgen.result import Estimate, Level, Run
 
-_MOST_CURVES = 6
+_MOST_CURVES = 5
 _LEAST_SPREAD = 1.1  # Prompts whose bands lie closer than this ratio have one length.
 
 _Curves = dict[str, tuple[list[Level], tuple[float, str] | None]]  # By name: the levels, and the load to ring.
@@ -87,7 +86,7 @@ def _draw_trade_off(figure: Any, curves: _Curves) -> str | None:
     noun = token_noun(shown)
     axes.set(xlabel=f"{noun}s a second for each user", ylabel=f"{noun}s a second in total")
     axes.set_xlim(0, 1.2 * max(x for x, _ in points))
-    _fit_y(axes, [y for _, y in points])
+    axes.set_ylim(0, 1.2 * max(y for _, y in points))
     if len(curves) > 1:
         _legend(figure, axes)
     name_points(axes, sorted(names, key=lambda name: "(" not in name[0]), points)
@@ -125,9 +124,9 @@ def _by_prompt(figure: Any, run: Run, levels: list[Level]) -> str | None:
         axes.scatter(lengths, median, [4 + 36 * band.requests / most for band in bands], color=colour, lw=0)
         medians += median
     axes.set(xlabel="tokens in the prompt", ylabel="time to the first token, ms", xlim=(0, None))
-    _fit_y(axes, medians)
+    axes.set_ylim(0, min(1.05 * axes.dataLim.ymax, 1.6 * np.nanmax(medians)))  # A wide shade may run off the axis.
     _legend(figure, axes)
     return (
         "Each point is the median of the successful requests whose prompts had about that length, and is larger where "
         "they were many. The shade runs from p10 to p90."
-    )
+    ) + f" It shows {len(rows)} of the {len(banded)} levels." * (len(rows) < len(banded))
