@@ -5,7 +5,7 @@ import pytest
 from loadgen.reports.result_file import load_run
 from tests.peers.test_llama import KEY, serve
 
-SHORT = "--endpoint v1/completions --prompt-tokens 4 --output-tokens 4"
+SHORT = "--endpoint v1/completions --prompt-tokens 5 --output-tokens 4"
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ from loadgen.analysis.figures import token_noun
 from loadgen.result import Level, Run
 from loadgen.targets import traits_of
 from loadgen.targets.engines import Engine
-from loadgen.units import count, duration, number
+from loadgen.units import count, duration
 
 Found = tuple[float, str] | None  # A weight, then the evidence and the lever.
 
@@ -16,7 +16,8 @@ _FULL = 0.95
 _TEMPLATE_TOKENS = 64  # A chat template opens every prompt, so a cache that holds this much of each flatters nothing.
 _LEAST_CACHED = 0.2  # Of the prompts' tokens, beyond the template and a prefix that was asked for.
 _NEARLY_ALL = 0.9
-_MORE_LOAD, _NO_MORE_STREAMS = 1.5, 1.1  # Ratios between two levels.
+_MORE_LOAD = 1.5  # The least ratio between two loads that are compared.
+_NO_MORE_STREAMS = 0.1  # The growth in streams between them, as a share of the growth in load.
 
 
 def prefix_cache(run: Run, level: Level) -> Found:
@@ -101,10 +102,11 @@ def _no_more_streams(sweep: Sequence[Level], level: Level) -> Found:
         if not lower.concurrency or lower.load * _MORE_LOAD > level.load or (fewer := _streams(lower)) is None:
             continue
         earlier_us = lower.times("first_response")["mean"].value
-        if streams <= _NO_MORE_STREAMS * fewer and first_us - earlier_us >= _LEAST_WAIT * mean_us:
+        flat = streams <= fewer * (1 + _NO_MORE_STREAMS * (level.load / lower.load - 1))
+        if flat and first_us - earlier_us >= _LEAST_WAIT * mean_us:
             return (first_us - earlier_us) / mean_us, (
-                f"Requests wait for a slot at {level.label}: {number(streams)} replies stream at once on average, "
-                f"against {number(fewer)} at concurrency {lower.concurrency}, while the first {token_noun([level])} "
+                f"Requests wait for a slot at {level.label}: {streams:,.1f} replies stream at once on average, "
+                f"against {fewer:,.1f} at concurrency {lower.concurrency}, while the first {token_noun([level])} "
                 f"takes {duration(first_us)}, against {duration(earlier_us)}. Lower the load, or let the server run "
                 "more requests at once. If reading the prompts takes all of its time, more slots will not help."
             )

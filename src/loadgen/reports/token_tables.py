@@ -57,12 +57,13 @@ def _required(run: Run, metric: str) -> list[str]:
 
 
 def _behind(run: Run, usual: list[Column]) -> Iterator[Column]:
-    """The usual columns without their intervals, and of the latency only the run's statistic and what is required."""
+    """The usual columns that there is room for beside the token times, without their intervals."""
     required = [f"{key} latency" for key in _required(run, "latency")]
     for column in usual:
+        minor = column.name in ("", "client CPU") or column.name.endswith(" latency")
         if column.name in (*required, "goodput", "errors", "unanswered"):
             yield column
-        elif column.name == f"{run.plan.statistic} latency" or (column.name and not column.name.endswith(" latency")):
+        elif not minor or column.name == f"{run.plan.statistic} latency":
             yield replace(column, drop_order=column.drop_order + _BEHIND_TOKENS)
 
 
