@@ -3,7 +3,6 @@
 The models sleep, so these depend little on the machine. docs/performance.md has the last figures.
 """
 
-import argparse
 import shutil
 import subprocess
 import tempfile
@@ -14,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import loadgen
-from benchmarks.rig import LOADGEN, table
+from benchmarks.rig import LOADGEN, run_parts, table
 from benchmarks.tools import perf_analyzer, report
 from loadgen.demo.fetch import fetch
 from loadgen.demo.server import MODELS, Server, serve
@@ -89,13 +88,5 @@ def gate(trials: int = 20) -> None:
     table([f"{trials} comparisons, 4 repeats of 100 requests", "passed", "regressed", "inconclusive"], rows)
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (sweep, capacity, gate)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
-    for name in parser.parse_args().parts or parts:
-        parts[name]()
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, [sweep, capacity, gate])

@@ -4,7 +4,6 @@ The real runner works under a virtual clock, so the hardware does not matter. Th
 docs/intervals.md has the last figures.
 """
 
-import argparse
 import math
 import random
 from collections import Counter
@@ -12,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from statistics import NormalDist, median
 
-from benchmarks.rig import table
+from benchmarks.rig import run_parts, table
 from loadgen.analysis.gates import ExitCode
 from tests.simulation import draws
 from tests.simulation import servers as sim
@@ -159,13 +158,5 @@ def coverage(levels=100):
     table(["Server", "Stable", "Median time", *KEYS], rows)
 
 
-def main():
-    parts = {part.__name__: part for part in (gates, capacity, coverage)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
-    for name in parser.parse_args().parts or parts:
-        parts[name]()
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, [gates, capacity, coverage])

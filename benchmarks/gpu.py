@@ -16,8 +16,8 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from benchmarks.rig import CORES, LOADGEN, cost, spread, table
-from benchmarks.speed import alternate, theirs, tool
+from benchmarks.rig import CORES, LOADGEN, alternate, cost, spread, table
+from benchmarks.speed import theirs, tool
 from benchmarks.tools import report
 from loadgen.demo.fetch import MODELS, fetch
 from loadgen.demo.server import serve

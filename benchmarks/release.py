@@ -7,8 +7,8 @@ import argparse
 from functools import partial
 from statistics import median
 
-from benchmarks.rig import LOADGEN, cost, spread, table
-from benchmarks.speed import alternate, tool
+from benchmarks.rig import LOADGEN, alternate, cost, spread, table
+from benchmarks.speed import tool
 
 CASES = {
     "gRPC": "-i grpc --concurrency-range 64",

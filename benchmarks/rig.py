@@ -1,7 +1,9 @@
 """Runs any client against a fresh server that does no work, and measures it from outside, the same way for all."""
 
+import argparse
 import csv
 import json
+import math
 import os
 import sys
 import tempfile
@@ -16,6 +18,7 @@ from statistics import median
 import numpy as np
 import psutil
 
+from benchmarks.responder import Responder
 from benchmarks.tools import null_server
 from loadgen.demo.server import Server
 
@@ -23,7 +26,7 @@ LOADGEN = [sys.executable, "-m", "loadgen"]
 WINDOWS = ["-p", "1200", "-r", "3", "-s", "1000"]  # 4.3 s of load from either tool.
 CORES = sorted(os.sched_getaffinity(0))
 # On one core, Triton 2.51 crashes under many fast streams when it frees a request's state. This keeps them all.
-_KEEP_STATES = ["--grpc-infer-allocation-pool-size=8192"]
+KEEP_STATES = ["--grpc-infer-allocation-pool-size=8192"]
 _SETTLE_S, _SAMPLE_S = 0.7, 2.5
 
 Command = Callable[[Server, Path], Sequence[object]]  # Given the server and a scratch folder.
@@ -33,13 +36,15 @@ Command = Callable[[Server, Path], Sequence[object]]  # Given the server and a s
 class Trial:
     """A client while it runs. Its standard output is in `folder / "out"`."""
 
-    server: Server
+    server: Server | Responder
     model: str
     folder: Path
     process: psutil.Popen
     spawned_ns: int
 
     def requests(self) -> int:
+        if isinstance(self.server, Responder):
+            return self.server.replies()
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(f"http://{self.server.http}/v2/models/{self.model}/stats") as reply:
             return json.load(reply)["model_stats"][0]["inference_stats"]["success"]["count"]
@@ -61,6 +66,22 @@ class Trial:
                 self.finish()
             time.sleep(0.05)
 
+    def cpu_us_until(self, replies: int) -> float:
+        """Its CPU for each reply, from the server's first until the server has sent so many and 0.3 s have passed."""
+        self.await_load()
+        family, first = self.family(), self.requests()
+        before_s = after_s = self.cpu_s(family)
+        deadline_s = math.inf
+        with suppress(OSError):  # A process has ended, and its clock with it.
+            while time.monotonic() < deadline_s:
+                time.sleep(0.02)
+                after_s = self.cpu_s(family)
+                if self.requests() >= replies:
+                    deadline_s = min(deadline_s, time.monotonic() + 0.3)
+        if self.requests() < replies:
+            raise RuntimeError(f"{self.process.args} ended early:\n{(self.folder / 'out').read_text()[-2000:]}")
+        return (after_s - before_s) / (replies - first) * 1e6
+
     def finish(self) -> None:
         with suppress(psutil.TimeoutExpired):
             self.process.wait(180)
@@ -78,25 +99,37 @@ class Trial:
 
 @contextmanager
 def trial(command: Command, model: str, cores: int = 1, arrivals: bool = False) -> Iterator[Trial]:
-    """The server and the client get `cores` each."""
+    """Against a new Triton. The server and the client get `cores` each."""
+    with tempfile.TemporaryDirectory() as name:
+        noted = Path(name, "arrivals") if arrivals else None
+        if noted:
+            noted.write_bytes(bytes(8 << 20))
+        with (
+            null_server(CORES[:cores], KEEP_STATES, arrivals=noted) as server,
+            client(command, server, model, CORES[cores : 2 * cores]) as running,
+        ):
+            if noted:
+                (running.folder / "arrivals").symlink_to(noted)
+            yield running
+
+
+@contextmanager
+def client(command: Command, server: Server | Responder, model: str, cores: Sequence[int]) -> Iterator[Trial]:
+    """Runs the command with all its processes on these cores."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        if arrivals:
-            (folder / "arrivals").write_bytes(bytes(8 << 20))
-        with null_server(CORES[:cores], _KEEP_STATES, arrivals=folder / "arrivals" if arrivals else None) as server:
-            pinned = ["taskset", "--cpu-list", ",".join(map(str, CORES[cores : 2 * cores]))]
-            arguments = [*pinned, *map(str, command(server, folder))]
-            with (folder / "out").open("wb") as out:
-                spawned_ns = time.monotonic_ns()
-                process = psutil.Popen(arguments, cwd=folder, stdout=out, stderr=out)
-            running = Trial(server, model, folder, process, spawned_ns)
-            try:
-                yield running
-            finally:
-                with suppress(psutil.NoSuchProcess):
-                    for each in running.family():
-                        each.kill()
-                process.wait()
+        arguments = ["taskset", "--cpu-list", ",".join(map(str, cores)), *map(str, command(server, folder))]
+        with (folder / "out").open("wb") as out:
+            spawned_ns = time.monotonic_ns()
+            process = psutil.Popen(arguments, cwd=folder, stdout=out, stderr=out)
+        running = Trial(server, model, folder, process, spawned_ns)
+        try:
+            yield running
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                for each in running.family():
+                    each.kill()
+            process.wait()
 
 
 @dataclass(frozen=True)
@@ -106,19 +139,50 @@ class Cost:
 
 
 def cost(command: Command, model: str, cores: int = 1, to_end: bool = False) -> Cost:
-    """Over a stretch in the middle of the load, by the server's count. `to_end` also checks that no request failed."""
+    """Against a new Triton. `to_end` also checks that no request failed."""
     with trial(command, model, cores) as running:
-        running.await_load()
-        time.sleep(_SETTLE_S)
-        before = running.requests(), running.cpu_s(), time.monotonic()
-        time.sleep(_SAMPLE_S)
-        after = running.requests(), running.cpu_s(), time.monotonic()
-        if running.process.poll() is not None:
-            raise RuntimeError(f"{running.process.args} ended early:\n{(running.folder / 'out').read_text()[-2000:]}")
+        found = sample(running)
         if to_end:
             running.finish()
+    return found
+
+
+def sample(running: Trial, settle_s: float = _SETTLE_S) -> Cost:
+    """Over a stretch in the middle of the load, by the server's count."""
+    running.await_load()
+    time.sleep(settle_s)
+    before = running.requests(), running.cpu_s(), time.monotonic()
+    time.sleep(_SAMPLE_S)
+    after = running.requests(), running.cpu_s(), time.monotonic()
+    if running.process.poll() is not None:
+        raise RuntimeError(f"{running.process.args} ended early:\n{(running.folder / 'out').read_text()[-2000:]}")
     requests, cpu_s, wall_s = np.subtract(after, before)
     return Cost(cpu_s / requests * 1e6, requests / wall_s)
+
+
+def alternate(measures: dict[str, Callable[[], object]], rounds: int) -> dict[str, list]:
+    """Each measure's results. Their order is reversed in every other round, so that a drift favours none."""
+    results: dict[str, list] = {name: [] for name in measures}
+    for turn in range(rounds):
+        for name in list(measures)[:: -1 if turn % 2 else 1]:
+            results[name].append(measures[name]())
+    return results
+
+
+def run_parts(description: str, functions: Sequence[Callable[..., None]], rounds: int | None = None) -> None:
+    """A benchmark's command line. With a default for `rounds`, each part is given that number and needs two cores."""
+    parts = {part.__name__: part for part in functions}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
+    if rounds:
+        parser.add_argument("--rounds", type=int, default=rounds)
+    options = parser.parse_args()
+    if not set(options.parts) <= parts.keys():
+        parser.error(f"the parts are: {', '.join(parts)}")
+    if rounds and (len(CORES) < 2 or options.rounds < 1):
+        parser.error("this needs two cores, and a round or more")
+    for name in options.parts or parts:
+        parts[name](*([options.rounds] if rounds else []))
 
 
 def spread(values: Sequence[float], digits: int = 0) -> str:

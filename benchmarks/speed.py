@@ -3,11 +3,10 @@
 docs/performance.md has the method and the last figures.
 """
 
-import argparse
 import json
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -16,9 +15,10 @@ import numpy as np
 import psutil
 from tritonclient.grpc.service_pb2 import ModelInferRequest
 
-from benchmarks.rig import CORES, LOADGEN, WINDOWS, Command, Cost, cost, spread, table, trial
+from benchmarks.rig import LOADGEN, WINDOWS, Command, Cost, alternate, cost, run_parts, spread, table, trial
 from benchmarks.tools import perf_analyzer
 from loadgen.demo.server import Server
+from loadgen.wire.grpc import framed
 
 INPUTS = {"tiny": ("FP32", [16], 64), "image": ("FP16", [3, 384, 640], 1_474_560)}
 # Name, model, flags, and the target for the ratio of CPU per request.
@@ -47,15 +47,16 @@ def theirs(model: str, flags: str) -> dict[str, Command]:
     return {mode: tool(perf_analyzer(), model, f"{flags} {mode}") for mode in modes}
 
 
-def h2load(model: str, flags: str, server: Server, folder: Path) -> list[str]:
+def h2load(model: str, flags: str, server: Server, folder: Path, connections: int = 1) -> list[str]:
     (datatype, shape, size), in_flight = INPUTS[model], flags.split()[-1]
     tensor = {"name": "IN", "datatype": datatype, "shape": shape}
     if "-i grpc" in flags:
         body = ModelInferRequest(
             model_name=model, inputs=[tensor], raw_input_contents=[bytes(size)]
         ).SerializeToString()
-        (folder / "body").write_bytes(len(body).to_bytes(5) + body)
-        how = ["-m", in_flight, "-H", "content-type: application/grpc", "-H", "te: trailers"]
+        (folder / "body").write_bytes(b"".join(framed([body])))
+        how = ["-c", connections, "-m", int(in_flight) // connections]
+        how += ["-H", "content-type: application/grpc", "-H", "te: trailers"]
         url = f"http://{server.grpc}/inference.GRPCInferenceService/ModelInfer"
     else:
         inputs = [tensor | {"parameters": {"binary_data_size": size}}]
@@ -64,14 +65,6 @@ def h2load(model: str, flags: str, server: Server, folder: Path) -> list[str]:
         how = ["--h1", "-c", in_flight, "-H", f"inference-header-content-length: {len(head)}"]
         url = f"http://{server.http}/v2/models/{model}/infer"
     return ["h2load", "-D", "4300ms", "-d", "body", *how, url]
-
-
-def alternate(measures: dict[str, Callable[[], object]], rounds: int) -> dict[str, list]:
-    results: dict[str, list] = {name: [] for name in measures}
-    for turn in range(rounds):
-        for name in list(measures)[:: -1 if turn % 2 else 1]:
-            results[name].append(measures[name]())
-    return results
 
 
 def _cpu(costs: list[Cost]) -> list[float]:
@@ -201,17 +194,5 @@ def start(rounds: int) -> None:
     table(["start", "to the first request, s", "to the load, s", "MB in all"], rows)
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (cpu, latency, crowd, pacing, endurance, start)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    if len(CORES) < 2 or not set(options.parts) <= parts.keys():
-        parser.error(f"this needs two cores, and parts from: {', '.join(parts)}")
-    for name in options.parts or parts:
-        parts[name](options.rounds)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, [cpu, latency, crowd, pacing, endurance, start], rounds=3)

@@ -24,15 +24,19 @@ def report(line: str) -> None:
     print(line, file=sys.stderr)
 
 
-def perf_analyzer() -> list[str]:
-    """The command that runs perf_analyzer, downloaded the first time. It is one process, with or without a loader."""
+def perf_analyzer(libraries: Path | None = None) -> list[str]:
+    """The command that runs perf_analyzer, downloaded the first time. It is one process, with or without a loader.
+
+    `libraries` is a further folder in which it looks for shared libraries.
+    """
     machine = platform.machine()
     program = cached(PERF_ANALYZER_FOLDER, download_perf_analyzer, report) / PROGRAM
     if tuple(map(int, platform.libc_ver()[1].split(".")[:2])) >= (2, 38):
-        return [str(program)]
+        return ["env", f"LD_LIBRARY_PATH={libraries}", str(program)] if libraries else [str(program)]
     runtime = cached(f"glibc-2.39-{machine}", _download_runtime, report)
     loader = next(runtime.glob("*/sysroot/lib64/ld-linux-*"))
-    return [str(loader), "--library-path", f"{loader.parent}:{runtime / 'lib'}", str(program)]
+    folders = filter(None, (loader.parent, runtime / "lib", libraries))
+    return [str(loader), "--library-path", ":".join(map(str, folders)), str(program)]
 
 
 def download_perf_analyzer(folder: Path) -> None:
@@ -62,17 +66,23 @@ def null_server(cores: Iterable[int] = (), flags: Sequence[str] = (), arrivals: 
 
     `arrivals` is a file of zeros, in which one model notes when each request reaches it.
     """
-    installation = fetch(report)
     pinned = ",".join(map(str, cores))
+    prefix = ["taskset", "--cpu-list", pinned] if pinned else []
+    prefix += ["env", f"NULL_ARRIVALS={arrivals}"] if arrivals else []
+    with null_repository() as repository:
+        models = sorted(path.name for path in repository.iterdir())
+        with serve(fetch(report), repository, models, flags=flags, prefix=prefix) as server:
+            yield server
+
+
+@contextmanager
+def null_repository() -> Iterator[Path]:
+    """A model repository of `tiny` and `image`, with their backend built."""
     with tempfile.TemporaryDirectory(prefix="loadgen-null-") as folder:
         repository = shutil.copytree(HERE / "models", Path(folder, "models"))
         library = Path(folder, "libtriton_null.so")
         subprocess.run(["cc", "-O2", "-Wall", "-shared", "-fPIC", HERE / "null_backend.c", "-o", library], check=True)
-        models = sorted(path.name for path in repository.iterdir())
-        for model in models:
-            (repository / model / "1").mkdir()
-            shutil.copy(library, repository / model)  # Triton looks for a backend in the model's folder first.
-        prefix = ["taskset", "--cpu-list", pinned] if pinned else []
-        prefix += ["env", f"NULL_ARRIVALS={arrivals}"] if arrivals else []
-        with serve(installation, repository, models, flags=flags, prefix=prefix) as server:
-            yield server
+        for model in repository.iterdir():
+            (model / "1").mkdir()
+            shutil.copy(library, model)  # Triton looks for a backend in the model's folder first.
+        yield repository

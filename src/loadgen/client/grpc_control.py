@@ -14,7 +14,7 @@ from loadgen.plan import Connection, Endpoint
 from loadgen.targets.connection import address, grpc_head
 from loadgen.targets.kserve.control import Control, ControlError
 from loadgen.targets.kserve.grpc import SERVICE
-from loadgen.wire.grpc import PREFIX, Channel
+from loadgen.wire.grpc import PREFIX, Channel, framed
 from loadgen.wire.link import LinkPool
 
 # For each tritonclient method that a client needs: its RPC, and the request's field for each argument.
@@ -62,7 +62,7 @@ class GrpcControl(Control):
         call = GrpcCall(Channel(wire, head), outcomes.put_nowait)
         try:
             async with asyncio.timeout(self.connection.timeout_s):
-                call.request([PREFIX.pack(0, len(message)), message], PREFIX.size + len(message))
+                call.request(framed([message]), PREFIX.size + len(message))
                 return await outcomes.get()
         except TimeoutError:
             return Failure(TIMEOUT, f"{self.endpoint} did not answer in time")

@@ -1,7 +1,6 @@
 """gRPC for services other than KServe: a single control call, and a sender of calls that are encoded beforehand."""
 
 import asyncio
-import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -12,10 +11,9 @@ from loadgen.targets.base import Job, SequenceStep
 from loadgen.targets.connection import address, grpc_head
 from loadgen.targets.senders import GrpcSender
 from loadgen.wire.framing import SMALL_BYTES
-from loadgen.wire.grpc import PREFIX, Call, Channel
+from loadgen.wire.grpc import PREFIX, Call, Channel, framed
 from loadgen.wire.link import LinkPool
 
-_ZLIB_WINDOWS = {"gzip": 31, "deflate": 15}
 _NO_REPLY = Failure(BAD_REPLY, "the call ended with no reply")
 
 
@@ -49,7 +47,7 @@ async def call_once(connection: Connection, endpoint: Endpoint, path: str, messa
     call = _ControlCall(Channel(pool, grpc_head(connection, endpoint, path)))
     try:
         async with asyncio.timeout(connection.timeout_s):
-            call.start(framed([message], "none"), PREFIX.size + len(message), True)
+            call.start(framed([message]), PREFIX.size + len(message), True)
             pool.flush()
             outcome = await call.outcome
     except TimeoutError:
@@ -63,13 +61,6 @@ async def call_once(connection: Connection, endpoint: Endpoint, path: str, messa
     if outcome.cause in (CONNECTION, BAD_REPLY):
         raise LoadgenError(f"{outcome.message}.\nStart the server, or give its gRPC address with -u.")
     raise CallError(outcome)
-
-
-def framed(parts: Sequence[bytes], compression: str) -> list[bytes]:
-    """The message that these parts make up, after gRPC's prefix."""
-    if compression != "none":
-        parts = [zlib.compress(b"".join(parts), wbits=_ZLIB_WINDOWS[compression])]
-    return [PREFIX.pack(compression != "none", sum(map(len, parts))), *parts]
 
 
 class _PrebuiltCall(Call):

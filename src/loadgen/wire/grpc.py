@@ -48,6 +48,13 @@ def status_failure(trailers: Headers) -> Failure | None:
     return Failure(cause, unquote(trailers.get(b"grpc-message", b"")) or cause)
 
 
+def framed(parts: Sequence[bytes], compression: str = "none") -> list[bytes]:
+    """The message that these parts make up, after gRPC's prefix."""
+    if compression != "none":
+        parts = [zlib.compress(b"".join(parts), wbits=_WINDOWS[compression.encode()])]
+    return [PREFIX.pack(compression != "none", sum(map(len, parts))), *parts]
+
+
 def _is_grpc(head: Headers) -> bool:
     return head.get(b":status") == b"200" and head.get(b"content-type", b"").startswith(b"application/grpc")
 

@@ -12,7 +12,8 @@ from loadgen.inputs.workload import Tensor, Workload
 from loadgen.targets.base import Description, Job, Probe, Sender, Target
 from loadgen.targets.dynamic_grpc.definitions import find_method
 from loadgen.targets.dynamic_grpc.steps import GENERATOR, read_steps, serialize
-from loadgen.targets.grpc_calls import PrebuiltSender, framed
+from loadgen.targets.grpc_calls import PrebuiltSender
+from loadgen.wire.grpc import framed
 
 _OUTPUT = "response"
 # How gRPC's libraries for C++ and Python, Go and Java say that there is no such method. C++ says nothing.

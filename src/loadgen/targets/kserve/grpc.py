@@ -20,7 +20,7 @@ from loadgen.plan import Parameter
 from loadgen.targets.base import Job, SequenceStep, VariedRequests, encode_each, place_parameters, without_tail
 from loadgen.targets.senders import GrpcSender
 from loadgen.wire.framing import MAX_KEPT_BYTES, SMALL_BYTES, Buffer
-from loadgen.wire.grpc import PREFIX, Call, varint
+from loadgen.wire.grpc import PREFIX, Call, framed, varint
 from loadgen.wire.http2 import Http2
 from loadgen.wire.link import Link
 
@@ -72,7 +72,7 @@ class GrpcEncoder:
             parts += (_raw_input_tag(len(each)), each)
         if parameters:
             parts.append(self.parameters(parameters))
-        return [PREFIX.pack(0, sum(map(len, parts))), *parts]
+        return framed(parts)
 
 
 @lru_cache(256)

@@ -9,8 +9,9 @@ from loadgen.inputs.signature import Signature
 from loadgen.inputs.workload import Request
 from loadgen.plan import Data, Endpoint
 from loadgen.targets.base import Description, Job, Sender, Target
-from loadgen.targets.grpc_calls import CallError, PrebuiltSender, call_once, framed
+from loadgen.targets.grpc_calls import CallError, PrebuiltSender, call_once
 from loadgen.targets.tfserving import messages
+from loadgen.wire.grpc import framed
 
 _SERVICE = "/tensorflow.serving.PredictionService"
 _CREDENTIALS = "Give credentials with -H or --api-key-env."
