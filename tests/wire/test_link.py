@@ -93,6 +93,22 @@ async def test_send_time_runs_while_the_peer_does_not_read_and_stops_at_the_last
 
 
 @on_uvloop
+async def test_a_request_that_is_written_at_once_is_counted_and_answered(tls):
+    peer = Peer()
+    async with serving(lambda: peer, tls) as (pool, _):
+        link, heard = await connect(pool, peer)
+        started_ns = monotonic_ns()
+        assert link.write_request(b"small")
+        link.framing.await_reply()
+        assert 0 < pool.send_ns < monotonic_ns() - started_ns
+        await until(lambda: peer.received)
+        peer.transport.write(b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: 2\r\n\r\nok")
+        await until(lambda: heard)
+        assert (peer.received, pool.sent_bytes, heard) == (b"small", 5, [(200, b"")])
+        assert not link.write_request(b"late")
+
+
+@on_uvloop
 async def test_a_refusal_is_heard_while_the_request_is_stuck(tls):
     peer = Peer()
     async with serving(lambda: peer, tls) as (pool, _):

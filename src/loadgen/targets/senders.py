@@ -10,7 +10,7 @@ from loadgen.errors import CONNECTION, Failure
 from loadgen.secrecy import url_without_secrets
 from loadgen.targets.base import Job, Sink
 from loadgen.targets.connection import address, grpc_head, http_url
-from loadgen.wire.framing import Buffer
+from loadgen.wire.framing import SMALL_BYTES, Buffer
 from loadgen.wire.grpc import Call, Channel
 from loadgen.wire.http1 import Head, Http1
 from loadgen.wire.link import DialError, Link, LinkPool
@@ -107,8 +107,12 @@ class HttpSlot(HttpConnection):
             super().write(parts, size, keep)
         else:
             self._repeatable = parts, size, keep
-            link.framing.request(parts, size, keep)
-            self._pool.unflushed.add(link)
+            # A connection has one request at a time, so there is nothing to gather by waiting for a flush.
+            if not keep and size <= SMALL_BYTES and link.write_request(b"".join(parts)):
+                link.framing.await_reply()
+            else:
+                link.framing.request(parts, size, keep)
+                self._pool.unflushed.add(link)
 
     def on_failure(self, failure: Failure, at_ns: int) -> None:
         if failure.cause == CONNECTION and self._repeatable is not None and self._closed_before_arrival():

@@ -22,6 +22,7 @@ class Framing(Protocol):
 
     ready: bool  # Requests may start.
     spent: bool  # Nothing is open and nothing more may start, so the connection should close.
+    answers: bool  # What is read can leave something to write, even if no request is made.
 
     def feed(self, data: memoryview, at_ns: int) -> None:
         """Consumes all of `data`, which is valid only during the call. Raises ProtocolError."""

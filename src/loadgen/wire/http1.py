@@ -78,13 +78,11 @@ def _parse_head(raw: bytes) -> Head:
 class _ChunkParser:
     def __init__(self, head: Head) -> None:
         self._pieces: list[bytes] = []
+        self.on_body = self._pieces.append
         self._framing_bytes = 0
         self.complete = False
         self._parser = httptools.HttpResponseParser(self)
         self._parser.feed_data(head.raw)
-
-    def on_body(self, body: bytes) -> None:
-        self._pieces.append(body)
 
     def on_message_begin(self) -> None:
         if self.complete:
@@ -98,7 +96,8 @@ class _ChunkParser:
             self._parser.feed_data(data)
         except _PARSER_ERRORS as error:
             raise ProtocolError(f"a broken chunked body ({error})") from None
-        pieces, self._pieces = self._pieces, []
+        pieces = self._pieces.copy()
+        self._pieces.clear()
         # The parser holds trailers in memory until they end.
         self._framing_bytes = 0 if pieces else self._framing_bytes + len(data)
         if self._framing_bytes > MAX_HEAD_BYTES:
@@ -112,6 +111,7 @@ class Http1:
         self._on_piece = on_piece
         self.ready = True
         self.spent = False
+        self.answers = False
         self.status = 0  # The latest whole reply's status, or 0 before the first.
         self._listener = listener
         self._open = False
@@ -137,6 +137,10 @@ class Http1:
         else:
             self._unsent.add(parts, size)
             self._begun = 1
+
+    def await_reply(self) -> None:
+        """Opens a request that the caller has written itself, and whose reply is only counted."""
+        self._open, self._keep = True, False
 
     @property
     def unsent(self) -> bool:
@@ -186,7 +190,10 @@ class Http1:
 
         if self._chunks is not None:
             for piece in self._chunks.feed(data):
-                self._store(head, piece, at_ns)
+                if self._on_piece is not None and self._keep and head.status == 200:
+                    self._on_piece(piece, at_ns)  # What `_store` would do, without a call for each token.
+                else:
+                    self._store(head, piece, at_ns)
             if self._chunks.complete:
                 self._finish(head, at_ns)
             return

@@ -84,6 +84,7 @@ class Http2:
     def __init__(self, headers: Sequence[tuple[bytes, bytes]], last_stream_id: int = MAX_31_BITS) -> None:
         self.ready = False
         self.spent = False
+        self.answers = True
         self.draining = False  # Open streams may finish, but no new one may start.
         self.room = 0  # How many more streams may open now.
         self.streams: dict[int, Stream] = {}
@@ -258,11 +259,26 @@ class Http2:
                 position += 13
                 continue
             length, kind = word >> 8, word & 0xFF
+            end = position + 9 + length
+            if (
+                not (kind or flags)
+                and end <= size
+                and length <= _OUR_FRAME_BYTES
+                and (stream := streams.get(stream_id)) is not None
+                and self.ready
+                and self._block is None
+            ):  # A short cut for plain data, which is every message on a stream.
+                self._unacknowledged += length
+                if self._unacknowledged >= _REFILL_BYTES:
+                    self._refill()
+                stream.unacknowledged += length
+                stream.on_data(data[position + 9 : end], at_ns)
+                position = end
+                continue
             if not self.ready and (kind != frames.SETTINGS or flags & frames.ACK):
                 raise ProtocolError("something other than HTTP/2")
             if length > _OUR_FRAME_BYTES:
                 raise ProtocolError(f"a frame of {length} bytes, more than the {_OUR_FRAME_BYTES} agreed")
-            end = position + 9 + length
             if end > size:
                 break
             payload = data[position + 9 : end]

@@ -148,13 +148,15 @@ class Link(asyncio.BufferedProtocol, Generic[F]):
         at_ns = monotonic_ns()
         pool = self._pool
         pool.received_bytes += nbytes
+        framing = self.framing
         try:
-            self.framing.feed(pool.buffer[:nbytes], at_ns)
+            framing.feed(pool.buffer[:nbytes], at_ns)
         except ProtocolError as error:
             self._fail(Failure(BAD_REPLY, f"the server sent {error}"))
             return
-        pool.unflushed.discard(self)
-        self.flush()
+        if framing.answers or framing.spent:
+            pool.unflushed.discard(self)
+            self.flush()
         if pool.unflushed:
             pool.flush()
         if self._handshaking:
@@ -193,6 +195,21 @@ class Link(asyncio.BufferedProtocol, Generic[F]):
         if more and not self._scheduled:
             self._scheduled = True
             asyncio.get_running_loop().call_soon(self._next_turn)
+
+    def write_request(self, request: bytes) -> bool:
+        """Writes one small request at once, past the framing's queue. False, with nothing done, if it must wait."""
+        transport = self._transport
+        if transport is None or self._paused or self._writing or transport.is_closing():
+            return False
+        before_ns = monotonic_ns()
+        transport.write(request)
+        after_ns = monotonic_ns()
+        pool = self._pool
+        pool.sent_bytes += len(request)
+        pool.send_ns += after_ns - before_ns
+        if self._paused:
+            self._writing, self._buffered, self._charged_ns = 1, 1, after_ns
+        return True
 
     def _next_turn(self) -> None:
         self._scheduled = False
