@@ -51,3 +51,31 @@ def test_what_never_ends_is_refused(piece):
     with pytest.raises(ProtocolError, match="an event of more than"):
         for _ in range(MAX_EVENT_BYTES // 2**20 + 1):
             events.feed(piece)
+
+
+PARTS = [
+    b"data: a\n\n",
+    b"data: ",
+    b"data: \n\n",
+    b"data: a\rb\n\n",
+    b"event: e\n",
+    b"\n",
+    b"\r",
+    b"a",
+    b"\xef\xbb\xbf",
+]
+
+
+@given(st.lists(st.lists(st.sampled_from(PARTS), min_size=1, max_size=2).map(b"".join), max_size=12))
+def test_a_lone_event_is_what_the_whole_parser_would_give(pieces):
+    parser, events = EventParser(), []
+    for piece in pieces:
+        data = parser.lone_data(piece)
+        events += parser.feed(piece) if data is None else [(b"", data)]
+    assert events == read(b"".join(pieces))
+
+
+def test_every_token_after_the_first_is_a_lone_event():
+    parser = EventParser()
+    parser.feed(b"data: a\n\n")
+    assert [parser.lone_data(memoryview(b"data: b\n\n")) for _ in range(2)] == [b"b", b"b"]

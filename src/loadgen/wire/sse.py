@@ -6,12 +6,15 @@ Rules:
 - Beyond the standard, `error: TEXT` is an event named "error", as older releases of llama.cpp send it.
 """
 
+import re
 from codecs import BOM_UTF8
 from typing import NamedTuple
 
 from loadgen.wire.framing import Buffer, ProtocolError
 
 MAX_EVENT_BYTES = 16 << 20
+_RETURN = ord("\r")
+_match_one_line = re.compile(rb"data: (.*)\n\n").fullmatch
 
 
 class Event(NamedTuple):
@@ -26,6 +29,17 @@ class EventParser:
         self._after_return = False  # A line feed that comes next belongs to the line before.
         self._name = b""
         self._data = bytearray()
+        self._between_events = False  # A line has ended, and nothing of the next event has come.
+
+    def lone_data(self, piece: Buffer) -> bytes | None:
+        """The event's data, if the piece is just one event of one data line, as a token nearly always is.
+
+        Then the piece has been consumed. Otherwise it has not, and must go to `feed`.
+        """
+        if self._between_events and len(piece) <= MAX_EVENT_BYTES and (found := _match_one_line(piece)):
+            data = found[1]
+            return None if _RETURN in data else data
+        return None
 
     def feed(self, piece: Buffer) -> list[Event]:
         """Raises ProtocolError."""
@@ -55,4 +69,5 @@ class EventParser:
                     self._name = field
         if len(self._line) + len(self._data) > MAX_EVENT_BYTES:
             raise ProtocolError(f"an event of more than {MAX_EVENT_BYTES} bytes")
+        self._between_events = not (self._first_line or self._after_return or self._line or self._name or self._data)
         return events

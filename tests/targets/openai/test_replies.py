@@ -93,3 +93,33 @@ def test_a_stream_says_the_same_wherever_it_is_cut(words, cuts):
     reader = ReplyReader(None, keeps_text=True)
     chunks = [each for start, end in pairwise(sorted([0, *cuts, 10**6])) for each in reader.feed(stream[start:end], 1)]
     assert (len(chunks), "".join(reader.text), reader.end_stream()[:2]) == (len(words), "".join(words), (7, 9))
+
+
+ODD_CHUNKS = [
+    *(ROLE, STOP, DONE, usage(7, 3), delta(content=""), delta(index=1, content="b"), delta(reasoning="r")),
+    *(delta("length", content="a"), delta("abort", content="a"), delta(content=["a"]), b"data: {\n\n", b": ping\n\n"),
+    event({"choices": [{"text": "a"}]}),
+    event({"choices": [{"delta": {}, "text": "a"}]}),
+    event({"choices": [{"delta": {"content": "a"}}, {"index": 1, "delta": {"content": "b"}}]}),
+    event({"choices": [{"delta": {"content": "a"}}], "usage": {"prompt_tokens": 1, "completion_tokens": 9}}),
+    event({"choices": [{"delta": {"content": "a"}}], "error": "full"}),
+    event({"choices": [{"delta": {"content": "a"}}], "object": "error"}),
+    b"event: error\n",
+]
+
+
+@given(st.lists(st.tuples(st.one_of(st.just(WORD), st.sampled_from(ODD_CHUNKS)), st.integers(1, 10)), max_size=12))
+def test_a_chunk_that_comes_whole_counts_as_one_that_is_cut(chunks):
+    """Only a whole chunk can take the short cut for a plain token."""
+
+    def outcome(cut):
+        reader, found = ReplyReader(None, keeps_text=True), []
+        try:
+            for ms, (chunk, place) in enumerate([*chunks, (DONE, 1)], 1):
+                for piece in (chunk[:place], chunk[place:]) if cut else (chunk,):
+                    found += [(ms, *each) for each in reader.feed(piece, ms * MS)]
+            return found, reader.text, reader.end_stream()
+        except ReplyError as error:
+            return found, error.cause, error.problem
+
+    assert outcome(cut=False) == outcome(cut=True)

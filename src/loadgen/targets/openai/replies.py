@@ -133,13 +133,17 @@ class ReplyReader:
             self._start += piece[:EVIDENCE_BYTES]
         self._size += len(piece)
         found = []
-        for name, data in self._events.feed(piece):
-            if name == b"error":
-                raise ReplyError(REFUSED, "the server reported an error", data)
-            if data.strip() == b"[DONE]":
-                self._done_ns = at_ns
-            elif data and name != b"ping" and (timed := self._note(self._parse(data), at_ns)) is not None:
-                found.append((data, timed))
+        data = self._events.lone_data(piece)
+        if data is not None and self._note_plain_token(data, at_ns):
+            found.append((data, True))
+        else:
+            for name, text in self._events.feed(piece) if data is None else [(b"", data)]:
+                if name == b"error":
+                    raise ReplyError(REFUSED, "the server reported an error", text)
+                if text.strip() == b"[DONE]":
+                    self._done_ns = at_ns
+                elif text and name != b"ping" and (timed := self._note(self._parse(text), at_ns)) is not None:
+                    found.append((text, timed))
         self._chunks += len(found)
         if self._size > MAX_STREAM_BYTES or self._chunks > MAX_STREAM_CHUNKS:
             raise ProtocolError(f"a stream of more than {MAX_STREAM_BYTES} bytes or {MAX_STREAM_CHUNKS} chunks")
@@ -180,6 +184,28 @@ class ReplyReader:
         if document.error or document.object == "error":
             raise ReplyError(REFUSED, "the server reported an error", text)
         return document
+
+    def _note_plain_token(self, data: bytes, at_ns: int) -> bool:
+        """A short cut through `_parse` and `_note`, for more text of the timed choice. False, with nothing done, for
+        any other chunk."""
+        try:
+            document = _decode(data)
+        except (ValueError, RecursionError):
+            return False
+        choices, progress = document.choices, self._timed
+        if progress is None or not choices or len(choices) > 1 or document.error or document.object == "error":
+            return False
+        choice = choices[0]
+        message = choice.delta or choice.message
+        content = message.content if message else choice.text
+        if not content or choice.finish_reason or self._choices.get(choice.index or 0) is not progress:
+            return False
+        self._usage, self._has_content = document.usage or self._usage, True
+        progress.chunks += 1
+        progress.last_ns = at_ns
+        if self.text is not None and not choice.index and isinstance(content, str):
+            self.text.append(content)
+        return True
 
     def _note(self, document: _Document, at_ns: int) -> bool | None:
         """None if the document carries no token. Otherwise, whether it has one of the timed choice."""
