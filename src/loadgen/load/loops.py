@@ -84,7 +84,7 @@ class Loop:
         self._sends[slot] = send
         self._in_flight += 1
         self._sent[slot] = self._now_ns()
-        self._sender.send(slot, *send)
+        self._sender.send(slot, send[0], send[1])
         if not self._gather:
             self._sender.flush()
         return True
@@ -277,6 +277,7 @@ class OpenLoop(Loop):
         self._free = deque(range(parts.slots))
         self._release = self._free.append if in_turn else self._free.appendleft
         self._room_since_ns = 0  # The last time that a slot came free while all were busy.
+        self._times_only = not (parts.streamed or parts.routes or parts.batch_sizes)  # A success needs no other row.
         self._alarm = parts.clock.alarm(self._ring)
 
     def _begin(self, zero_ns: int) -> None:
@@ -303,6 +304,19 @@ class OpenLoop(Loop):
         self._alarm.set(self._next_ns if free else NEVER)
         if self._next_ns == NEVER or not free:
             self._note_idle()
+
+    def done(self, slot: int, at_ns: int, outcome: Reply | Failure | None) -> None:
+        if outcome is not None or not self._times_only or self._usage or self._checker.pending or self._sends[slot][1]:
+            Loop.done(self, slot, at_ns, outcome)
+            return
+        due_ns, lags = self._started[slot], self._samples.lags
+        lags.append(self._sent[slot] - due_ns)
+        lags.append(self._slot_wait[slot])
+        self._add_time(due_ns)
+        self._add_time(at_ns)
+        self._sent[slot], self._freed_at[slot] = 0, at_ns
+        self._in_flight -= 1
+        self._freed(slot)
 
     def _succeeded(self, slot: int, at_ns: int) -> None:
         self._samples.lags.extend((self._sent[slot] - self._started[slot], self._slot_wait[slot]))
