@@ -195,6 +195,7 @@ GROUPS: dict[str, list[Option]] = {
         _choice("--input-tensor-format", "binary|json", "Over HTTP. Default: binary where the server takes it.", "transport.input_format"),
         _choice("--output-tensor-format", "binary|json", "Likewise.", "transport.output_format"),
         _choice("--grpc-compression-algorithm", "none|gzip|deflate", "Of requests. Default: {default}.", "transport.compression"),
+        _whole("--streams", "N", "With --streaming, share N gRPC streams among each worker's requests, as perf_analyzer does. A slow request then delays those behind it.", "transport.streams", most=MOST_IN_FLIGHT, ours=True),
         _whole("--connections", "N", "gRPC connections from each worker. Default: {default}.", "transport.connections", most=1024, ours=True),
         _choice("--client", "loadgen|tritonclient|python-json", "Send through our own client or NVIDIA's SDK, or encode and decode JSON for each request as a Python application does. Default: {default}.", "transport.client", ours=True),
         Option("--no-gather", None, "Write each request by itself, not those due together at once.", "transport.gather", ours=True),

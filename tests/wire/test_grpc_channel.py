@@ -134,7 +134,7 @@ async def test_an_unprocessed_call_that_has_sent_a_second_message_is_not_sent_ag
     async with channel_to(hold) as (channel, peers):
         await channel.reserve(1)
         call = Owner(channel, end=False)
-        call.send(call.link, [f.message(b"")], 5)
+        call.send([f.message(b"")], 5)
         peers[0].write(f.goaway(0))
         [[status]] = await ended(call)
         assert (status.message, len(peers)) == ("the server is closing the connection", 1)
@@ -245,7 +245,7 @@ async def test_a_long_lived_call_sees_its_connection_drain_and_starts_anew():
         call = Owner(channel, b"first", end=False)
         await until(lambda: call.messages)
         assert not call.link.framing.draining
-        call.send(call.link, [f.message(b"second")], 11), channel.pool.flush()
+        call.send([f.message(b"second")], 11), channel.pool.flush()
         await until(lambda: len(call.messages) == 2)
         assert call.link.framing.draining
         call.then = lambda: len(peers) == 1 and call.go(b"third", end=False)
@@ -264,7 +264,7 @@ async def test_waiting_for_the_peers_window_is_send_time_and_idling_is_not():
         await received(peers, 1)
         await asyncio.sleep(0.1)
         started_ns, pool.send_ns = time.monotonic_ns(), 0
-        call.send(call.link, [f.message(b"")], 5), pool.flush()
+        call.send([f.message(b"")], 5), pool.flush()
         await asyncio.sleep(0.03)
         peers[0].write(f.widen(1, 5))
         await received(peers, 2)

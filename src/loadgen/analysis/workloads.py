@@ -119,6 +119,7 @@ def _workload(run: Run) -> dict[str, object]:
         "TLS": any(endpoint.secure for endpoint in plan.connection.endpoints),
         "client": transport.client,
         "streaming": transport.streaming,
+        "--streams": transport.streams,
         "input tensor format": transport.input_format if http else None,
         "output tensor format": transport.output_format if http else None,
         "compression": transport.compression,

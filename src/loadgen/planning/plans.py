@@ -296,6 +296,8 @@ def _check_transport(flags: Flags, traits: Traits, protocol: Protocol) -> None:
     memory = flags.get("shared_memory", "none")
     if memory == "none":
         flags.ignore("without --shared-memory", "shared_memory_use")
+    if "streaming" not in flags:
+        flags.ignore("without --streaming", "streams")
     if protocol == "http":
         if "streaming" in flags and "grpc" in traits.protocols:
             raise LoadgenError("--streaming needs gRPC.\nAdd -i grpc.")
@@ -310,7 +312,7 @@ def _check_transport(flags: Flags, traits: Traits, protocol: Protocol) -> None:
     if memory != "cuda":
         flags.ignore("without --shared-memory cuda", "cuda_device", "server_cuda_device")
     if flags.get("client") == "tritonclient":
-        flags.ignore("with --client tritonclient", "connections", "no_gather")
+        flags.ignore("with --client tritonclient", "connections", "streams", "no_gather")
     if flags.get("client") == "python-json":
         formats = dict.fromkeys(("input_tensor_format", "output_tensor_format"), "json")
         if protocol != "http" or memory != "none" or any(flags.get(name) == "binary" for name in formats):

@@ -113,6 +113,8 @@ def transport(run: Run) -> str:
     if traits.in_process:
         return "the C API, in process"
     parts = ["HTTP" if connection.protocol == "http" else "gRPC streams" if how.streaming else "gRPC"]
+    if how.streaming and how.streams:
+        parts.append(f"{how.streams:,} shared by each worker's requests")
     if any(endpoint.secure for endpoint in connection.endpoints):
         parts.append("TLS")
     parts += [url_without_secrets(run.plan.service.path)] if traits.path else []

@@ -274,11 +274,14 @@ class Call(GrpcStream):
         link.framing.send(self, self._parts, self._size, self.one_message)
         self.pool.unflushed.add(link)
 
-    def send(self, link: Link[Http2], parts: Sequence[Buffer], size: int) -> None:
-        """A further message on the open call."""
-        self._repeatable = False
-        link.framing.send(self, parts, size, False)
-        self.pool.unflushed.add(link)
+    def send(self, parts: Sequence[Buffer], size: int) -> None:
+        """A further message on a call that has started. If the call is yet to open, the message waits with it."""
+        if (link := self.link) is None:
+            self._parts, self._size = (*self._parts, *parts), self._size + size
+        else:
+            self._repeatable = False
+            link.framing.send(self, parts, size, False)
+            self.pool.unflushed.add(link)
 
     def finish(self) -> None:
         """Says that no message follows. The call stays open, and must not start anew, until `on_status`."""

@@ -1,10 +1,12 @@
-"""KServe over gRPC: the encoder, the decoder, and senders with a call for each request or a stream for each slot."""
+"""KServe over gRPC: the encoder, the decoder, and senders with a call for each request or with streams."""
 
 import asyncio
 import struct
+import sys
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import count
 from typing import Any
@@ -17,7 +19,7 @@ from loadgen.errors import BAD_REPLY, CONNECTION, REFUSED, Failure
 from loadgen.inputs.tensors import DTYPES, from_array
 from loadgen.inputs.workload import Place, Request, Tensor, TensorHeader
 from loadgen.plan import Parameter
-from loadgen.targets.base import Job, SequenceStep, VariedRequests, encode_each, place_parameters, without_tail
+from loadgen.targets.base import Job, SequenceStep, Sink, VariedRequests, encode_each, place_parameters, without_tail
 from loadgen.targets.senders import GrpcSender
 from loadgen.wire.framing import MAX_KEPT_BYTES, SMALL_BYTES, Buffer
 from loadgen.wire.grpc import PREFIX, Call, framed, varint
@@ -229,6 +231,11 @@ def _set_parameters(parameters: Any, values: Mapping[str, Parameter]) -> None:
 
 SERVICE = "/inference.GRPCInferenceService"
 _CLOSING_S = 1.0
+_TRITON_STATES = 8  # The default of Triton's --grpc-infer-allocation-pool-size. Its crash needs more in flight.
+_CRASH_ADVICE = (
+    "If Triton has crashed, a stream for each request in flight may be the cause. Share one with --streams 1, "
+    "or start Triton with --grpc-infer-allocation-pool-size={}"
+)
 _HEAD_BYTES = 64 << 10  # How much is kept of an unread streamed reply, whose id and flags come first.
 
 
@@ -287,68 +294,83 @@ class UnarySender(GrpcSender[_Unary]):
         call.start(call.parts, call.size, True)
 
 
-class _Stream(Call):
-    """A stream that carries one request at a time. Ids tell its replies from late ones to the request before."""
+@dataclass(slots=True)
+class _Slot:
+    """A slot's request on a stream."""
 
-    def __init__(self, sender: "StreamSender", slot: int) -> None:
+    number: int
+    outputs: bytes
+    stream: "_Stream | None" = None  # Where its latest request went, and with which id.
+    request_id: bytes = b""
+    reading: bool = False
+    plain: bool = False  # Any response with the request's id ends it, and need not be read.
+    request: int = -1  # The request whose frame is in `before_id`, and lacks only an id.
+    before_id: bytes = b""
+    failure: Failure | None = None
+
+
+class _Stream(Call):
+    """A stream of requests. Ids tell their replies apart, also from late ones to requests that were given up."""
+
+    def __init__(self, sender: "StreamSender") -> None:
         super().__init__(sender.channel)
-        self._sender, self._slot = sender, slot
-        self.outputs = sender.messages.outputs(slot)
+        self._sender = sender
         self.keep = True
-        self.reading = False
-        self.plain = False  # Any response with the request's id ends it, and need not be read.
-        self.request_id = b""  # The open request's id, encoded as a protobuf field. Empty while idle.
-        self.request = -1  # The request whose frame is in `before_id`, and lacks only an id.
-        self.before_id = b""
-        self.failure: Failure | None = None
+        self.open_slots: dict[bytes, _Slot] = {}  # By the request's id as a protobuf field, oldest first.
 
     def on_message(self, message: bytes, at_ns: int) -> None:
-        if not self.request_id:
+        for request_id in self.open_slots:  # Only the oldest, since replies keep their requests' order.
+            self.pool.recv_ns += at_ns - self.first_ns
+            slot = self.open_slots[request_id]
+            if slot.plain and message[:1] == RESPONSE and message.find(request_id) > 0:  # An error would come first.
+                del self.open_slots[request_id]
+                self._sender.sink.done(slot.number, at_ns, None)
+            else:
+                self._read(message, slot, at_ns)
             return
-        self.pool.recv_ns += at_ns - self.first_ns
-        if self.plain and message[:1] == RESPONSE and self.request_id in message:  # An error would come first.
-            self.request_id = b""
-            self._sender.sink.done(self._slot, at_ns, None)
-            return
+
+    def _read(self, message: bytes, oldest: _Slot, at_ns: int) -> None:
         try:
             cut = len(message) == self.keep_bytes
             envelope = ModelStreamInferResponse.FromString(without_cut_field(message) if cut else message)
         except DecodeError:
             self.cancel()
-            self._end(Failure(BAD_REPLY, "the server sent something other than a ModelStreamInferResponse"), at_ns)
+            self._end_all(Failure(BAD_REPLY, "the server sent something other than a ModelStreamInferResponse"), at_ns)
             return
         response = envelope.infer_response
-        if response.id and response.id.encode() != self.request_id[2:]:
+        slot = self.open_slots.get(ID_FIELD[:2] + response.id.encode()) if response.id else oldest
+        if slot is None:
             return
         flag = response.parameters.get("triton_final_response")
-        reply = partial(decode_streamed, message) if self.reading else None
+        final = flag is None or flag.bool_param
+        reply = partial(decode_streamed, message) if slot.reading else None
         sender = self._sender
         if envelope.error_message:
-            self.failure = self.failure or Failure(REFUSED, envelope.error_message)
-            if flag is None or flag.bool_param or not sender.decoupled:
-                self._end(self.failure, at_ns)
-        elif not sender.decoupled:
-            self.request_id = b""
-            sender.sink.done(self._slot, at_ns, reply)
-        else:
-            final = flag is None or flag.bool_param
-            if response.outputs or not final:
-                sender.sink.response(self._slot, at_ns, reply)
-            if final:
-                self._end(self.failure, at_ns)
+            slot.failure = slot.failure or Failure(REFUSED, envelope.error_message)
+        elif sender.decoupled and (response.outputs or not final):
+            sender.sink.response(slot.number, at_ns, reply)
+        if final or not sender.decoupled:
+            del self.open_slots[slot.request_id]
+            failure, slot.failure = slot.failure, None
+            sender.sink.done(slot.number, at_ns, failure or (None if sender.decoupled else reply))
 
     def on_status(self, failure: Failure | None, at_ns: int) -> None:
         self.link = None
-        if self.request_id:
-            self._end(failure or Failure(CONNECTION, "the server ended the stream before it answered"), at_ns)
+        failure = failure or Failure(CONNECTION, "the server ended the stream before it answered")
+        self._end_all(self._sender.with_advice(failure), at_ns)
 
-    def _end(self, failure: Failure | None, at_ns: int) -> None:
-        self.request_id, self.failure = b"", None
-        self._sender.sink.done(self._slot, at_ns, failure)
+    def _end_all(self, failure: Failure, at_ns: int) -> None:
+        slots, self.open_slots = self.open_slots, {}
+        for slot in slots.values():
+            slot.failure = None
+            self._sender.sink.done(slot.number, at_ns, failure)
 
 
 class StreamSender(GrpcSender[_Stream]):
-    """Replies on a stream keep their requests' order, so sharing one would let a slow request delay the others."""
+    """Replies on a stream keep their requests' order, so a slow request delays those that share its stream.
+
+    So each slot has its own, unless --streams sets a number. A slot always uses the same one, as a sequence must.
+    """
 
     def __init__(self, job: Job) -> None:
         super().__init__(job, f"{SERVICE}/ModelStreamInfer")
@@ -356,37 +378,61 @@ class StreamSender(GrpcSender[_Stream]):
         self.decoupled = job.decoupled
         self._compressed = job.plan.transport.compression != "none"
         self._ids = count(job.worker + 1, job.workers)
+        self._most_streams = job.plan.transport.streams or sys.maxsize
+        self._slots: list[_Slot] = []
 
     def new_call(self, slot: int) -> _Stream:
-        return _Stream(self, slot)
+        return _Stream(self)
+
+    async def open(self, slots: int, busy: int, sink: Sink) -> Failure | None:
+        self._slots += [_Slot(number, self.messages.outputs(number)) for number in range(len(self._slots), slots)]
+        return await super().open(min(slots, self._most_streams), min(busy, self._most_streams), sink)
 
     def relocate(self, slot: int, index: int, request: Request, outputs: Mapping[str, Place]) -> None:
         self.messages.relocate(slot, index, request, outputs)
-        self.calls[slot].outputs, self.calls[slot].request = self.messages.outputs(slot), -1
+        self._slots[slot].outputs, self._slots[slot].request = self.messages.outputs(slot), -1
 
     def send(self, slot: int, request: int, step: SequenceStep | None) -> None:
-        call = self.calls[slot]
-        if call.link is not None and call.link.framing.draining:
-            call.finish()
-            call = self.calls[slot] = self.new_call(slot)
-        call.request_id = request_id = ID_FIELD % next(self._ids)
-        if call.request == request and call.link is not None and call.reading == self.reading:
-            message = call.before_id + request_id
-            call.send(call.link, (message,), len(message))
+        state, stream = self._slots[slot], self.calls[slot % self._most_streams]
+        if stream.link is not None and stream.link.framing.draining:
+            stream.finish()
+            stream = self.calls[slot % self._most_streams] = self.new_call(slot)
+        state.stream = stream
+        state.request_id = request_id = ID_FIELD % next(self._ids)
+        if state.request == request and stream.link is not None and not (state.reading or self.reading):
+            stream.open_slots[request_id] = state
+            message = state.before_id + request_id
+            stream.send((message,), len(message))
             return
-        call.reading, call.plain = self.reading, not (self.reading or self.decoupled)
-        call.keep_bytes = MAX_KEPT_BYTES if self.reading else _HEAD_BYTES
-        parts, size = self.messages.frame(request, call.outputs + request_id, step)
+        state.reading, state.plain = self.reading, not (self.reading or self.decoupled)
+        if self.reading or not stream.open_slots:
+            stream.keep_bytes = MAX_KEPT_BYTES if self.reading else _HEAD_BYTES
+        parts, size = self.messages.frame(request, state.outputs + request_id, step)
         same = step is None and size <= SMALL_BYTES and not self.messages.varies and not self._compressed
-        call.request, call.before_id = (request, b"".join(parts)[: -len(request_id)]) if same else (-1, b"")
-        if call.link is None:
-            call.start(parts, size, False)
+        state.request, state.before_id = (request, b"".join(parts)[: -len(request_id)]) if same else (-1, b"")
+        started = stream.link is not None or bool(stream.open_slots)
+        stream.open_slots[request_id] = state
+        if started:
+            stream.send(parts, size)
         else:
-            call.send(call.link, parts, size)
+            stream.start(parts, size, False)
 
     def cancel(self, slot: int) -> None:
-        self.calls[slot].cancel()
-        self.calls[slot].request_id, self.calls[slot].failure = b"", None
+        """One request of a stream cannot be cancelled, so the server keeps it while the stream has others."""
+        state = self._slots[slot]
+        state.failure = None
+        if state.stream is not None:
+            state.stream.open_slots.pop(state.request_id, None)
+            if not state.stream.open_slots:
+                state.stream.cancel()
+
+    def with_advice(self, failure: Failure) -> Failure:
+        """Names the way around Triton's crash, if this failure may be that crash. docs/limits.md has its cause."""
+        in_flight = len(self._slots) * self.job.workers
+        exposed = in_flight > _TRITON_STATES and not self.decoupled and self.job.plan.transport.streams is None
+        if exposed and failure.cause == CONNECTION and "was lost" in failure.message:
+            return Failure(CONNECTION, f"{failure.message}. {_CRASH_ADVICE.format(2 * in_flight)}")
+        return failure
 
     async def close(self) -> None:
         """Ends the streams properly, which Triton takes better than a dropped connection."""

@@ -1,0 +1,71 @@
+"""Requests on streams of their own, and on those that --streams has them share."""
+
+import asyncio
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+import pytest
+from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelStreamInferResponse
+
+from loadgen.inputs.workload import Request
+from loadgen.plan import Endpoint
+from loadgen.targets import make_sender
+from tests.targets.driving import Waiter, described, exchange, job_for, sample
+from tests.wire import frames as f
+from tests.wire.peer import GrpcPeer, on_uvloop, serving, until
+
+
+@pytest.mark.parametrize("streams", [1, 2, 9])
+def test_each_request_on_a_shared_stream_gets_its_own_reply(triton, streams):
+    requests = [Request((sample("INT32", size, seed),)) for seed, size in enumerate((4, 100_000, 4, 4, 1000))]
+    job = job_for(triton, "stream", "loadgen", requests, ["OUT_INT32"], streams=streams)
+    replies = exchange(job, [range(5), range(5)])
+    assert [described(reply()[0]) for reply in replies] == [described(each.inputs[0]) for each in requests] * 2
+
+
+@asynccontextmanager
+async def held(slots, streams):
+    """Sends a request from each slot to a peer that answers none. Gives the stream and the id of each."""
+    peers, seen = [], []
+    job = job_for(None, "stream", "loadgen", [Request((sample("FP32", 4),))], ["OUT_FP32"], streams=streams)
+
+    def note(peer, stream_id, body):
+        seen.append((stream_id, ModelInferRequest.FromString(body).id))
+
+    async with serving(lambda: GrpcPeer(peers, note, f.settings())) as (pool, _):
+        sender = make_sender(replace(job, endpoint=Endpoint(pool.address.host, pool.address.port)))
+        await sender.open(slots, 0, waiter := Waiter(slots))  # With none busy, the requests wait for the connection.
+        for slot in range(slots):
+            sender.send(slot, 0, None)
+        sender.flush()
+        await until(lambda: len(seen) == slots)
+        yield sender, peers[0], sorted(seen, key=lambda each: each[1]), waiter.outcomes
+        sender.pool.close()
+
+
+@pytest.mark.parametrize(("streams", "expected"), [(None, [1, 3, 5, 7, 9]), (2, [1, 3, 1, 3, 1])])
+@on_uvloop
+async def test_slots_take_the_streams_in_turn(streams, expected):
+    async with held(5, streams) as (_, _, seen, _):
+        assert [stream_id for stream_id, _ in seen] == expected
+
+
+@on_uvloop
+async def test_a_timeout_or_an_error_leaves_the_others_on_its_stream_alone():
+    async with held(3, 1) as (sender, peer, seen, outcomes):
+        sender.cancel(0)
+        peer.write(f.frame(f.HEADERS, f.END_HEADERS, 1, b"\x88\x0f\x10\x10application/grpc"))
+        for slot, error in ((0, ""), (2, "no"), (1, "")):
+            reply = ModelStreamInferResponse(error_message=error, infer_response={"id": seen[slot][1]})
+            peer.write(f.frame(f.DATA, 0, 1, f.message(reply.SerializeToString())))
+        assert await outcomes[1] is None
+        assert (outcomes[0].done(), outcomes[2].result().message, peer.cancelled) == (False, "no", [])
+
+
+@pytest.mark.parametrize(("slots", "streams", "advised"), [(9, None, True), (8, None, False), (9, 2, False)])
+@on_uvloop
+async def test_a_server_that_dies_under_many_streams_fails_all_and_the_flag_is_named(slots, streams, advised):
+    async with held(slots, streams) as (_, peer, _, outcomes):
+        peer.transport.abort()
+        failures = await asyncio.gather(*outcomes)
+    assert {(each.cause, "--streams 1" in each.message) for each in failures} == {("connection", advised)}
