@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -48,6 +49,7 @@ class PendingRequest:
     request: ctypes.c_void_p
     data: object  # The inputs, kept alive because Triton reads them in place.
     listener: Listener
+    dispose: Callable[[ctypes.c_void_p], None]  # Deletes the request, or keeps it to be sent again.
     awaited: int = 2
 
 
@@ -60,6 +62,8 @@ class Server:
         self._loop, self._stack = asyncio.get_running_loop(), ExitStack()
         self._pending: dict[int, PendingRequest] = {}
         self._numbers = count(1)
+        self._events: deque[tuple[int, int | None, bool, int | None]] = deque()  # A time of None marks a release.
+        self._woken = False
         self._callbacks = c.Allocate(self._allocate), c.Free(self._free)
         self._released, self._responded = c.Event(self._on_release), c.Event(self._on_response)
         _never_freed.append(self)
@@ -142,15 +146,30 @@ class Server:
 
     def _on_release(self, request: int, flags: int, number: int) -> None:
         if flags & c.RELEASE_ALL:
-            with suppress(RuntimeError):  # A stuck model may outlast the loop.
-                self._loop.call_soon_threadsafe(self._settle, number)
+            self._events.append((number, None, True, None))
+            self._wake()
 
     def _on_response(self, response: int | None, flags: int, number: int) -> None:
-        at_ns = monotonic_ns()
-        with suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(self._deliver, number, response, bool(flags & c.FINAL), at_ns)
+        self._events.append((number, response, bool(flags & c.FINAL), monotonic_ns()))
+        self._wake()
+
+    def _wake(self) -> None:
+        """One wake of the loop serves every event that comes before it runs."""
+        if not self._woken:
+            self._woken = True
+            with suppress(RuntimeError):  # A stuck model may outlast the loop.
+                self._loop.call_soon_threadsafe(self._handle_events)
 
     # On the loop.
+
+    def _handle_events(self) -> None:
+        self._woken = False
+        for _ in range(len(self._events)):
+            number, response, final, at_ns = self._events.popleft()
+            if at_ns is None:
+                self._settle(number)
+            else:
+                self._deliver(number, response, final, at_ns)
 
     def _deliver(self, number: int, response: int | None, final: bool, at_ns: int) -> None:
         pending = self._pending.get(number)
@@ -165,7 +184,7 @@ class Server:
         if (pending := self._pending.get(number)) is not None:
             pending.awaited -= 1
             if not pending.awaited:
-                self.api.InferenceRequestDelete(self._pending.pop(number).request)
+                pending.dispose(self._pending.pop(number).request)
 
 
 _never_freed: list[Server] = []  # A server that would not stop may still call back.

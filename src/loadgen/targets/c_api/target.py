@@ -22,6 +22,7 @@ from loadgen.targets.kserve.control import Control, ControlError
 from loadgen.targets.kserve.target import KServeTarget
 
 _JOINED_BYTES = 1 << 20  # A larger batch is passed item by item, so that requests can share the items.
+_MOST_REUSED = 64  # Only so many of a workload's requests keep their objects, which bounds the memory.
 _SETTERS = {bool: "Bool", int: "Int", float: "Double", str: "String"}
 _FIELDS = {"priority": "PriorityUInt64", "timeout": "TimeoutMicroseconds"}  # Parameters with a setter of their own.
 
@@ -139,6 +140,8 @@ class CApiSender:
         ]
         self._settings = encode_each(job.requests, lambda _, request: _settings(job, request), inputs=False)
         self._sent: dict[int, _Sent] = {}
+        # By request: Triton's objects that have been released, and can be sent again as they are.
+        self._spares: dict[int, list[ctypes.c_void_p]] = {index: [] for index in range(_MOST_REUSED)}
         self.reading = False
 
     def _input(self, tensor: Tensor, tail_size: int) -> _Input:
@@ -155,26 +158,18 @@ class CApiSender:
         return None
 
     def send(self, slot: int, request: int, step: SequenceStep | None) -> None:
-        api, inputs, tail = self._api, self._inputs[request], self._varied.tail(request)
+        api, tail = self._api, self._varied.tail(request)
         sent = self._sent[slot] = _Sent(self.reading)
+        spares = self._spares.get(request) if step is None and not tail else None
         made = None
         try:
-            made = api.new("InferenceRequestNew", self._server.handle, *self._model)
-            for each in inputs:
-                api.InferenceRequestAddInput(made, each.name, each.datatype, each.shape, len(each.shape))
-                for data, size in each.parts:
-                    api.InferenceRequestAppendInputData(made, each.name, data, size, c.CPU, 0)
-            if tail:
-                api.InferenceRequestAppendInputData(made, inputs[-1].name, tail, len(tail), c.CPU, 0)
-            for function, arguments in self._settings[request]:
-                getattr(api, function)(made, *arguments)
-            if step is not None:
-                if self._job.string_ids:
-                    api.InferenceRequestSetCorrelationIdString(made, str(self._job.sequence_id(step)).encode())
-                else:
-                    api.InferenceRequestSetCorrelationId(made, step.id)
-                api.InferenceRequestSetFlags(made, c.SEQUENCE_START * step.start | c.SEQUENCE_END * step.end)
-            pending = PendingRequest(made, (inputs, tail), partial(self._receive, slot, sent))
+            if spares:
+                made = spares.pop()
+            else:
+                made = api.new("InferenceRequestNew", self._server.handle, *self._model)
+                self._fill(made, request, tail, step)
+            dispose = api.InferenceRequestDelete if spares is None else partial(self._keep_spare, request)
+            pending = PendingRequest(made, (self._inputs, tail), partial(self._receive, slot, sent), dispose)
             self._server.infer(pending)
             sent.pending = pending
         except TritonError as error:
@@ -182,6 +177,29 @@ class CApiSender:
                 api.InferenceRequestDelete(made)
             sent.failure = error.failure
             asyncio.get_running_loop().call_soon(self._receive, slot, sent, None, True, monotonic_ns())
+
+    def _fill(self, made: ctypes.c_void_p, request: int, tail: bytes, step: SequenceStep | None) -> None:
+        api, inputs = self._api, self._inputs[request]
+        for each in inputs:
+            api.InferenceRequestAddInput(made, each.name, each.datatype, each.shape, len(each.shape))
+            for data, size in each.parts:
+                api.InferenceRequestAppendInputData(made, each.name, data, size, c.CPU, 0)
+        if tail:
+            api.InferenceRequestAppendInputData(made, inputs[-1].name, tail, len(tail), c.CPU, 0)
+        for function, arguments in self._settings[request]:
+            getattr(api, function)(made, *arguments)
+        if step is not None:
+            if self._job.string_ids:
+                api.InferenceRequestSetCorrelationIdString(made, str(self._job.sequence_id(step)).encode())
+            else:
+                api.InferenceRequestSetCorrelationId(made, step.id)
+            api.InferenceRequestSetFlags(made, c.SEQUENCE_START * step.start | c.SEQUENCE_END * step.end)
+
+    def _keep_spare(self, request: int, made: ctypes.c_void_p) -> None:
+        if request in self._spares:
+            self._spares[request].append(made)
+        else:  # The sender has closed.
+            self._api.InferenceRequestDelete(made)
 
     def _receive(self, slot: int, sent: _Sent, response: int | None, final: bool, at_ns: int) -> None:
         if self._sent.get(slot) is not sent:
@@ -210,6 +228,7 @@ class CApiSender:
     def cancel(self, slot: int) -> None:
         sent = self._sent.pop(slot, None)
         if sent is not None and sent.pending is not None:
+            sent.pending.dispose = self._api.InferenceRequestDelete
             self._api.InferenceRequestCancel(sent.pending.request)
 
     def tallies(self) -> Counter[str]:
@@ -218,6 +237,9 @@ class CApiSender:
     async def close(self) -> None:
         for slot in list(self._sent):
             self.cancel(slot)
+        while self._spares:
+            for made in self._spares.popitem()[1]:
+                self._api.InferenceRequestDelete(made)
 
 
 def _settings(job: Job, request: Request) -> list[tuple[str, tuple[object, ...]]]:
