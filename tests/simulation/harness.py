@@ -153,7 +153,7 @@ class SimulatedTarget(Target):
     async def describe(self):
         server = self.servers[0]
         signature = Signature("m", (), (), None, sequences=server.sequences, decoupled=server.streams)
-        return Description(signature, Workload((Request(()),), (range(1),)))
+        return Description(signature, Workload((Request(()),), (range(1),)), {}, getattr(server, "counters", None))
 
     @staticmethod
     def make_sender(job):
@@ -194,10 +194,15 @@ def simulate(servers, command, delay=None, cpu_share=0.0, cores=1, output_tokens
         variant: replace(plan, service=replace(plan.service, output_tokens=output_tokens))
         for variant, plan in plans_of(f"-u {urls} {command}").items()
     }
+    return run_virtually(lambda clock: runner.Runner(plans, Observer(), clock=clock), servers, delay, cpu_share, cores)
+
+
+def run_virtually(make_runner, servers, delay=None, cpu_share=0.0, cores=1):
+    """`make_runner` takes the virtual clock."""
     loop = VirtualLoop(delay)
     clock = Clock(lambda: loop.now_ns, lambda: int(loop.now_ns * cpu_share))
     traits = replace(targets.KINDS["triton"], target=f"{__name__}:SimulatedTarget")
-    measurement = runner.Runner(plans, Observer(), clock=clock)
+    measurement = make_runner(clock)
 
     async def no_probe(model, job):
         model.checked = True

@@ -13,7 +13,7 @@ from loadgen.result import Change, Level, Settings, Trial
 LATENCY_TOLERANCE = 0.1  # Latencies that are closer than this are equal.
 
 _SIDES = ("the present config", "the finalist")
-_UNKNOWN_NOISE, _LEAST_NOISE = 0.06, 0.005
+_UNKNOWN_NOISE, _LEAST_NOISE = 0.04, 0.005
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,8 @@ from loadgen.targets.kserve.model_config import DELAY, INSTANCES
 _HOPELESS = 0.85  # A candidate that cannot reach this share of the best throughput is dropped at once.
 _PACED = 0.8  # Latencies are compared at this share of the best throughput.
 _CLEAR_GAIN = 1.15  # A finalist that seems to gain less may still win by its latency.
-_MOST_CONTENDERS, _MOST_TRIALS = 4, 4
+_MOST_TRIALS, _MOST_REPEATS = 4, 10  # The trials of one candidate, and the further trials of all.
+_STANDARD_ERRORS = 1.5  # A difference within so many is in doubt.
 _LEAST_TURNS, _MOST_TURNS = 3, 6
 _PROOF_S, _PROOF_SHARE, _SEARCH_SHARE = 70.0, 0.3, 0.4  # The shares are of the budget.
 
@@ -65,6 +66,7 @@ class Search:
         self._tolerance = plan.gates.tolerance
         self._proof_s = min(_PROOF_S, _PROOF_SHARE * budget_s) if plan.load.slo else 0.0
         self._paced_rate: float | None = None
+        self._centre = space.present  # The candidate whose neighbours are being tried.
         self.tuning = Tuning(space.present, budget_s)
 
     async def run(self) -> None:
@@ -100,28 +102,36 @@ class Search:
     def _next_order(self) -> Order | None:
         budget_s, top = self.tuning.budget_s, self._top()
         deadline_s = max(_SEARCH_SHARE * budget_s, budget_s - self._proof_s - 2 * _MOST_TURNS * self._trial_s())
-        for settings, asked_for in self._untried():
+        due = self._least_measured_contender()
+        for settings, asked_for in self._untried(settled=due is None):
             ceiling = math.inf if asked_for else self._space.ceiling(settings, self.tuning.trials)
             if ceiling >= _HOPELESS * top.throughput:
                 return Order(settings, "search", deadline_s, least=_HOPELESS * top.throughput)
             reason = f"the fitted cost of a batch allows it {figures.show('throughput', float(f'{ceiling:.3g}'))}"
             self._keep(Trial(settings, skipped=reason))
-        if not (due := self._least_measured_contender()):
+        if due is None:
             return None
         rate = _PACED * top.throughput / self._plan.data.batch_size
         if not self._plan.load.slo and not (self._paced_rate and 0.9 < self._paced_rate / rate < 1.1):
             self._paced_rate = float(f"{rate:.3g}")
         return Order(due.settings, "search", deadline_s, (1 + len(due.trials)) / 2, paced_rate=self._paced_rate)
 
-    def _untried(self) -> Iterator[tuple[Settings, bool]]:
-        """Each with whether --try asks for it."""
-        for centre in (self._leader(), self._top()):
-            level = centre.levels[-1] if centre.levels else centre.trials[0].levels[0]
-            nearby = [(each, True) for each in (self._space.start, *self._space.given(centre.settings))]
-            nearby += [(each, False) for each in self._space.neighbours(centre.settings, level)]
-            for settings, asked_for in nearby:
-                if all(settings != trial.settings for trial in self.tuning.trials):
-                    yield settings, asked_for
+    def _untried(self, settled: bool) -> Iterator[tuple[Settings, bool]]:
+        """The candidates next to the centre, each with whether --try asks for it.
+
+        Until the close candidates are `settled`, the centre moves only to one that is plainer or plainly better.
+        """
+        leader = self._leader()
+        centre = next(each for each in standings(self.tuning.trials) if each.settings == self._centre)
+        clear = leader.throughput > (1 + 2 * self._tolerance) * centre.throughput
+        if settled or clear or self._plainness(leader)[0] <= self._plainness(centre)[0]:
+            centre, self._centre = leader, leader.settings
+        level = centre.levels[-1] if centre.levels else next(iter(centre.trials[0].levels), None)
+        nearby = [(each, True) for each in (self._space.start, *self._space.given(centre.settings))]
+        nearby += [(each, False) for each in self._space.neighbours(centre.settings, level)]
+        for settings, asked_for in nearby:
+            if all(settings != trial.settings for trial in self.tuning.trials):
+                yield settings, asked_for
 
     def _top(self) -> Standing:
         """The present config, if none has served anything."""
@@ -142,27 +152,22 @@ class Search:
         return self._space.total(candidate.settings, INSTANCES), changes, -candidate.throughput
 
     def _least_measured_contender(self) -> Standing | None:
-        """Of the candidates that may yet prove to be the best. None once more trials would decide nothing."""
-        every, top = standings(self.tuning.trials), self._top()
-        spread = noise(every)
-
-        def doubt(each: Standing) -> float:
-            return 2 * spread * math.sqrt(1 / len(each.trials) + 1 / len(top.trials))
-
-        close = [each for each in every if each.throughput > top.throughput * (1 - self._tolerance - doubt(each))]
-        close = sorted((each for each in close if each.levels), key=lambda each: -each.throughput)
-        equal = [each for each in close if each.throughput >= (1 - self._tolerance) * top.throughput]
-        promptest = sorted(equal, key=lambda each: (self._space.total(each.settings, DELAY), self._plainness(each)))
-        chosen: list[Standing] = []
-        for each in (top, self._leader(), *promptest[:1], *close):
-            if len(chosen) < _MOST_CONTENDERS and all(each.settings != other.settings for other in chosen):
-                chosen.append(each)
-        due = [
-            each
-            for each in chosen
-            if len(each.trials) < 2 or (len(each.trials) < _MOST_TRIALS and doubt(each) > self._tolerance)
-        ]
-        return min(due, key=lambda each: len(each.trials)) if due and len(close) > 1 else None
+        """Of the leader and those that may yet take its place. None once more trials would decide nothing."""
+        every, leader = standings(self.tuning.trials), self._leader()
+        if sum(len(each.trials) - 1 for each in every) >= _MOST_REPEATS:
+            return None
+        spread, rivals = noise(every), []
+        for each in (each for each in every if each.levels and each.settings != leader.settings):
+            gap = math.log(each.throughput / leader.throughput)
+            doubt = _STANDARD_ERRORS * spread * math.sqrt(1 / len(each.trials) + 1 / len(leader.trials))
+            # A plainer candidate takes the lead by being as good, and any other by being better.
+            needed = -self._tolerance if self._plainness(each)[:2] < self._plainness(leader)[:2] else self._tolerance
+            untimed = not self._plan.load.slo and len(each.trials) == 1 and gap > -self._tolerance
+            if abs(gap - needed) < doubt or untimed:
+                rivals.append(each)
+        rivals.sort(key=lambda each: (self._space.total(each.settings, DELAY), self._plainness(each)))
+        due = [each for each in (leader, *rivals) if len(each.trials) < _MOST_TRIALS] if rivals else []
+        return min(due, key=lambda each: len(each.trials), default=None)
 
     async def _decide(self, finalist: Standing) -> Literal["better", "kept", "slo_unmet", "undecided"]:
         present = standings(self.tuning.trials)[0]

@@ -97,6 +97,8 @@ class _ModelSpace:
         """The changes that most often pay."""
         if settings.get(BATCHING) == OFF and int(settings[BATCH_SIZE]) > self._request_rows:
             yield {BATCHING: ON}
+        elif settings.get(BATCHING) == ON:  # Beside full batches, this also shows what a batch costs.
+            yield {BATCHING: OFF}
         yield from self.doubled(settings)
 
     def doubled(self, settings: Settings) -> Iterator[Settings]:
@@ -106,7 +108,8 @@ class _ModelSpace:
     def fine_moves(self, settings: Settings, server: ServerFigures | None) -> Iterator[Settings]:
         """`server` has the model's figures with these settings."""
         if INSTANCES not in self._given:
-            yield from _moves(INSTANCES, _beside(int(settings[INSTANCES]), _INSTANCE_COUNTS))
+            # One more is not tried, since twice as many have been. If they gained, the search comes down from there.
+            yield from _moves(INSTANCES, [count for count in _INSTANCE_COUNTS if count < int(settings[INSTANCES])][-1:])
         if BATCHING not in settings:
             return
         most = int(self.model.settings[BATCH_SIZE])
@@ -117,7 +120,6 @@ class _ModelSpace:
                 yield {BATCHING: ON, BATCH_SIZE: sizes[len(sizes) // 2]}
             return
         yield from _moves(BATCH_SIZE, _beside(int(settings[BATCH_SIZE]), sizes))
-        yield {BATCHING: OFF}
         if DELAY not in self._given:
             yield from _moves(DELAY, self._delays_us(settings, server))
 
