@@ -193,13 +193,13 @@ def with_needs(names, models):
 
 
 @contextmanager
-def start_triton(installation, models, *, flags=(), **options):
+def start_triton(installation, models, *, flags=(), auto_complete=False, **options):
     """Serves a list of names from MODELS, or a dict of new models by name. `options` are those of `serve`."""
     known = MODELS | (models if isinstance(models, dict) else {})
     names = with_needs(models, known)
     flags = [
         "--cache-config=local,size=16777216",
-        "--disable-auto-complete-config",  # It would start each Python model twice.
+        *["--disable-auto-complete-config"] * (not auto_complete),  # It would start each Python model twice.
         "--strict-readiness=false",  # The server stays ready beside a broken model.
         *flags,
     ]

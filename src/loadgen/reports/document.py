@@ -76,6 +76,7 @@ def document(run: Run) -> Document:
 
 def _of_tuning(run: Run, found: Tuning) -> Document:
     changes = [Listing(title, lines) for title, lines in tuning.changed_lines(found).items()]
+    table = tuning.table(run, found)
     others = [Listing("Other candidates", tuning.left_out(run, found)), Listing("Notes", tuning.notes(run, found))]
     return replace(
         document(tuning.without_trials(run)),
@@ -83,7 +84,7 @@ def _of_tuning(run: Run, found: Tuning) -> Document:
         reasons=[],
         answers=tuning.answers(run, found),
         conditions=tuning.conditions(run, found),
-        figures=_not_empty([*changes, tuning.table(run, found), *others]),
+        figures=_not_empty([*changes, *[table] * bool(table.columns), *others]),
         fine_print=[tuning.turns_table(found)] if found.gains else [],
     )
 

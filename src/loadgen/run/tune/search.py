@@ -42,7 +42,8 @@ class Order:
     deadline_s: float
     effort: float = 1.0  # Multiplies the length of each level.
     least: float = 0.0  # With an SLO: throughputs below this are not worth trying.
-    most: float = math.inf  # For a proof: the throughput to start from.
+    expected: float = math.inf  # With an SLO: the throughput to start from.
+    is_new: bool = False  # The candidate has not been measured before.
     paced_rate: float | None = None  # Also measure the latency at this many requests a second.
 
 
@@ -70,7 +71,7 @@ class Search:
         self.tuning = Tuning(space.present, budget_s)
 
     async def run(self) -> None:
-        first = await self._take(Order(self._space.present, "search", math.inf))
+        first = await self._take(Order(self._space.present, "search", math.inf, is_new=True))
         if first.error:
             raise LoadgenError(f"the present config cannot be measured: {first.error}")
         try:
@@ -101,20 +102,19 @@ class Search:
 
     def _next_order(self) -> Order | None:
         budget_s, top = self.tuning.budget_s, self._top()
-        deadline_s = max(_SEARCH_SHARE * budget_s, budget_s - self._proof_s - 2 * _MOST_TURNS * self._trial_s())
+        deadline_s = max(_SEARCH_SHARE * budget_s, budget_s - self._proof_s - 2 * (_LEAST_TURNS + 1) * self._trial_s())
         due = self._least_measured_contender()
         for settings, asked_for in self._untried(settled=due is None):
-            ceiling = math.inf if asked_for else self._space.ceiling(settings, self.tuning.trials)
-            if ceiling >= _HOPELESS * top.throughput:
-                return Order(settings, "search", deadline_s, least=_HOPELESS * top.throughput)
-            reason = f"the fitted cost of a batch allows it {figures.show('throughput', float(f'{ceiling:.3g}'))}"
+            if asked_for or not (reason := self._why_hopeless(settings, _HOPELESS * top.throughput)):
+                return Order(settings, "search", deadline_s, least=_HOPELESS * top.throughput, is_new=True)
             self._keep(Trial(settings, skipped=reason))
         if due is None:
             return None
         rate = _PACED * top.throughput / self._plan.data.batch_size
         if not self._plan.load.slo and not (self._paced_rate and 0.9 < self._paced_rate / rate < 1.1):
             self._paced_rate = float(f"{rate:.3g}")
-        return Order(due.settings, "search", deadline_s, (1 + len(due.trials)) / 2, paced_rate=self._paced_rate)
+        effort = (1 + len(due.trials)) / 2
+        return Order(due.settings, "search", deadline_s, effort, expected=due.throughput, paced_rate=self._paced_rate)
 
     def _untried(self, settled: bool) -> Iterator[tuple[Settings, bool]]:
         """The candidates next to the centre, each with whether --try asks for it.
@@ -132,6 +132,19 @@ class Search:
         for settings, asked_for in nearby:
             if all(settings != trial.settings for trial in self.tuning.trials):
                 yield settings, asked_for
+
+    def _why_hopeless(self, settings: Settings, least: float) -> str | None:
+        if (ceiling := self._space.ceiling(settings, self.tuning.trials)) < least:
+            return f"the fitted cost of a batch allows it {figures.show('throughput', float(f'{ceiling:.3g}'))}"
+        served = [each for each in standings(self.tuning.trials) if each.levels]
+        for base in served:
+            counts = {name: value for name, value in base.settings.items() if name.rpartition(":")[2] == INSTANCES}
+            changed = next((each for each in served if each.settings == settings | counts), None)
+            if changed and base.settings == self._centre | counts and changed.throughput < _HOPELESS * base.throughput:
+                return (
+                    f"with another number of instances, that change lost {1 - changed.throughput / base.throughput:.0%}"
+                )
+        return None
 
     def _top(self) -> Standing:
         """The present config, if none has served anything."""
@@ -200,8 +213,9 @@ class Search:
         paced_rate = self._paced_rate if finalist.throughput < _CLEAR_GAIN * present.throughput else None
         for turn in range(1, _MOST_TURNS + 1):
             try:
-                for settings in (present.settings, finalist.settings):
-                    trial = await self._take(Order(settings, "confirmation", deadline_s, paced_rate=paced_rate))
+                for each in (present, finalist):
+                    order = Order(each.settings, "confirmation", deadline_s, paced_rate=paced_rate)
+                    trial = await self._take(replace(order, expected=each.throughput))
             except OutOfTimeError:
                 if turn <= _LEAST_TURNS:
                     raise
@@ -229,5 +243,5 @@ class Search:
 
     async def _prove(self, settings: Settings, most: float, least: float = 0.0) -> float | None:
         """The highest throughput in that range at which the SLO passed, by the same rule as in a capacity search."""
-        served = (await self._take(Order(settings, "proof", self.tuning.budget_s, least=least, most=most))).served
+        served = (await self._take(Order(settings, "proof", self.tuning.budget_s, least=least, expected=most))).served
         return served.load * self._plan.data.batch_size if served else None

@@ -212,13 +212,21 @@ class Tuner(Runner):
                 return replace(level, status="stable", within_limit=True)
             return replace(level, status="overloaded" if level.status == "overloaded" else "unstable")
 
+        async def between(start: float, end: float) -> float | None:
+            return await find_capacity(replace(self._plan.load, start=start, end=end), hold, self._closed_loop)
+
         # Rungs in the same places each time would make the trials agree more closely than a rung is wide.
-        highest = float(f"{saturated.throughput.value / batch_size / _RUNG ** self._dither():.3g}")
-        lowest = float(f"{max(order.least / batch_size, _LOWEST_RATE * highest):.3g}")
-        if lowest > highest or (order.least and not passes(await hold(lowest))):
+        shift = batch_size * _RUNG ** self._dither()
+        highest = _rounded(saturated.throughput.value / shift)
+        lowest = _rounded(order.least / batch_size) if order.least else _rounded(_LOWEST_RATE * highest)
+        if lowest > highest:
             return None
-        rate = await find_capacity(replace(self._plan.load, start=lowest, end=highest), hold, self._closed_loop)
-        return None if rate is None else held[rate]
+        first = max(lowest, min(highest, _rounded(order.expected * _RUNG**2 / shift)))
+        if passes(await hold(first)):
+            return held[await between(first, highest) or first]
+        if order.is_new and not passes(await hold(lowest)):
+            return None
+        return None if (rate := await between(lowest, first)) is None else held[rate]
 
     async def _proven_capacity(self, order: Order) -> Level | None:
         """The capacity search as `loadgen --slo` runs it. If the time runs out, the highest load that has passed."""
@@ -238,13 +246,17 @@ class Tuner(Runner):
             return latest[rate]
 
         # A level passes only if its whole interval does, which takes some room under the estimate.
-        highest = float(f"{max(order.least, order.most / _RUNG) / batch_size:.3g}")
-        lowest = highest if order.least else float(f"{_LOWEST_RATE * highest:.3g}")
+        highest = _rounded(max(order.least, order.expected / _RUNG) / batch_size)
+        lowest = highest if order.least else _rounded(_LOWEST_RATE * highest)
         with suppress(OutOfTimeError):
             await find_capacity(replace(self._plan.load, start=lowest, end=highest), hold, self._closed_loop)
         if not latest:
             raise OutOfTimeError
         return max(filter(passes, latest.values()), key=lambda level: level.load, default=None)
+
+
+def _rounded(rate: float) -> float:
+    return float(f"{rate:.3g}")
 
 
 def _changed_lines(before: list[str], after: list[str]) -> tuple[str, ...]:

@@ -1,7 +1,4 @@
-"""The settings that `loadgen tune` changes in a Triton model config, and a config as the text of config.pbtxt.
-
-A config stays the JSON that the server gave, so that fields which tritonclient does not know are sent back as they are.
-"""
+"""The settings that `loadgen tune` changes in a Triton model config, and a config as the text of config.pbtxt."""
 
 import copy
 from dataclasses import dataclass

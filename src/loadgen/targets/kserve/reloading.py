@@ -8,7 +8,6 @@ that a run was killed, and the id names the file in which that run saved the con
 """
 
 import asyncio
-import json
 import os
 import re
 import secrets
@@ -204,7 +203,7 @@ class Reloader:
 
     async def _refuse_foreign_change(self, name: str) -> None:
         config = await self._config(name)
-        if _mark(config) != self._id and not _same(config, self._saved.configs[name]):
+        if _mark(config) != self._id and _differences(config, self._saved.configs[name]):
             self._loaded.pop(name, None)
             raise LoadgenError(f"someone else has loaded model '{name}' with another config, which is left as it is.")
 
@@ -253,7 +252,7 @@ class Reloader:
         except ControlError as error:
             if error.failure.cause in _NO_ANSWER:
                 raise
-            if not _same(await self._config(name), original):
+            if _differences(await self._config(name), original):
                 await self._make_room(name)
                 await self._load(name, original)
         if name in self._pinned:
@@ -262,8 +261,7 @@ class Reloader:
                 f"names {', '.join(self._saved.versions[name])}, so that the same are served until its next load"
             )
         expected = self._with_versions(name, original) if name in self._pinned else original
-        found = await self._config(name)
-        if differing := sorted(key for key in {*found, *expected} if not _same(found.get(key), expected.get(key))):
+        if differing := _differences(await self._config(name), expected):
             raise LoadgenError(f"its config reads back with another {', '.join(differing)}.")
 
     async def _make_room(self, name: str) -> None:
@@ -331,9 +329,10 @@ def _least_batch_size(name: str, ensembles: Mapping[str, Document]) -> int:
     return max([1, *(int(config.get("max_batch_size", 0)) for config in ensembles.values() if name in _steps(config))])
 
 
-def _same(first: object, second: object) -> bool:
-    """Over gRPC, a config's 64-bit numbers are text."""
-    return bool(json.loads(json.dumps(first), parse_int=str) == json.loads(json.dumps(second), parse_int=str))
+def _differences(first: Document, second: Document) -> list[str]:
+    """The names of the fields that differ. As JSON, HTTP and gRPC would give one config in two forms."""
+    lines = {*model_config.pbtxt_lines(first)} ^ {*model_config.pbtxt_lines(second)}
+    return sorted({line.split()[0].rstrip(":") for line in lines})
 
 
 def _cause(error: ControlError) -> str:

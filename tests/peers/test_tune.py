@@ -1,0 +1,96 @@
+"""Whole runs of `loadgen tune` on a real Triton. They take too long for `make test`."""
+
+import shlex
+import signal
+
+import pytest
+
+from loadgen.reports.result_file import load_run
+from tests.support import Model, ensemble, start_triton
+
+MODELS = {
+    "m": Model(max_batch_size=8, parameters={"sleep_ms": 40}),
+    "step": Model("picky.py"),
+    "outer": ensemble(("step", {"IN": "IN"}, "OUT")),
+}
+
+
+@pytest.fixture(scope="module")
+def server(installation):
+    with start_triton(installation, MODELS) as running:
+        yield running
+
+
+@pytest.fixture(autouse=True)
+def left_as_it_was(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    before = [server.call(f"models/{name}/config") for name in MODELS]
+    yield
+    assert [server.call(f"models/{name}/config") for name in MODELS] == before
+    assert not list(tmp_path.glob("state/loadgen/*"))
+
+
+def under_way(loadgen, server, *more):
+    """A run that has measured its first candidate."""
+    process = loadgen.start("tune", "-m", "m", "-u", server.http, "--allow-other-clients", *more)
+    assert "will be reloaded" in process.stderr.readline()
+    assert any("dynamic-batching on" in line for line in process.stderr)
+    return process
+
+
+def test_the_best_config_is_confirmed_reported_and_loads_as_it_is(loadgen, server, own_triton, tmp_path):
+    tries = ("--try", "instances=1", "--try", "max-batch-size=8", "--try", "queue-delay-us=0")
+    done = loadgen("tune", "-m", "m", "-u", f"grpc://{server.grpc}", *tries, "-o", "best.pbtxt", "-o", "run.json")
+    assert done.code == 0, done.err
+    assert "Best settings: dynamic-batching on." in done.out and "+ dynamic_batching {" in done.out
+    assert load_run(tmp_path / "run.json").tuning.gains[0].change.value > 2  # Eight rows take the time of one.
+    assert loadgen("report", "run.json").out == done.out
+
+    other = own_triton({"m": MODELS["m"]})
+    (other.repository / "m/config.pbtxt").write_bytes((tmp_path / "best.pbtxt").read_bytes())
+    other.call("repository/models/m/load", {})
+    loaded = other.call("models/m/config")
+    assert loaded.pop("dynamic_batching")["preferred_batch_size"] == [8]
+    assert loaded == server.call("models/m/config")
+
+
+def test_a_step_that_fails_to_load_or_to_answer_is_recorded_and_skipped(loadgen, server):
+    tries = ("--try", "step:parameters.mode=unloadable,failing", "--try", "step:instances=1")
+    done = loadgen("tune", "-m", "outer", "-u", server.http, *tries)
+    assert done.code == 0, done.err
+    assert "Keep the present config" in done.out
+    assert "step:parameters.mode unloadable: failed: it did not load: MemoryError: no room" in done.out
+    assert "step:parameters.mode failing: failed:" in done.out and "out of memory" in done.out
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_restores_the_config_and_keeps_the_trials_but_recommends_nothing(loadgen, server, tmp_path, number):
+    process = under_way(loadgen, server, "-o", "run.json", "-o", "best.pbtxt")
+    process.send_signal(number)
+    process.communicate(timeout=60)
+    tuning = load_run(tmp_path / "run.json").tuning
+    assert (process.returncode, tuning.restored, tuning.outcome) == (128 + number, True, "undecided")
+    assert len(tuning.trials) >= 2 and not (tmp_path / "best.pbtxt").exists()
+
+
+def test_an_error_restores_the_config(loadgen, server, tmp_path):
+    (tmp_path / "out").mkdir()
+    process = under_way(loadgen, server, "-o", "out/run.json")
+    (tmp_path / "out").rename(tmp_path / "gone")
+    _, err = process.communicate(timeout=60)
+    assert process.returncode == 99 and "cannot write out/run.json" in err
+
+
+def test_after_a_kill_the_next_run_gives_a_command_that_restores_the_config(loadgen, server):
+    process = under_way(loadgen, server)
+    process.kill()
+    process.wait()
+    refused = loadgen("tune", "-m", "m", "-u", f"grpc://{server.grpc}")
+    assert refused.code == 99 and "was killed" in refused.err
+    restored = loadgen(*shlex.split(refused.err.partition("with: loadgen ")[2]))
+    assert (restored.code, restored.err) == (0, "Model 'm' has its own config again.\n")
+
+
+def test_nothing_is_written_into_the_repository(loadgen, server):
+    done = loadgen("tune", "-m", "m", "-u", server.http, "-o", server.repository / "m/config.pbtxt")
+    assert done.code == 99 and "never writes into a model repository" in done.err

@@ -1,0 +1,54 @@
+from dataclasses import replace
+
+import pytest
+
+from loadgen.errors import LoadgenError
+from loadgen.reports.document import document
+from loadgen.reports.html.page import page
+from loadgen.reports.markdown import markdown
+from loadgen.reports.result_file import dump_run, load_run
+from loadgen.result import Change, Estimate, Trial, Tuning
+from tests.reports.runs import level, run
+
+PRESENT, BEST = {"instances": 1, "max-batch-size": 8}, {"instances": 2, "max-batch-size": 4}
+
+
+def trial(settings, throughput, stage="search"):
+    return Trial(settings, stage, (level(throughput=Estimate(throughput)),), served_at=0)
+
+
+def tuned(**changes):
+    trials = [trial(PRESENT, 100), trial(BEST, 190), Trial(BEST | {"instances": 4}, error="<b>no room</b>")]
+    trials += [trial(PRESENT, 100, "confirmation"), trial(BEST, 150, "confirmation")] * 3
+    gain = Change("", "throughput", 100, 150, Estimate(0.5, 0.4, 0.6), "improved")
+    tuning = Tuning(PRESENT, 300, tuple(trials), BEST, "better", (gain,), changed_lines={"m": ("- a: 1", "+ a: 2")})
+    return replace(run(), levels=(), tuning=replace(tuning, **changes))
+
+
+def test_the_answer_gives_the_confirmed_gain_and_not_the_searchs():
+    assert document(tuned()).answers == [
+        "Best settings: instances 2, max-batch-size 4.",
+        "Throughput goes from 100/s to 150/s: +50.0% (95% interval: +40.0% to +60.0%).",
+    ]
+    assert "Triton refuses any request that holds a larger batch" in markdown(tuned())
+
+
+@pytest.mark.parametrize(("outcome", "words"), [("kept", "clearly better"), ("undecided", "Raise --budget")])
+def test_an_unconfirmed_choice_is_not_called_the_best(outcome, words):
+    first, second = document(tuned(outcome=outcome)).answers
+    assert first.startswith("Keep the present config") and words in first
+    assert second.startswith("The search's choice was instances 2")
+
+
+def test_the_page_is_made_again_from_the_result_file_with_the_servers_words_as_text(tmp_path):
+    (tmp_path / "run.json").write_text(dump_run(tuned()))
+    saved = load_run(tmp_path / "run.json")
+    assert saved == tuned()
+    html = page(saved)
+    assert "Each candidate" in html and "a: 2" in html and "&lt;b&gt;no room" in html
+
+
+def test_a_trial_that_names_a_missing_level_is_refused(tmp_path):
+    (tmp_path / "run.json").write_text(dump_run(tuned()).replace('"served_at": 0', '"served_at": 5'))
+    with pytest.raises(LoadgenError, match="names a level that it lacks"):
+        load_run(tmp_path / "run.json")

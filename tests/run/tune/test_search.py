@@ -1,0 +1,96 @@
+"""The real tuner on simulated servers, whose best settings follow from their costs."""
+
+import pytest
+
+from loadgen.analysis.tuning import standings, turns
+from tests.simulation.tunable import BATCHED, UNBATCHED, Cost, TunableServer, drawn_cost, recommended, tune
+
+PAYS = Cost(host_s=0.03, batch_s=0.06, row_s=0.005)  # 80/s at best: two instances, and batches of 8.
+COSTS = Cost(host_s=0.0, batch_s=0.0, row_s=0.025, exponent=1.3)  # 40/s at best, unbatched.
+
+
+def test_it_finds_the_fewest_instances_that_fill_the_device_and_confirms_the_true_gain():
+    server = TunableServer(PAYS, noise=0.01)
+    tuning = tune(server).tuning
+    assert (tuning.outcome, tuning.finalist) == ("better", BATCHED | {"instances": 2})
+    (gain,) = tuning.gains
+    assert gain.change.low < 80 * 0.095 - 1 < gain.change.high
+    assert [(a.settings, b.settings) for a, b in turns(tuning.trials)] == [(UNBATCHED, tuning.finalist)] * 3
+    assert tuning.restored and not tuning.cut_short
+
+
+def test_the_cost_of_a_batch_spares_the_loading_of_hopeless_settings():
+    server = TunableServer(PAYS)
+    skipped = [trial.settings for trial in tune(server).tuning.trials if trial.skipped]
+    assert skipped
+    assert all(PAYS.peak(each) < 0.9 * 80 and each not in server.loaded for each in skipped)
+
+
+def test_batching_is_turned_off_where_it_costs():
+    assert recommended(tune(TunableServer(COSTS, BATCHED, noise=0.01))) == UNBATCHED
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_on_a_noisy_server_it_comes_within_five_percent_of_the_best(seed):
+    cost = drawn_cost(seed + 4)
+    assert cost.peak(recommended(tune(TunableServer(cost, noise=0.03, seed=seed)))) >= 0.95 * cost.best()
+
+
+def test_a_lucky_trial_is_no_gain_where_all_settings_are_equal():
+    runs = [tune(TunableServer(Cost(0.02, 0.02, 0.01), noise=0.1, seed=seed, deaf=True)) for seed in range(4)]
+    assert any(run.tuning.finalist != UNBATCHED for run in runs)
+    assert [run.tuning.outcome for run in runs] == ["kept"] * 4
+
+
+def test_of_equal_throughputs_the_lower_latency_wins():
+    waiting = BATCHED | {"instances": 2, "queue-delay-us": 400_000}
+    tuning = tune(TunableServer(Cost(0.01, 0.02, 0.03), waiting), "max-batch-size=8", "dynamic-batching=on").tuning
+    assert (tuning.outcome, tuning.finalist["queue-delay-us"]) == ("better", 0)
+    assert [(gain.metric, gain.verdict) for gain in tuning.gains] == [("throughput", "same"), ("mean", "improved")]
+
+
+def test_a_setting_of_try_takes_those_values_alone_and_the_others_are_searched():
+    server = TunableServer(PAYS)
+    assert recommended(tune(server, "instances=3,5")) == BATCHED | {"instances": 3}
+    assert {each["instances"] for each in server.loaded if each != UNBATCHED} == {3, 5}
+
+
+def test_a_candidate_that_fails_to_load_is_recorded_and_skipped():
+    run = tune(TunableServer(PAYS, refuses=lambda settings: settings["instances"] > 1))
+    assert recommended(run) == BATCHED
+    assert {each.error for each in standings(run.tuning.trials)} == {None, "it did not load: out of memory"}
+
+
+@pytest.mark.parametrize(("budget_s", "outcome"), [(5, "undecided"), (20, "undecided"), (60, "better")])
+def test_the_budget_bounds_the_time_and_no_gain_is_claimed_unconfirmed(budget_s, outcome):
+    tuning = tune(TunableServer(PAYS, load_s=3), budget_s=budget_s).tuning
+    assert tuning.outcome == outcome
+    assert tuning.cut_short and tuning.duration_s < budget_s + 3
+
+
+def test_with_an_slo_the_winner_meets_it_by_the_servers_own_log():
+    server = TunableServer(PAYS, noise=0.01)
+    tuning = tune(server, slo=("p90<250ms",)).tuning
+    assert tuning.outcome == "better" and tuning.duration_s < 300
+    proof = tuning.trials[-1]
+    assert (proof.stage, proof.settings) == ("proof", tuning.finalist)
+    assert 50 < proof.served.rate < 80 and proof.served.within_limit
+    last = sorted(each.ended_s - each.sent_s for each in server.log[-proof.served.requests :])
+    assert last[int(0.9 * len(last))] < 0.25
+
+
+def test_a_tail_that_short_runs_miss_keeps_a_candidate_from_winning():
+    server = TunableServer(Cost(0.02, 0, 0.001), stalls=lambda settings: 0.01 * (settings["instances"] > 1))
+    tuning = tune(server, "instances=1,2", "dynamic-batching=off", slo=("p99<100ms",), budget_s=120).tuning
+    assert tuning.outcome != "better"
+
+
+def test_an_slo_that_nothing_meets_is_said_to_be_unmet():
+    assert tune(TunableServer(PAYS), slo=("p90<50ms",)).tuning.outcome == "slo_unmet"
+
+
+def test_a_candidate_wins_by_meeting_an_slo_that_the_present_config_cannot():
+    waiting = BATCHED | {"queue-delay-us": 900_000}
+    tuning = tune(TunableServer(Cost(0, 0.02, 0.02), waiting), "instances=1", slo=("p90<150ms",)).tuning
+    assert (tuning.outcome, tuning.gains) == ("better", ())
+    assert tuning.finalist.get("queue-delay-us", 0) < 150_000
