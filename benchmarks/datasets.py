@@ -46,7 +46,7 @@ FORMS: dict[str, tuple[str, Callable[[], object], list[str]]] = {
     "jsonl-messages": (".jsonl", lambda: {"messages": [{"role": "user", "content": text(1000)}], "id": text(9)}, []),
     "jsonl-timed": (
         ".jsonl",
-        lambda: {"prompt": text(1000), "timestamp": _RANDOM.randrange(10**7)},
+        lambda: {"prompt": text(1000), "timestamp": _RANDOM.randrange(10**4)},
         ["--fixed-schedule"],
     ),
     "sharegpt": (".json", conversation, []),
@@ -77,7 +77,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 def memory(parent: psutil.Process) -> int:
-    """The resident bytes of loadgen and its workers, and all of the memory that they share, whether touched or not."""
+    """The resident bytes of loadgen and its workers, and the memory that they share."""
     total, shared = 0, {}
     with suppress(psutil.Error, OSError):
         for process in (parent, *parent.children()):

@@ -76,7 +76,7 @@ class _Builder:
         if service.output_tokens and self._completes:
             self._output_lengths = cycle(draw_lengths(service.output_tokens, service.output_lengths, (plan.seed, 1)))
         self._sharegpt = forms.ShareGpt(service.sessions, None if self._output_lengths else self._tokenizer)
-        self._packer = PromptPacker(shared=plan.load.ray_address is None)
+        self._packer = PromptPacker(shared=bool(plan.data.files) and plan.load.ray_address is None)
         self._file: PromptFile | None = None
         self._forms: dict[tuple[str, ...], Form] = {}
         self._templates: dict[object, int] = {}

@@ -5,21 +5,17 @@ Python object until it is sent, so a gigabyte of prompts takes a gigabyte, howev
 """
 
 import io
-import mmap
 import os
 import secrets
 import struct
 import zlib
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
-from itertools import repeat
-from pathlib import Path
+from functools import lru_cache, partial
+from itertools import accumulate, repeat
 from typing import Any, BinaryIO, NamedTuple, Self
 from weakref import finalize
-
-import numpy as np
 
 from loadgen.inputs.workload import NumberedRequests, Request, Tensor, TimeKind
 from loadgen.targets.openai.generated import WORDS, PromptWriter
@@ -32,7 +28,10 @@ LIMIT_MARK = b"\0"  # Stands for a record's output limit in a template. JSON can
 # The text of a generated prompt is the ids of its shared blocks.
 _RECORD = struct.Struct("<QIIII")
 _TEMPLATE = struct.Struct("<qq5I")  # Its two numbers, and the sizes of its parts.
+_OFFSET = struct.Struct("q")
+_CACHED_TEMPLATES = 32  # Few, since one may hold pictures.
 _WRITE_BYTES = 1 << 20
+_CHECKSUMMED = 100_000  # Few runs send more, and summing a whole gigabyte would add seconds to their start.
 
 
 def text_tensor(name: str, text: bytes) -> Tensor:
@@ -47,23 +46,27 @@ class Template(NamedTuple):
 
     limit: int | None = 0  # The most tokens of one choice. None is the record's own limit, and 0 is not known.
     choices: int = 1
-    head: Buffer = b""
-    opening: Buffer = b""
-    before: Buffer = b""
-    after: Buffer = b""
-    closing: Buffer = b""
+    head: bytes = b""
+    opening: bytes = b""
+    before: bytes = b""
+    after: bytes = b""
+    closing: bytes = b""
 
 
 class _Memory:
-    """Bytes that another process maps, and does not copy, if they are in an open file."""
+    """Bytes that another process reads in place, and gets no copy of, if they are in an open file."""
 
-    def __init__(self, data: Buffer | str) -> None:
+    def __init__(self, source: Buffer | str) -> None:
         """Takes the bytes, or the path of their file."""
-        self._source = data
-        if isinstance(data, str):
-            with Path(data).open("rb") as file:
-                data = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
-        self.view = memoryview(data)
+        self._source = source
+        self.read: Callable[[int, int], Buffer]  # Takes a size and an offset.
+        if isinstance(source, str):
+            descriptor = os.open(source, os.O_RDONLY)
+            finalize(self, os.close, descriptor)
+            self.read = partial(os.pread, descriptor)
+        else:
+            view = memoryview(source)
+            self.read = lambda size, at: view[at : at + size]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Memory, (self._source,)
@@ -85,14 +88,14 @@ class Prompts(NumberedRequests):
     tokenizer: Tokenizer | None = field(default=None, repr=False)
     salt: int = field(default_factory=lambda: secrets.randbits(60))  # Makes the shared blocks this run's own.
 
-    def column(self, place: int) -> memoryview:
-        return self.memory.view[self.columns_at + 8 * self.size * place :][: 8 * self.size]
-
     def at_speed(self, speed: float) -> Self:
         return replace(self, speed=speed)
 
     def times_ms(self, kind: TimeKind) -> list[float]:
-        return (np.frombuffer(self.column(1)) / self.speed).tolist() if kind == self.times else []
+        if kind != self.times:
+            return []
+        column = self.memory.read(8 * self.size, self.columns_at + 8 * self.size)
+        return [ms / self.speed for ms in memoryview(column).cast("d")]
 
     def __len__(self) -> int:
         return self.size
@@ -108,7 +111,7 @@ class PromptPacker:
     """Takes templates and records one by one, and makes `Prompts` of them."""
 
     def __init__(self, shared: bool) -> None:
-        """`shared` says that the workers are on this machine."""
+        """With `shared`, the workers read this process's copy, so they must be on this machine."""
         self._shared = shared and hasattr(os, "memfd_create")
         self._file: BinaryIO = io.BytesIO()
         if self._shared:
@@ -116,7 +119,7 @@ class PromptPacker:
         self._close = finalize(self, self._file.close)
         self._write, self._size, self._longest = self._file.write, 0, 0
         self.offsets = array("q")  # Of the records.
-        self.checksum = 0  # Of the records' texts and lengths.
+        self.checksum = 0  # Of the first records' texts and lengths.
 
     def add_template(self, template: Template) -> int:
         limit, choices, *parts = template
@@ -127,13 +130,14 @@ class PromptPacker:
     def add(self, template: int, limit: int, fields: bytes, text: bytes, generated: int = 0) -> None:
         self.offsets.append(self._size)
         self._size += self._write(_RECORD.pack(template, limit, generated, len(fields), len(text)) + fields + text)
-        self.checksum = zlib.crc32(text, self.checksum ^ limit ^ generated << 8)
+        if len(self.offsets) <= _CHECKSUMMED:
+            self.checksum = zlib.crc32(text, self.checksum ^ limit ^ generated << 8)
         if generated > self._longest:
             self._longest = generated
 
     def finish(self, offsets: Buffer, times_ms: Buffer = b"") -> Prompts:
         """Takes the records' offsets in the order of sending, and any times for them, as arrays of 8-byte numbers."""
-        columns_at = self._size + self._write(bytes(-self._size % 8))
+        columns_at = self._size
         size = self._write(offsets) // 8
         self._write(times_ms)
         self._file.flush()
@@ -151,31 +155,29 @@ class BodyReader:
     """Puts a request's body together from its parts."""
 
     def __init__(self, prompts: Prompts) -> None:
-        self._prompts, self._view = prompts, prompts.memory.view
-        self._offsets = prompts.column(0).cast("q")
-        self._template = lru_cache(256)(self._read_template)
+        self._prompts, self._read = prompts, prompts.memory.read
+        self._template = lru_cache(_CACHED_TEMPLATES)(self._read_template)
         if prompts.longest:
             self._write = PromptWriter(prompts.words, prompts.longest, prompts.salt).write
 
     def _read_template(self, at: int) -> Template:
-        limit, choices, *sizes = _TEMPLATE.unpack_from(self._view, at)
-        at += _TEMPLATE.size
-        head, *others = [self._view[at : (at := at + size)] for size in sizes]
-        return Template(None if limit < 0 else limit, choices, bytes(head), *others)
+        limit, choices, *sizes = _TEMPLATE.unpack(self._read(_TEMPLATE.size, at))
+        starts = accumulate(sizes, initial=at + _TEMPLATE.size)
+        return Template(None if limit < 0 else limit, choices, *map(bytes, map(self._read, sizes, starts)))
 
     def body(self, number: int, history: bytes = b"") -> tuple[bytes, int | None, Sequence[Buffer]]:
         """The body, the most output tokens that it allows over all its choices, and the parts of its own messages."""
-        prompts, view = self._prompts, self._view
+        prompts, read = self._prompts, self._read
         lap, index = divmod(number, prompts.size)
-        at = self._offsets[index]
-        template_at, own_limit, generated, fields_size, text_size = _RECORD.unpack_from(view, at)
+        (at,) = _OFFSET.unpack(read(_OFFSET.size, prompts.columns_at + _OFFSET.size * index))
+        template_at, own_limit, generated, fields_size, text_size = _RECORD.unpack(read(_RECORD.size, at))
         limit, choices, head, opening, before, after, closing = self._template(template_at)
-        at += _RECORD.size + fields_size
-        text = view[at : at + text_size]
+        own = memoryview(read(fields_size + text_size, at + _RECORD.size))
+        text = own[fields_size:]
         turn: Sequence[Buffer] = (before, text, after)
         if generated:
             words = self._write(generated, text.cast("q"), prompts.block_tokens, lap if prompts.continues else 0)
             turn = (before, b'"', *words, b'"', after)
-        head = bytes(head).replace(LIMIT_MARK, b"%d" % own_limit)
-        body = b"".join((head, view[at - fields_size : at], opening, history, *turn, closing))
+        head = head.replace(LIMIT_MARK, b"%d" % own_limit)
+        body = b"".join((head, own[:fields_size], opening, history, *turn, closing))
         return body, (own_limit if limit is None else limit) * choices or None, turn
