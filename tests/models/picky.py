@@ -1,7 +1,13 @@
-"""Returns IN as OUT after 10 ms. Its `mode` parameter makes it fail to load ("unloadable") or to answer ("failing")."""
+"""Returns IN as OUT after 10 ms. Its parameters make it fail.
+
+mode   "unloadable" fails to load, and "failing" to answer
+room   only so many instances fit at once
+"""
 
 import json
+import socket
 import time
+from contextlib import suppress
 
 import triton_python_backend_utils as pb
 
@@ -13,9 +19,20 @@ class TritonPythonModel:
         return config
 
     def initialize(self, args):
-        self.mode = json.loads(args["model_config"]).get("parameters", {}).get("mode", {}).get("string_value")
-        if self.mode == "unloadable":
+        parameters = json.loads(args["model_config"]).get("parameters", {})
+        self.mode, room = (parameters.get(name, {}).get("string_value") for name in ("mode", "room"))
+        if self.mode == "unloadable" or (room and not self.take_a_place(args["model_repository"], int(room))):
             raise MemoryError("no room")
+
+    def take_a_place(self, folder, places):
+        """A place is a socket's name, which is free again once the instance that held it has ended."""
+        self.place = socket.socket(socket.AF_UNIX)
+        for attempt in range(20 * places):
+            with suppress(OSError):
+                self.place.bind(f"\0{folder}/{attempt % places}")
+                return True
+            time.sleep(0.02)
+        return False
 
     def execute(self, requests):
         time.sleep(0.01)

@@ -42,7 +42,7 @@ def test_the_best_config_is_confirmed_reported_and_loads_as_it_is(loadgen, serve
     tries = ("--try", "instances=1", "--try", "max-batch-size=8", "--try", "queue-delay-us=0")
     done = loadgen("tune", "-m", "m", "-u", f"grpc://{server.grpc}", *tries, "-o", "best.pbtxt", "-o", "run.json")
     assert done.code == 0, done.err
-    assert "Best settings: dynamic-batching on." in done.out and "+ dynamic_batching {" in done.out
+    assert "Best settings: dynamic-batching on." in done.out and "new dynamic_batching {" in done.out
     assert load_run(tmp_path / "run.json").tuning.gains[0].change.value > 2  # Eight rows take the time of one.
     assert loadgen("report", "run.json").out == done.out
 

@@ -40,6 +40,11 @@ def test_an_unconfirmed_choice_is_not_called_the_best(outcome, words):
     assert second.startswith("The search's choice was instances 2")
 
 
+def test_a_proof_far_under_the_estimate_is_pointed_out():
+    proven = tuned(trials=(*tuned().tuning.trials, trial(BEST, 105, "proof")))
+    assert "passed at 70% of the short runs' rate" in markdown(proven)
+
+
 def test_the_page_is_made_again_from_the_result_file_with_the_servers_words_as_text(tmp_path):
     (tmp_path / "run.json").write_text(dump_run(tuned()))
     saved = load_run(tmp_path / "run.json")

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from loadgen.analysis.batching import SHAPE_LEVERS, mixed_shapes
 from loadgen.analysis.doubts import doubts
-from loadgen.analysis.figures import mean_batch, show
+from loadgen.analysis.figures import mean_batch, samples_for, show
 from loadgen.analysis.tuning import Standing, mean_time_us, standings, turns
 from loadgen.metrics import METRICS
 from loadgen.reports import wording
@@ -15,6 +15,8 @@ from loadgen.targets.kserve.model_config import BATCH_SIZE, BATCHING, NONE, ON, 
 from loadgen.units import UNKNOWN, count, number, quantity
 
 Items = list[tuple[str, str]]
+
+_PROVEN_SHARE = 0.85  # A proof starts a little under the estimate. Much further under, it casts doubt on that.
 
 
 def name(tuning: Tuning, settings: Settings) -> str:
@@ -77,11 +79,16 @@ def _outcome(run: Run, tuning: Tuning) -> Iterator[str]:
     elif run.error:
         yield "The search ended before it had an answer."
     else:
-        unproven = any(trial.stage == "proof" for trial in tuning.trials)
-        cause = f"{wording.limit(run)} was not shown to hold in full-length runs" if unproven else "the time ran out"
-        yield f"Keep the present config for now: {cause}. Raise --budget above {tuning.budget_s:g}."
+        yield f"Keep the present config for now: {_why_undecided(run, tuning)}. Raise --budget above {tuning.budget_s:g}."
     if tuning.outcome != "better" and tuning.finalist not in (None, tuning.present):
         yield f"The search's choice was {finalist}. {gains or 'No gain was confirmed.'}"
+
+
+def _why_undecided(run: Run, tuning: Tuning) -> str:
+    if any(trial.stage == "proof" for trial in tuning.trials):
+        return f"{wording.limit(run)} was not shown to hold in full-length runs"
+    samples = max((samples_for(limit.statistic) for limit in run.plan.load.slo), default=0)
+    return "the budget is too short to decide" + f", where a proof needs {samples:,} requests" * bool(samples)
 
 
 def _gain(run: Run, tuning: Tuning, gain: Change) -> str:
@@ -132,7 +139,7 @@ def conditions(run: Run, tuning: Tuning) -> str:
 def changed_lines(tuning: Tuning) -> dict[str, Items]:
     """By title."""
     return {
-        f"Changes to the config.pbtxt of {model}": [(line[:1], line[2:]) for line in lines]
+        f"Changes to the config.pbtxt of {model}": [("old" if line[:1] == "-" else "new", line[2:]) for line in lines]
         for model, lines in tuning.changed_lines.items()
     }
 
@@ -211,7 +218,16 @@ def notes(run: Run, tuning: Tuning) -> Items:
     rows = [each for each in ranked(tuning) if each.levels]
     held = [(each, doubt) for each in rows for level in each.levels for doubt in doubts(run.plan, level)]
     said += [f"With {name(tuning, each.settings)}, {doubt.cause}. {doubt.lever}" for each, doubt in held[:1]]
+    most = run.plan.load.max_in_flight
+    if any(level.concurrency == most for trial in tuning.trials for level in trial.levels):
+        said.append(f"Some candidates may serve more with over {most:,} requests in flight. Raise --max-in-flight.")
     if tuning.outcome == "better" and tuning.finalist:
+        proven = (trial.served for trial in tuning.trials if trial.stage == "proof" and trial.served)
+        for level, gain in zip(proven, tuning.gains[:1], strict=False):
+            if gain.new and (reached := level.throughput.value / gain.new) < _PROVEN_SHARE:
+                said.append(
+                    f"Full-length runs passed at {reached:.0%} of the short runs' rate, so the gain may be less."
+                )
         for key, value in tuning.finalist.items():
             if key.endswith(BATCH_SIZE) and int(value) < int(tuning.present.get(key, 0)):
                 said.append(f"With {key} {value}, Triton refuses any request that holds a larger batch.")

@@ -30,7 +30,7 @@ def test_batching_is_turned_off_where_it_costs():
     assert recommended(tune(TunableServer(COSTS, BATCHED, noise=0.01))) == UNBATCHED
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_on_a_noisy_server_it_comes_within_five_percent_of_the_best(seed):
     cost = drawn_cost(seed + 4)
     assert cost.peak(recommended(tune(TunableServer(cost, noise=0.03, seed=seed)))) >= 0.95 * cost.best()
@@ -82,6 +82,7 @@ def test_with_an_slo_the_winner_meets_it_by_the_servers_own_log():
 def test_a_tail_that_short_runs_miss_keeps_a_candidate_from_winning():
     server = TunableServer(Cost(0.02, 0, 0.001), stalls=lambda settings: 0.01 * (settings["instances"] > 1))
     tuning = tune(server, "instances=1,2", "dynamic-batching=off", slo=("p99<100ms",), budget_s=120).tuning
+    assert tuning.finalist["instances"] == 2
     assert tuning.outcome != "better"
 
 

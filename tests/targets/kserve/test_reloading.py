@@ -18,6 +18,7 @@ from tests.support import Model, ensemble, start_triton
 
 MODELS = {
     "m": Model("picky.py", max_batch_size=8, config="dynamic_batching { preferred_batch_size: [2, 4] }"),
+    "large": Model("picky.py", parameters={"room": 2}),
     "step": Model("picky.py"),
     "outer": ensemble(("step", {"IN": "IN"}, "OUT")),
 }
@@ -87,6 +88,15 @@ def test_an_ensemble_serves_again_after_its_step_failed_to_load(server):
         assert restore()
     assert server.call("models/step/config") == before
     assert server.call("models/outer/infer", INFER)["outputs"]
+
+
+def test_a_candidate_that_fills_the_memory_gives_up_instances_to_let_the_config_back_in(server):
+    before = server.call("models/large/config")
+    with opened(server, "large") as (apply, restore):
+        apply({"parameters.mode": "other"})
+        apply({"parameters.mode": "other", "instances": 2})
+        restore()
+    assert server.call("models/large/config") == before
 
 
 def test_a_model_that_others_use_through_an_ensemble_is_refused(server, monkeypatch):

@@ -59,11 +59,10 @@ class Search:
         space: Space,
         budget_s: float,
         measure: Measure,
-        elapsed_s: Callable[[], float],
         on_trial: Callable[[], None],
     ) -> None:
         self._plan, self._space, self._measure = plan, space, measure
-        self._elapsed_s, self._on_trial = elapsed_s, on_trial
+        self._on_trial = on_trial
         self._tolerance = plan.gates.tolerance
         self._proof_s = min(_PROOF_S, _PROOF_SHARE * budget_s) if plan.load.slo else 0.0
         self._paced_rate: float | None = None
@@ -85,8 +84,6 @@ class Search:
             self.tuning = replace(self.tuning, outcome=outcome)
 
     async def _take(self, order: Order) -> Trial:
-        if self._elapsed_s() >= order.deadline_s:
-            raise OutOfTimeError
         trial = await self._measure(order)
         self._keep(trial)
         return trial

@@ -106,7 +106,7 @@ class Tuner(Runner):
             assert self.run is not None
             self._on_trial(self.run)
 
-        self._search = Search(self._plan, self._space, self._budget_s, self._trial, self._elapsed_s, report)
+        self._search = Search(self._plan, self._space, self._budget_s, self._trial, report)
         await self._search.run()
 
     def _keep(self, measured: list[tuple[Level, Rows]]) -> None:
@@ -124,6 +124,7 @@ class Tuner(Runner):
     async def _trial(self, order: Order) -> Trial:
         began_s, self._levels, self._deadline_s = self._elapsed_s(), [], order.deadline_s
         served = paced = error = None
+        self._check_time(0)
         try:
             await self._reloader.apply(self._space.by_model(order.settings))
             if order.stage == "proof":
@@ -137,22 +138,21 @@ class Tuner(Runner):
         except CandidateError as failure:
             served, error = None, self._record.hide(str(failure))
         if any(level.server and level.server.doubt for level in self._levels):
+            await self._models[None].outwait_backlog()
             await self._reloader.refuse_other_clients()
         places = (None if level is None else self._levels.index(level) for level in (served, paced))
         trial = Trial(order.settings, order.stage, tuple(self._levels), error=error)
         return replace(trial, served_at=next(places), paced_at=next(places), duration_s=self._elapsed_s() - began_s)
 
     def _check_time(self, needed_s: float) -> None:
-        if (task := asyncio.current_task()) and task.cancelling():
-            raise asyncio.CancelledError
+        _stop_if_cancelled()
         if self._elapsed_s() + needed_s > self._deadline_s:
             raise OutOfTimeError
 
     def _note(self, level: Level) -> Level:
         """Raises CandidateError for a level whose requests failed."""
         self._levels.append(level)
-        if (task := asyncio.current_task()) and task.cancelling():
-            raise asyncio.CancelledError
+        _stop_if_cancelled()
         if fault := self._models[None].pool.fault:
             raise LoadgenError(fault)
         if level.status == "failed" or not level.requests:
@@ -181,6 +181,8 @@ class Tuner(Runner):
     async def _saturated(self, settings: Settings, seconds: float) -> Level:
         """A closed loop with a batch running and another waiting at each instance, whatever is still on the network."""
         wanted, most = 2 * self._space.requests_at_once(settings), self._plan.load.max_in_flight
+        if self._plan.transport.shared_memory != "none" or self._plan.sequences.end_id:
+            most = self._models[None].most_slots  # The regions and ids have room for no more.
         level = await self._short_level(min(wanted, most), seconds, closed=True)
         for _ in range(_MOST_RAISES):
             if level.server is None or level.server.request_us is None or level.load >= most:
@@ -253,6 +255,12 @@ class Tuner(Runner):
         if not latest:
             raise OutOfTimeError
         return max(filter(passes, latest.values()), key=lambda level: level.load, default=None)
+
+
+def _stop_if_cancelled() -> None:
+    """A level or a load that is cancelled ends in good order, and does not raise."""
+    if (task := asyncio.current_task()) and task.cancelling():
+        raise asyncio.CancelledError
 
 
 def _rounded(rate: float) -> float:

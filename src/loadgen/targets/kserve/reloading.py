@@ -224,10 +224,13 @@ class Reloader:
     async def restore(self) -> bool:
         """Puts back each config that was changed, and reads it again. Says whether there was one."""
         changed = bool(self._loaded)
-        if changed:
-            await _to_the_end(self._restore_all())
-        with suppress(OSError):
-            _saved_path(self._id).unlink()
+        try:
+            if changed:
+                await _to_the_end(self._restore_all())
+        finally:
+            if not self._loaded:
+                with suppress(OSError):
+                    _saved_path(self._id).unlink()
         return changed
 
     async def _restore_all(self) -> None:
@@ -235,6 +238,7 @@ class Reloader:
         for name in list(self._loaded):
             try:
                 await self._restore(name)
+                del self._loaded[name]
             except LoadgenError as error:
                 advice = f"\n{self._how_to_restore(name)}" * (name in self._loaded)
                 problems.append(f"model '{name}' is not restored: {error}{advice}")
@@ -288,9 +292,10 @@ class Reloader:
             self._saved = msgspec.json.decode(path.read_bytes(), type=_Saved)
         except msgspec.DecodeError as error:
             raise LoadgenError(f"{path} is damaged: {error}.\n{_reload_from_file(name)}") from None
-        self._loaded = {each: None for each in self._saved.tuned if _mark(await self._config(each)) == run}
+        marked = [each for each in self._saved.tuned if _mark(await self._config(each)) == run]
+        self._loaded = dict.fromkeys(marked)
         await self.restore()
-        return list(self._loaded)
+        return marked
 
     def config_lines(self, settings: Mapping[str, Settings]) -> dict[str, list[str]]:
         """The config.pbtxt of the model that is measured, and of each that is tuned, with these settings."""
