@@ -79,7 +79,8 @@ def _outcome(run: Run, tuning: Tuning) -> Iterator[str]:
     elif run.error:
         yield "The search ended before it had an answer."
     else:
-        yield f"Keep the present config for now: {_why_undecided(run, tuning)}. Raise --budget above {tuning.budget_s:g}."
+        cause = _why_undecided(run, tuning)
+        yield f"Keep the present config for now: {cause}. Raise --budget above {tuning.budget_s:g}."
     if tuning.outcome != "better" and tuning.finalist not in (None, tuning.present):
         yield f"The search's choice was {finalist}. {gains or 'No gain was confirmed.'}"
 
