@@ -207,6 +207,7 @@ class Traffic:
     waiting_s: float  # With at least one request in flight.
     rows: float  # This and the next are means for one request.
     json_bytes: float  # Of tensor values that travelled as JSON, both ways.
+    compressed_replies: float = 0.0  # Their share, over HTTP.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,6 +20,7 @@ _OFTEN = 0.5  # Calls or connections for each request.
 _LARGE_JSON_BYTES, _LARGE_BYTES = 50_000, 100_000
 _JSON_S_PER_BYTE = 100e-9  # Twice what Python takes to write or read numbers as JSON.
 _LEADING_WASTE = 0.05  # Wasted work of this share comes first, since more concurrency would only multiply it.
+_SLOW_REPLY_US = 20_000
 _NOTABLE = 0.25
 _SATURATED = 0.8
 _LEAST_GAIN = 1.15
@@ -141,17 +142,25 @@ def _json(application: Application, run: Run, level: Level) -> Found:
         f"Tensors travel as JSON: {size(level.traffic.json_bytes)} for each request{_name(level)} and its reply. "
         f"That takes up to {percent(min(1, own + outside))} of the time: {percent(own)} in the application, and "
         f"{percent(outside)} on the way and in the server's parser.{_cpu(application)} Send and ask for binary "
-        "tensors, as tritonclient and loadgen.Client do by default, or use gRPC."
+        f"tensors, as tritonclient and loadgen.Client do by default, or use gRPC.{_compression(level)}"
     )
+
+
+def _compression(level: Level) -> str:
+    if level.traffic is None or level.traffic.compressed_replies < _OFTEN:
+        return ""
+    return " The server also compresses the replies, which is slow: send the header Accept-Encoding: identity."
 
 
 def _transport(application: Application, run: Run, level: Level) -> Found:
     moved, share = wire_bytes(level) or 0, _outside_model(application, level, outputs_too=False)
-    if moved < _LARGE_BYTES or share < 0.5 or (model_busy(run, level) or 0) >= _SATURATED:
+    compressing = level.latency_us["mean"].value >= _SLOW_REPLY_US and _compression(level)
+    if not (compressing or moved >= _LARGE_BYTES) or share < 0.5 or (model_busy(run, level) or 0) >= _SATURATED:
         return None
+    lever = compressing or " On the server's machine, put the tensors in shared memory. Elsewhere, send smaller ones."
     return share / 2, (  # With more in flight, that time would overlap the model's.
         f"Requests{_name(level)} spend {percent(share)} of the time reaching the model and coming back, with "
-        f"{size(moved)} each. On the server's machine, put the tensors in shared memory. Elsewhere, send smaller ones."
+        f"{size(moved)} each.{lever}"
     )
 
 
@@ -236,9 +245,9 @@ def _batch_rows(run: Run) -> int:
 
 
 def enough_in_flight(run: Run, level: Level) -> int:
-    """Requests to give each instance a full batch, and to have the next one waiting."""
+    """Requests to give each instance a full batch, and to have more on their way while it computes."""
     rows = level.traffic.rows if level.traffic else 1
-    return 2 * (run.model.instances or 1) * max(1, math.floor(_batch_rows(run) / max(1, rows)))
+    return (run.model.instances or 1) * max(4, 2 * math.floor(_batch_rows(run) / max(1, rows)))
 
 
 def _low_concurrency(whole: Run, application: Application, run: Run, level: Level) -> Found:

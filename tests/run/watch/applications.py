@@ -2,7 +2,7 @@
 
     python applications.py NAME [mended]
 
-They send to $LOADGEN_WATCH. The models are those of MODELS in test_findings.py.
+They send to $LOADGEN_WATCH.
 """
 
 import asyncio
@@ -10,10 +10,11 @@ import os
 import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing.shared_memory import SharedMemory
 
 import numpy as np
+from tritonclient.utils import InferenceServerException
 
 ADDRESS = os.environ.get("LOADGEN_WATCH")
 SMALL = np.ones((1, 4), np.float32)
@@ -35,7 +36,8 @@ def json_with_requests(mended):
         for _ in range(6):
             if mended:
                 body, size = http.InferenceServerClient.generate_request_body([tensor(http, frame)])
-                session.post(url, body, headers={"Inference-Header-Content-Length": str(size)}).raise_for_status()
+                headers = {"Inference-Header-Content-Length": str(size), "Accept-Encoding": "identity"}
+                session.post(url, body, headers=headers).raise_for_status()
             else:
                 inputs = [{"name": "IN", "datatype": "FP32", "shape": frame.shape, "data": frame.tolist()}]
                 np.array(session.post(url, json={"inputs": inputs}).json()["outputs"][0]["data"], np.float32)
@@ -77,9 +79,21 @@ def thousand_tasks(mended):
                 await client.register_system_shared_memory(region.name, f"/{region.name}", region.size)
                 await client.infer("batching", **in_region(grpc, region.name, frame))
                 await asyncio.gather(*(task(client, region, number) for number in range(1000)))
-                await client.unregister_system_shared_memory(region.name)
+                with suppress(InferenceServerException):
+                    await client.unregister_system_shared_memory(region.name)
 
     asyncio.run(main())
+
+
+def unregistered(client, region):
+    """Triton 2.51 refuses while it still holds the request that it has just answered."""
+    try:
+        client.unregister_system_shared_memory(region.name)
+    except InferenceServerException as error:
+        if "in use" not in str(error):
+            raise
+        return False
+    return True
 
 
 def registering(mended):
@@ -92,7 +106,8 @@ def registering(mended):
                 for _ in range(60 if mended else 1):
                     region.buf[: FRAME.nbytes] = FRAME.tobytes()
                     client.infer("plain", **in_region(grpc, region.name, FRAME))
-                client.unregister_system_shared_memory(region.name)
+                while not unregistered(client, region):
+                    pass
 
 
 def blocking(mended):

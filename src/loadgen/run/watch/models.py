@@ -109,6 +109,7 @@ class WatchedModel:
         counts["sent_bytes"] += inference.sent_bytes
         counts["received_bytes"] += inference.received_bytes
         counts["json_bytes"] += request.json_bytes + inference.json_reply_bytes
+        counts["compressed"] += inference.compressed_reply
         counts["send_ns"] += (inference.sent_ns or at_ns) - inference.began_ns
         counts["recv_ns"] += at_ns - (inference.reply_ns or at_ns)
         json_sides = bool(request.json_bytes), bool(inference.json_reply_bytes)
@@ -187,6 +188,7 @@ class WatchedModel:
                 waiting_s=self._waiting.total_ns / 1e9,
                 rows=inferences / answered if answered else 1,
                 json_bytes=each("json_bytes") or 0,
+                compressed_replies=each("compressed") or 0,
             ),
             windows=tuple(self._shown(place, *span, unit) for place, span in enumerate(spans)),
             histograms={name: pooled[name].encode() for name in shown if pooled[name].count},

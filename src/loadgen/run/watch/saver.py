@@ -16,6 +16,7 @@ from loadgen.units import count
 _MOST_WAITING_BYTES = 256 << 20
 _REQUEST_BYTES = 4096  # What a waiting request is taken to hold beside its tensors.
 _MOST_NAMES = 64
+_NOT_FOUND = ("http_404", "grpc_not_found")
 
 _Waiting = tuple[Inference, dict[str, bytes], str, int]  # With its data from regions, their kind, and its size.
 
@@ -26,6 +27,8 @@ class Saver:
         self._queue: SimpleQueue[_Waiting | None] = SimpleQueue()
         self._queued_bytes = self._written_bytes = 0  # Each has one thread that changes it.
         self._missed = Counter[str | None]()
+        self._existing: set[tuple[str, str]] = set()  # Models and versions that the server is known to have.
+        self._held: dict[int, _Waiting] = {}  # Requests to other models, until they end.
         self._read_late = 0
         self._thread = threading.Thread(target=self._write_all, daemon=True)
         self._thread.start()
@@ -42,13 +45,30 @@ class Saver:
             read = {name: data for name, place in places.items() if (data := self._regions.read(place)) is not None}
             inference.read_ns = time.monotonic_ns() if read else 0
             self._queued_bytes += size
-            self._queue.put((replace(inference), read, shared_memory, size))
+            waiting = replace(inference), read, shared_memory, size
+            if (request.model, request.version) in self._existing:
+                self._queue.put(waiting)
+            else:
+                self._held[id(inference)] = waiting
         inference.request = replace(request, values=None)  # Or its bytes would be held for as long as it is in flight.
 
     def ended(self, inference: Inference, at_ns: int) -> None:
         self._read_late += inference.read_ns > at_ns
         if inference.sent_ns is None and inference.request:
             self.miss(inference.request.model)
+        self.release(inference)
+
+    def release(self, inference: Inference) -> None:
+        """A request to a model that the server lacks is left out, since it would keep a replay from starting."""
+        if (waiting := self._held.pop(id(inference), None)) is None or (request := inference.request) is None:
+            return
+        if (failure := inference.failure) and (failure.cause in _NOT_FOUND or "unknown model" in failure.message):
+            self._queued_bytes -= waiting[-1]
+            self.miss(request.model)
+            return
+        if len(self._existing) < _MOST_NAMES:
+            self._existing.add((request.model, request.version))
+        self._queue.put(waiting)
 
     def miss(self, model: str | None) -> None:
         self._missed[model if model in self._missed or len(self._missed) < _MOST_NAMES else None] += 1

@@ -131,5 +131,5 @@ def benchmark(run: Run, server_arguments: tuple[str, ...], saved: Path | None) -
         words += ["-b", str(plan.data.batch_size)] if plan.data.batch_size > 1 else []
         for name, shape in plan.data.shapes.items():
             words += ["--shape", f"{name}:{','.join(map(str, shape))}"]
-    most = max(4, enough_in_flight(run, level), level.traffic.in_flight if level.traffic else 0)
+    most = max(enough_in_flight(run, level), level.traffic.in_flight if level.traffic else 0)
     return (*words, "--concurrency-range", f"1:{min(_MOST_CONCURRENCY, 2 ** math.ceil(math.log2(most)))}:x2")

@@ -138,6 +138,8 @@ class Tally:
     def unread(self, inference: Inference, why: str) -> None:
         self._leave(inference)
         self.unread_requests[why] += 1
+        if self._saver:
+            self._saver.release(inference)
         if self._saver and (inference.sent_ns is None or not (inference.request and inference.request.model)):
             self._saver.miss(None)
 

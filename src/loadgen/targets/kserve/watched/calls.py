@@ -58,6 +58,7 @@ class Inference:
     sent_bytes: int = 0
     received_bytes: int = 0
     json_reply_bytes: int = 0
+    compressed_reply: bool = False
     responses: int = 0  # This and the next three are for a stream.
     first_response_ns: int | None = None
     last_response_ns: int = 0
@@ -180,7 +181,7 @@ class _HttpInference(_Unary):
         super().__init__(calls, "http", headers, at_ns)
         self._path, self._has_tensors, self._in_pieces = named[0], named[3] == "infer", named[3] == "generate_stream"
         self._inference.request = WatchedRequest(unquote(named[1]), unquote(named[2] or ""))
-        self._compressed = headers.get(b"content-encoding", b"identity") != b"identity"
+        self._compressed = _is_compressed(headers)
         self._json_size = _size(headers, _JSON_SIZE)
         only_json = self._json_size is not None and not (calls.keep_values or self._compressed)
         self._body = Body(calls.budget, (self._json_size or 1) if only_json else MOST_BYTES)
@@ -205,6 +206,7 @@ class _HttpInference(_Unary):
     def reply_began(self, status: int, headers: Headers, at_ns: int) -> None:
         self._status, self._inference.reply_ns = status, at_ns
         self._json_reply_size = _size(headers, _JSON_SIZE)
+        self._inference.compressed_reply = _is_compressed(headers)
         if not self._in_pieces:  # Between pieces, the application waits for the server.
             self._calls.enter(self._inference, Phase.MOVING, at_ns)
 
@@ -221,10 +223,16 @@ class _HttpInference(_Unary):
         if self._status != 200:
             words = refusal(self._status, self._refusal.decode(errors="replace"), self._path)
             inference.failure = Failure(f"http_{self._status}", words)
-        elif self._has_tensors:
-            inference.json_reply_bytes = self._json_reply_size or inference.received_bytes
+        elif self._json_reply_size is not None:  # A short header holds no values, only names and shapes.
+            inference.json_reply_bytes = self._json_reply_size * (self._json_reply_size > HEAD_BYTES)
+        elif self._has_tensors and not (inference.request and inference.request.output_region):
+            inference.json_reply_bytes = inference.received_bytes
         inference.reply_ns = at_ns if self._in_pieces else inference.reply_ns
         self._calls.end(inference, at_ns)
+
+
+def _is_compressed(headers: Headers) -> bool:
+    return headers.get(b"content-encoding", b"identity") != b"identity"
 
 
 def _size(headers: Headers, name: bytes) -> int | None:
