@@ -48,6 +48,7 @@ bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.decisions
 	$(BIN)/python -m benchmarks.gates
 	$(BIN)/python -m benchmarks.client
+	$(BIN)/python -m benchmarks.watch
 	$(BIN)/python -m benchmarks.datasets
 	$(BIN)/python -m benchmarks.token_agreement
 

@@ -20,6 +20,8 @@ from benchmarks.tools import perf_analyzer
 from loadgen.reports.files import Outputs
 from loadgen.reports.perf_analyzer import text as perf_text
 from loadgen.reports.result_file import load_run
+from tests.run.watch.watching import MODELS as WATCHED_MODELS
+from tests.run.watch.watching import watching
 from tests.support import MODELS, Model, echo, ensemble, start_triton
 
 WINDOWS = "-p 400 -s 100000"  # Three short windows, which always agree.
@@ -375,3 +377,16 @@ def test_the_manual_names_every_flag_of_perf_analyzer():
     manual = (Path(__file__).parents[2] / "docs/perf-analyzer.md").read_text()
     assert len(flags) > 70
     assert flags - set(re.findall(r"`(--?[a-zA-Z][-a-z]*)", manual)) == set()
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_watch_reads_perf_analyzers_traffic_and_tells_too_little_concurrency(loadgen, own_triton, protocol):
+    server = own_triton({"sleeping": WATCHED_MODELS["sleeping"]})
+    for concurrency, codes in ((1, ["low-concurrency"]), (16, [])):
+        flags = f"-m sleeping -i {protocol} --shape IN:4 --concurrency-range {concurrency}"
+        flags += f" --request-count {20 * concurrency}"
+        command = ["--", "sh", "-c", 'exec "$@" -u "$LOADGEN_WATCH"', "sh", *perf_analyzer(), *flags.split()]
+        assert loadgen(*watching(server, protocol), *command).code == 0
+        run = load_run(loadgen.folder / "run.json")
+        assert [finding.code for finding in run.findings] == codes
+        assert run.levels[0].requests == run.levels[0].server.requests == 20 * concurrency

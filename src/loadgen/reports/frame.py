@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from loadgen.analysis.figures import mean_batch, target_of
+from loadgen.analysis.figures import each_target, mean_batch, target_of
 from loadgen.metrics import METRICS, Metric
 from loadgen.plan import percentile_key
 from loadgen.reports import wording
@@ -56,6 +56,8 @@ def to_frame(run: Run) -> "pandas.DataFrame":
         for name in columns
     }
     rows = [_row(run, level) for level in run.levels]
+    if any(target.plan.data.mean_batch_size for target in each_target(run).values()):
+        types["batch_size"] = "float64"
     return pandas.DataFrame(rows, columns=list(columns)).astype(types | {"within_limit": "boolean"})
 
 

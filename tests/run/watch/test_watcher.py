@@ -102,10 +102,10 @@ client.stop_stream()
 def test_saved_traffic_replays_with_its_values_and_sequences_and_no_header(loadgen, own_triton):
     server = own_triton(["recorder", "seq_recorder"])
     text = """
-secret = {"authorization": "Bearer hunter2hunter2"}
 for number in range(4):
-    client.infer("recorder", given([[number, 0.5]] * (1 + number), "FP32", binary_data=number % 2), headers=secret,
-                 request_compression_algorithm="gzip" if number > 1 else None, parameters={"n": number})
+    client.infer("recorder", given([[number, *range(99)]] * (1 + number), "FP32", binary_data=number % 2),
+                 headers={"authorization": "Bearer hunter2hunter2"},
+                 request_compression_algorithm="gzip" if number == 3 else None, parameters={"n": number})
     client.infer("seq_recorder", given([[number]], datatype="INT32"), sequence_id=7 + number % 2,
                  sequence_start=number < 2, sequence_end=number > 1)
 try:
