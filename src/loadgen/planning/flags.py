@@ -62,9 +62,8 @@ class Flags(dict[str, Any]):
             if BY_NAME[name].path and "" in (value if BY_NAME[name].multiple else [value]):
                 raise LoadgenError(f"{spell(name)} is given an empty path.")
         self.warnings: list[str] = []
-        if stray and (
-            {"header", "extra_body"} & typed.keys() or re.search("[:@]", " ".join(stray))
-        ):  # It may be part of a secret.
+        may_be_secret = {"header", "extra_body"} & typed.keys() or re.search("[:@]", " ".join(stray))
+        if stray and may_be_secret:
             self.warn("a stray argument is ignored. Does it lack its flag, or a header its quotes?")
         elif stray:
             self.warn(f"the stray argument {stray[0]!r} is ignored")
