@@ -22,10 +22,10 @@ from loadgen.targets.kserve.model_config import DELAY, INSTANCES
 
 _HOPELESS = 0.85  # A candidate that cannot reach this share of the best throughput is dropped at once.
 _PACED = 0.8  # Latencies are compared at this share of the best throughput.
-_CLEAR_GAIN = 1.15  # A finalist that seems to gain less may still win by its latency.
+_CLEAR_GAIN = 1.15  # A finalist that seems to gain less is also compared by its latency, and gets no further turns.
 _MOST_TRIALS, _MOST_REPEATS = 4, 10  # The trials of one candidate, and the further trials of all.
 _STANDARD_ERRORS = 1.5  # A difference within so many is in doubt.
-_LEAST_TURNS, _MOST_TURNS = 3, 6
+_LEAST_TURNS, _USUAL_TURNS, _MOST_TURNS = 3, 6, 20
 _PROOF_S, _PROOF_SHARE, _SEARCH_SHARE = 70.0, 0.3, 0.4  # The shares are of the budget.
 
 
@@ -175,6 +175,10 @@ class Search:
             untimed = not self._plan.load.slo and len(each.trials) == 1 and gap > -self._tolerance
             if abs(gap - needed) < doubt or untimed:
                 rivals.append(each)
+        if leader.settings == self._space.present and not rivals:
+            # No confirmation would follow, and without repeats the noise is only a guess.
+            others = sorted((each for each in every[1:] if each.levels), key=lambda each: -each.throughput)
+            rivals = [each for each in others[:1] if len(each.trials) == 1]
         rivals.sort(key=lambda each: (self._space.total(each.settings, DELAY), self._plainness(each)))
         due = [each for each in (leader, *rivals) if len(each.trials) < _MOST_TRIALS] if rivals else []
         return min(due, key=lambda each: len(each.trials), default=None)
@@ -205,7 +209,11 @@ class Search:
         return Standing({}, [pair[side] for pair in turns(self.tuning.trials)]).throughput
 
     async def _confirm(self, finalist: Standing, present: Standing) -> bool:
-        """Whether the finalist is clearly better. Only a plain result ends it early, as each look risks a lucky one."""
+        """Whether the finalist is clearly better.
+
+        Each look risks a lucky result, so before and after the usual number of turns only a plain one counts. There are
+        more turns only while a large gain is lost in the noise.
+        """
         deadline_s = self.tuning.budget_s - self._proof_s
         paced_rate = self._paced_rate if finalist.throughput < _CLEAR_GAIN * present.throughput else None
         for turn in range(1, _MOST_TURNS + 1):
@@ -214,14 +222,17 @@ class Search:
                     order = Order(each.settings, "confirmation", deadline_s, paced_rate=paced_rate)
                     trial = await self._take(replace(order, expected=each.throughput))
             except OutOfTimeError:
-                if turn <= _LEAST_TURNS:
+                if not _LEAST_TURNS < turn <= _USUAL_TURNS:
                     raise
                 break
             self.tuning = replace(self.tuning, gains=gains(self._plan, self.tuning.trials))
             if trial.served is None:
                 return False
-            if turn >= _LEAST_TURNS and self._is_plain():
+            if (turn >= _LEAST_TURNS and self._is_plain()) or (turn == _USUAL_TURNS and is_better(self.tuning.gains)):
                 break
+            change = self.tuning.gains[0].change if self.tuning.gains else None
+            if turn == _MOST_TURNS or (turn >= _USUAL_TURNS and not (change and 1 + change.value >= _CLEAR_GAIN)):
+                return False
         if self.tuning.gains:
             return is_better(self.tuning.gains)
         return not any(before.error for before, _ in turns(self.tuning.trials))  # It met the SLO once at most.
