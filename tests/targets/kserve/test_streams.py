@@ -62,7 +62,7 @@ async def test_a_timeout_or_an_error_leaves_the_others_on_its_stream_alone():
         assert (outcomes[0].done(), outcomes[2].result().message, peer.cancelled) == (False, "no", [])
 
 
-@pytest.mark.parametrize(("slots", "streams", "advised"), [(9, None, True), (8, None, False), (9, 2, False)])
+@pytest.mark.parametrize(("slots", "streams", "advised"), [(9, None, True), (1, None, False), (9, 2, False)])
 @on_uvloop
 async def test_a_server_that_dies_under_many_streams_fails_all_and_the_flag_is_named(slots, streams, advised):
     async with held(slots, streams) as (_, peer, _, outcomes):

@@ -231,7 +231,6 @@ def _set_parameters(parameters: Any, values: Mapping[str, Parameter]) -> None:
 
 SERVICE = "/inference.GRPCInferenceService"
 _CLOSING_S = 1.0
-_TRITON_STATES = 8  # The default of Triton's --grpc-infer-allocation-pool-size. Its crash needs more in flight.
 _CRASH_ADVICE = (
     "If Triton has crashed, a stream for each request in flight may be the cause. Share one with --streams 1, "
     "or start Triton with --grpc-infer-allocation-pool-size={}"
@@ -429,9 +428,9 @@ class StreamSender(GrpcSender[_Stream]):
     def with_advice(self, failure: Failure) -> Failure:
         """Names the way around Triton's crash, if this failure may be that crash. docs/limits.md has its cause."""
         in_flight = len(self._slots) * self.job.workers
-        exposed = in_flight > _TRITON_STATES and not self.decoupled and self.job.plan.transport.streams is None
+        exposed = in_flight > 1 and not self.decoupled and self.job.plan.transport.streams is None
         if exposed and failure.cause == CONNECTION and "was lost" in failure.message:
-            return Failure(CONNECTION, f"{failure.message}. {_CRASH_ADVICE.format(2 * in_flight)}")
+            return Failure(CONNECTION, f"{failure.message}. {_CRASH_ADVICE.format(max(128, 2 * in_flight))}")
         return failure
 
     async def close(self) -> None:
