@@ -29,12 +29,13 @@ from benchmarks.speed import h2load, theirs, tool
 from benchmarks.tools import null_repository, null_server, perf_analyzer, report
 from loadgen.demo.fetch import fetch
 from loadgen.demo.server import Server
+from loadgen.targets.c_api.library import find_layout
 from tests.peers.install import python_environment
 
 SERVER_CORE, CLIENT_CORE = CORES[:1], CORES[1:2]
 FASTEST_GRPC = "-i grpc --connections 4 --concurrency-range 1024"
 _FOR_4_S = ["--duration", "4", "-o", "run.json"]
-_STREAMS, _FEW_STREAMS, _TOKENS, _GAP_S = 2000, 50, 200, 0.05
+_STREAMS, _FEW_STREAMS, _TOKENS, _GAP_S = 2000, 50, 128, 0.05
 
 
 def _costs(server: Server | Responder, commands: dict[str, Command], rounds: int) -> dict[str, list[Cost]]:
@@ -109,13 +110,13 @@ def open_loop(rounds: int) -> None:
     table(header, (row(*case) for case in (("grpc", 100_000), ("grpc", 200_000), ("http", 100_000))))
 
 
-def chat(streams: int, server: Responder, folder: Path) -> list[object]:
+def _chat(streams: int, server: Responder, folder: Path) -> list[object]:
     flags = f"--service-kind openai --streaming --prompt-tokens 16 --output-tokens {_TOKENS} --discard 0 -o run.json"
-    return [*LOADGEN, "-m", "tiny", "-u", server.http, *flags.split(), *_once_each("--concurrency-range", streams)]
+    return [*LOADGEN, "-m", "tiny", "-u", server.http, *flags.split(), *_twice_each("--concurrency-range", streams)]
 
 
-def _once_each(flag: str, streams: int) -> list[object]:
-    return [flag, streams, "--request-count", streams]
+def _twice_each(flag: str, streams: int) -> list[object]:
+    return [flag, streams, "--request-count", 2 * streams]
 
 
 def _aiperf(server: Responder, folder: Path) -> list[object]:
@@ -123,26 +124,31 @@ def _aiperf(server: Responder, folder: Path) -> list[object]:
     flags = f"--endpoint-type chat --streaming --isl 16 --osl {_TOKENS} --tokenizer openai-community/gpt2 --ui none"
     flags += " --use-server-token-count --no-gpu-telemetry --no-server-metrics --workers-max 1 --record-processors 1"
     program = python_environment("aiperf", "aiperf==0.13.0") / "aiperf"
-    load = _once_each("--concurrency", _FEW_STREAMS)
+    load = _twice_each("--concurrency", _FEW_STREAMS)
     return [program, "profile", "-m", "tiny", "--url", server.http, *flags.split(), *load]
 
 
 def tokens(rounds: int) -> None:
     """aiperf cannot follow 2,000 streams on one core, so it gets fewer, and loadgen gets both numbers.
 
-    CPU is counted from the first token until just after the last, since aiperf parses a reply only once it is whole.
+    CPU is counted from the middle of each stream's first reply to the middle of its second, so that it includes what a
+    tool does when a reply ends.
     """
 
     def measure(command: Command, streams: int) -> tuple[float, float | None]:
         with responder(SERVER_CORE, _TOKENS, _GAP_S) as server, client(command, server, "tiny", CLIENT_CORE) as running:
-            cpu_us = running.cpu_us_until(streams * _TOKENS)
+            marks = []
+            for halves in (1, 3):
+                running.await_requests(streams * _TOKENS * halves // 2)
+                marks.append((running.requests(), running.cpu_s()))
+            cpu_us = (marks[1][1] - marks[0][1]) / (marks[1][0] - marks[0][0]) * 1e6
             if command is _aiperf:
                 return cpu_us, None
             running.finish()
             reported = json.loads((running.folder / "run.json").read_text())["levels"][0]["response_gap_us"]
             return cpu_us, reported["p99"]["value"] - server.gap_us(99)
 
-    measures = {count: partial(measure, partial(chat, count), count) for count in (_STREAMS, _FEW_STREAMS)}
+    measures = {count: partial(measure, partial(_chat, count), count) for count in (_STREAMS, _FEW_STREAMS)}
     found = alternate(measures | {"aiperf": partial(measure, _aiperf, _FEW_STREAMS)}, rounds)
     peer = [cpu_us for cpu_us, _ in found.pop("aiperf")]
     rows = []
@@ -156,24 +162,24 @@ def tokens(rounds: int) -> None:
 def c_api(rounds: int) -> None:
     """Triton runs inside the client, so both have both cores."""
 
-    def rate(program: list[str], flags: list[object]) -> float:
-        with tempfile.TemporaryDirectory() as folder:
-            command = [*program, "-m", "tiny", "--service-kind", "triton_c_api", *flags, "-f", "f.csv"]
-            subprocess.run(list(map(str, command)), cwd=folder, capture_output=True, check=True)
-            return float(Path(folder, "f.csv").read_text().splitlines()[1].split(",")[1])
+    def rate(program: list[object], count: int) -> float:
+        flags = f"-m tiny --service-kind triton_c_api --concurrency-range {count} -p 600 -r 3 -s 1000 -f f.csv"
+        command = [*program, *flags.split(), "--model-repository", repository]
+        subprocess.run(command, cwd=home, capture_output=True, check=True, timeout=60)
+        return float(Path(home, "f.csv").read_text().splitlines()[1].split(",")[1])
 
-    with null_repository() as repository, tempfile.TemporaryDirectory() as home:
-        triton = fetch(report).home
-        libraries = triton.parents[1] / "nvidia_pytriton.libs"
-        Path(home, "lib").mkdir()
-        Path(home, "lib/libtritonserver.so").symlink_to(next(libraries.glob("libtritonserver*.so")))
-        Path(home, "backends").symlink_to(triton / "backends")
-        where = ["--model-repository", repository, "--triton-server-directory", home, "-p", 600, "-r", 3, "-s", 1000]
-        programs = {"loadgen": ["env", f"LD_LIBRARY_PATH={libraries}", *LOADGEN], "peer": perf_analyzer(libraries)}
-        rows = []
+    triton, rows = fetch(report), []
+    layout = find_layout(str(triton.root))
+    with null_repository(layout.library) as repository, tempfile.TemporaryDirectory() as home:
+        Path(home, "lib").mkdir()  # perf_analyzer takes only the layout of Triton's container.
+        Path(home, "lib/libtritonserver.so").symlink_to(layout.library)
+        Path(home, "backends").symlink_to(layout.home / "backends")
+        programs = {
+            "loadgen": [*LOADGEN, "--triton-server-directory", triton.root],
+            "perf_analyzer": [*perf_analyzer(layout.library.parent), "--triton-server-directory", home],
+        }
         for count in (1, 16):
-            flags = [*where, "--concurrency-range", count]
-            found = alternate({name: partial(rate, program, flags) for name, program in programs.items()}, rounds)
+            found = alternate({name: partial(rate, program, count) for name, program in programs.items()}, rounds)
             rows.append(_ratio_row(f"{count} in flight", *found.values(), "0.9", digits=0))
     table(["C API, requests/s", "loadgen", "perf_analyzer", "ratio", "target"], rows)
 

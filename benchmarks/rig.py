@@ -3,7 +3,6 @@
 import argparse
 import csv
 import json
-import math
 import os
 import sys
 import tempfile
@@ -61,26 +60,14 @@ class Trial:
         return sum(each.memory_full_info().pss for each in self.family()) / 1e6
 
     def await_load(self) -> None:
-        while self.requests() < 5:
+        self.await_requests(5)
+
+    def await_requests(self, count: int) -> None:
+        while self.requests() < count:
             if self.process.poll() is not None:
                 self.finish()
-            time.sleep(0.05)
-
-    def cpu_us_until(self, replies: int) -> float:
-        """Its CPU for each reply, from the server's first until the server has sent so many and 0.3 s have passed."""
-        self.await_load()
-        family, first = self.family(), self.requests()
-        before_s = after_s = self.cpu_s(family)
-        deadline_s = math.inf
-        with suppress(OSError):  # A process has ended, and its clock with it.
-            while time.monotonic() < deadline_s:
-                time.sleep(0.02)
-                after_s = self.cpu_s(family)
-                if self.requests() >= replies:
-                    deadline_s = min(deadline_s, time.monotonic() + 0.3)
-        if self.requests() < replies:
-            raise RuntimeError(f"{self.process.args} ended early:\n{(self.folder / 'out').read_text()[-2000:]}")
-        return (after_s - before_s) / (replies - first) * 1e6
+                raise RuntimeError(f"{self.process.args} ended after {self.requests()} requests")
+            time.sleep(0.02)
 
     def finish(self) -> None:
         with suppress(psutil.TimeoutExpired):

@@ -76,12 +76,13 @@ def null_server(cores: Iterable[int] = (), flags: Sequence[str] = (), arrivals: 
 
 
 @contextmanager
-def null_repository() -> Iterator[Path]:
-    """A model repository of `tiny` and `image`, with their backend built."""
+def null_repository(*libraries: Path) -> Iterator[Path]:
+    """A model repository of `tiny` and `image`, with their backend built and linked to these libraries."""
     with tempfile.TemporaryDirectory(prefix="loadgen-null-") as folder:
         repository = shutil.copytree(HERE / "models", Path(folder, "models"))
         library = Path(folder, "libtriton_null.so")
-        subprocess.run(["cc", "-O2", "-Wall", "-shared", "-fPIC", HERE / "null_backend.c", "-o", library], check=True)
+        sources = [HERE / "null_backend.c", *libraries]
+        subprocess.run(["cc", "-O2", "-Wall", "-shared", "-fPIC", *sources, "-o", library], check=True)
         for model in repository.iterdir():
             (model / "1").mkdir()
             shutil.copy(library, model)  # Triton looks for a backend in the model's folder first.
