@@ -105,6 +105,9 @@ class Http2:
         self._parsed_replies = 0  # Replies read frame by frame where a pattern could have served.
         self._waiting: dict[int, Stream] = {}  # The streams with unsent data, oldest first.
         self._begun = self._ended = self._queued_replies = 0
+        self._whole = 0  # Requests that both began and ended since the last `take`, and are in neither count.
+        self._quick_size, self._last_quick_id = -1, last_stream_id - 2
+        self._quick_parts: tuple[bytes, ...] = ()
         ours = {frames.ENABLE_PUSH: 0, frames.INITIAL_WINDOW_SIZE: MAX_31_BITS, frames.MAX_FRAME_SIZE: _OUR_FRAME_BYTES}
         self._out: list[Buffer] = [
             frames.PREFACE,
@@ -142,8 +145,7 @@ class Http2:
             self._window -= size
             self._out.append(_pack(size << 8, end, stream.id))
             self._out += parts
-            self._begun += 1
-            self._ended += 1
+            self._whole += 1
         else:
             self._begun += stream.id not in self._waiting
             stream.unsent.add(parts, size)
@@ -151,20 +153,31 @@ class Http2:
 
     def request(self, stream: Stream, message: bytes) -> bool:
         """`open` and a last `send` in one step, for a small message. False, with nothing done, if it must wait."""
-        size, block, stream_id = len(message), self._encoder.steady, self._next_id
-        if self.room <= 0 or size > self._window or size > self._initial_window or self._waiting:
+        size, stream_id = len(message), self._next_id
+        if self.room <= 0 or size > self._window or self._waiting or stream_id >= self._last_quick_id:
             return False
-        if not block or len(block) > SMALL_BYTES or stream_id + 2 >= self._last_id:
+        if size != self._quick_size and not self._prepare_quick(size):
             return False
-        stream.id, stream.window, stream.unacknowledged, stream.ending = stream_id, self._initial_window - size, 0, True
+        stream.id = stream_id
+        stream.window = self._initial_window - size
+        stream.unacknowledged = 0
+        stream.ending = True
         self.streams[stream_id] = stream
         self._next_id = stream_id + 2
         self.room -= 1
         self._window -= size
-        self._begun += 1
-        self._ended += 1
-        head = _pack(len(block) << 8 | HEADERS, END_HEADERS, stream_id)
-        self._out += (head, block, _pack(size << 8, END_STREAM, stream_id), message)
+        self._whole += 1
+        self._out.append(stream_id.to_bytes(4).join(self._quick_parts))
+        self._out.append(message)
+        return True
+
+    def _prepare_quick(self, size: int) -> bool:
+        """Builds what `request` writes before a message of this size, cut where the stream's id goes."""
+        block = self._encoder.steady
+        if not block or len(block) > SMALL_BYTES or size > self._initial_window:
+            return False
+        headers, data = _pack(len(block) << 8 | HEADERS, END_HEADERS, 0), _pack(size << 8, END_STREAM, 0)
+        self._quick_size, self._quick_parts = size, (headers[:-4], block + data[:-4], b"")
         return True
 
     def finish(self, stream: Stream) -> None:
@@ -184,8 +197,8 @@ class Http2:
             self._out.clear()
             self._queued_replies = 0
         more = bool(self._waiting) and self._take_unsent(buffers, limit)
-        begun, ended = self._begun, self._ended
-        self._begun = self._ended = 0
+        begun, ended = self._begun + self._whole, self._ended + self._whole
+        self._begun = self._ended = self._whole = 0
         return buffers, begun, ended, more
 
     def _take_unsent(self, buffers: list[Buffer], limit: int) -> bool:
@@ -384,7 +397,7 @@ class Http2:
             raise ProtocolError(f"a window update of {increment}, which is out of range")
 
     def _apply_settings(self, payload: memoryview) -> None:
-        old_window = self._initial_window
+        old_window, self._quick_size = self._initial_window, -1
         for name, value in frames.SETTING.iter_unpack(payload):
             frames.check_setting(name, value)
             if name == frames.HEADER_TABLE_SIZE:
