@@ -82,7 +82,9 @@ class ReplyChecker:
         self._sender.reading = self._validates or self._checks_first or self._spool is not None
 
     def add(self, slot: int, at_ns: int, reply: Reply) -> None:
-        self.pending.setdefault(slot, []).append((at_ns, self._inspector.keep(slot, reply)))
+        # Only an export needs more than the first. Holding every token would bring long pauses to collect garbage.
+        if self._spool is not None or slot not in self.pending:
+            self.pending.setdefault(slot, []).append((at_ns, self._inspector.keep(slot, reply)))
 
     def finish(
         self, slot: int, send: Send, sent_ns: int, at_ns: int, outcome: Reply | Failure | None
