@@ -1,4 +1,4 @@
-"""The one-step way through a repeated reply must tell every stream just what the frame-by-frame way would."""
+"""Each short cut through HTTP/2 must do just what the frame-by-frame way would."""
 
 from itertools import pairwise
 
@@ -8,8 +8,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from loadgen.wire import http2
-from loadgen.wire.frames import DATA, END_HEADERS, END_STREAM, HEADERS, SETTINGS, frame
-from loadgen.wire.grpc import PREFIX, GrpcStream
+from loadgen.wire.frames import (
+    DATA,
+    END_HEADERS,
+    END_STREAM,
+    HEADER_TABLE_SIZE,
+    HEADERS,
+    INITIAL_WINDOW_SIZE,
+    SETTING,
+    SETTINGS,
+    frame,
+)
+from loadgen.wire.grpc import PREFIX, GrpcStream, framed
 
 HEAD = [(":status", "200"), ("content-type", "application/grpc")]
 # Each is the size of the message, the size that its prefix claims, and the status.
@@ -67,3 +77,42 @@ def test_only_a_success_is_ever_taken_for_it(replies, cuts):
     outcomes = play(replies, cuts)
     assert [stream_id for stream_id, _ in outcomes] == list(range(1, 2 * len(replies), 2))
     assert [None if outcome == "pattern" else outcome for _, outcome in outcomes] == expected
+
+
+SIZES = st.sampled_from([1, 1, 1, 50, 9000])
+CHANGES = st.tuples(st.sampled_from([HEADER_TABLE_SIZE, INITIAL_WINDOW_SIZE]), st.sampled_from([0, 20, 4096, 70_000]))
+
+
+@given(st.lists(st.one_of(SIZES, SIZES, CHANGES), max_size=30))
+def test_a_request_in_one_step_writes_what_two_steps_would(steps):
+    def written(in_one_step):
+        connection, taken = http2.Http2([(b":path", b"/a")]), []
+        connection.feed(memoryview(frame(SETTINGS, 0, 0)), 0)
+        for step in steps:
+            if isinstance(step, tuple):
+                connection.feed(memoryview(frame(SETTINGS, 0, 0, SETTING.pack(*step))), 0)
+            elif not (in_one_step and connection.request(Counted([]), bytes(step))):
+                connection.open(stream := Counted([]))
+                connection.send(stream, [bytes(step)], step, True)
+            buffers, *counts = connection.take(1 << 20)
+            taken.append((b"".join(buffers), counts))
+        return taken
+
+    assert written(True) == written(False)
+
+
+@given(st.lists(st.tuples(st.integers(0, 1), st.binary(max_size=9)), max_size=12), st.lists(st.integers(0), max_size=6))
+def test_messages_on_streams_are_the_same_wherever_their_frames_are_cut(messages, cuts):
+    connection, heard = http2.Http2([(b":path", b"/")]), []
+    traffic = frame(SETTINGS, 0, 0)
+    for stream in (streams := [Counted([]), Counted([])]):
+        stream.keep, stream.on_message = (
+            True,
+            lambda message, _, own=stream: heard.append((streams.index(own), message)),
+        )
+        connection.open(stream)
+        traffic += frame(HEADERS, END_HEADERS, stream.id, hpack.Encoder().encode(HEAD))
+    traffic += b"".join(frame(DATA, 0, streams[index].id, b"".join(framed([body]))) for index, body in messages)
+    for start, end in pairwise([0, *sorted(cut % len(traffic) for cut in cuts), len(traffic)]):
+        connection.feed(memoryview(traffic[start:end]), 0)
+    assert heard == messages

@@ -278,6 +278,7 @@ class OpenLoop(Loop):
         self._release = self._free.append if in_turn else self._free.appendleft
         self._room_since_ns = 0  # The last time that a slot came free while all were busy.
         self._times_only = not (parts.streamed or parts.routes or parts.batch_sizes)  # A success needs no other row.
+        self._alarm_ns = 0  # When the alarm is set to ring, or 0 if it must be set again.
         self._alarm = parts.clock.alarm(self._ring)
 
     def _begin(self, zero_ns: int) -> None:
@@ -290,18 +291,21 @@ class OpenLoop(Loop):
         self._next_ns = NEVER if offset_ns is None else self._zero_ns + offset_ns
 
     def _ring(self) -> None:
+        self._alarm_ns = 0
         self._send_due()
         self._sender.flush()
 
     def _send_due(self) -> None:
-        free = self._free
-        while free and (due_ns := self._next_ns) <= self._now_ns():
+        free, now_ns = self._free, 0
+        while free and ((due_ns := self._next_ns) <= now_ns or due_ns <= (now_ns := self._now_ns())):
             slot = free.popleft()
             self._started[slot] = due_ns
             self._slot_wait[slot] = self._room_since_ns - due_ns if self._room_since_ns > due_ns else 0
             if self._launch(slot):
                 self._advance()
-        self._alarm.set(self._next_ns if free else NEVER)
+        if (alarm_ns := self._next_ns if free else NEVER) != self._alarm_ns:
+            self._alarm_ns = alarm_ns
+            self._alarm.set(alarm_ns)
         if self._next_ns == NEVER or not free:
             self._note_idle()
 
@@ -326,7 +330,8 @@ class OpenLoop(Loop):
         self._release(slot)
         if len(self._free) == 1:
             self._room_since_ns = self._freed_at[slot]
-        if len(self._free) == 1 or self._next_ns == NEVER:
+            self._send_due()
+        elif self._next_ns == NEVER:
             self._send_due()
 
     def collect(self) -> Samples:

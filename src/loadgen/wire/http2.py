@@ -81,6 +81,40 @@ class Stream:
 
 
 class Http2:
+    __slots__ = (
+        "_begun",
+        "_block",
+        "_block_frames",
+        "_decoder",
+        "_encoder",
+        "_ended",
+        "_frame_bytes",
+        "_goaway_reason",
+        "_initial_window",
+        "_last_id",
+        "_last_quick_id",
+        "_next_id",
+        "_out",
+        "_parsed_replies",
+        "_partial",
+        "_pattern",
+        "_queued_replies",
+        "_quick_parts",
+        "_quick_size",
+        "_stream_limit",
+        "_unacknowledged",
+        "_waiting",
+        "_whole",
+        "_window",
+        "answers",
+        "draining",
+        "last_processed",
+        "ready",
+        "room",
+        "spent",
+        "streams",
+    )
+
     def __init__(self, headers: Sequence[tuple[bytes, bytes]], last_stream_id: int = MAX_31_BITS) -> None:
         self.ready = False
         self.spent = False
