@@ -5,7 +5,8 @@ import shlex
 from loadgen.analysis.application import model_busy, percent, shares
 from loadgen.analysis.figures import target_of
 from loadgen.reports import wording
-from loadgen.reports.tables import Column, Grid, ordered
+from loadgen.reports.grid import Column, Grid
+from loadgen.reports.tables import ordered
 from loadgen.result import Application, Run
 from loadgen.units import UNKNOWN, count, duration, number, size
 

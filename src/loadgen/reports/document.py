@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from loadgen.analysis.figures import target_of
 from loadgen.reports import application, tables, token_tables, tuning, verdict, wording
-from loadgen.reports.tables import Grid
+from loadgen.reports.grid import Grid
 from loadgen.result import Run, Tuning
 from loadgen.units import count
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from loadgen.reports.document import BENCHMARKS, Block, Document, document
 from loadgen.reports.escaping import one_line
-from loadgen.reports.tables import Grid
+from loadgen.reports.grid import Grid
 from loadgen.result import Run
 
 _MOST_REASONS = 10

@@ -9,9 +9,9 @@ from loadgen.analysis.workloads import cautions, check_comparable
 from loadgen.errors import LoadgenError
 from loadgen.reports import tables, token_tables, wording
 from loadgen.reports.document import Document, Listing, answers, conditions
+from loadgen.reports.grid import Column, Grid
 from loadgen.reports.html.page import page_of
 from loadgen.reports.markdown import markdown_of
-from loadgen.reports.tables import Column, Grid
 from loadgen.result import Level, Run
 
 Runs = Mapping[str, Run]  # By the names that the report gives them.

@@ -1,8 +1,8 @@
-"""A run as tables of short strings, which the terminal, Markdown and the page each draw in their own way."""
+"""A run's tables: the main one, and the smaller ones that follow it."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from loadgen.analysis.batching import batch_cost
 from loadgen.analysis.capacity import Trial, limits_of, trials
@@ -22,30 +22,15 @@ from loadgen.analysis.gates import passes
 from loadgen.metrics import METRICS
 from loadgen.plan import Threshold, percentile_key
 from loadgen.reports import wording
+from loadgen.reports.grid import Column, Grid, aligned, is_filled, mark
 from loadgen.reports.wording import time, value_of
 from loadgen.result import Comparison, Estimate, Level, Run, ServerFigures, Times
 from loadgen.stats import intervals
-from loadgen.units import UNKNOWN, count, decimals, duration, number, share, size
+from loadgen.units import UNKNOWN, count, duration, number, share, size
 
 _MOST_LATENCIES = 64  # A burst of more requests shows only the range of its latencies.
 _SIZES = "sizes, by share of executions"
 _TEXT_COLUMNS = ("step", _SIZES, "time", "endpoint", "GPU", "cause", "sample", "metric", "value")
-
-
-@dataclass(frozen=True)
-class Column:
-    name: str
-    cells: list[str]
-    unit: str = ""
-    words: bool = False  # The cells are text, which is set to the left and may wrap.
-    drop_order: int = 0  # A narrow terminal drops the columns with the highest first, and never one with 0.
-
-
-@dataclass(frozen=True)
-class Grid:
-    title: str
-    columns: list[Column]
-    footnotes: list[str] = field(default_factory=list)
 
 
 # Given the levels of a table and their usual columns of figures, the columns to show.
@@ -58,11 +43,11 @@ def levels(run: Run, latest: int | None = None, arrange: Arrangement = lambda ru
         return _search(run, latest, arrange)
     rows = ordered(run) if latest is None else list(run.levels[-latest:])
     sizes = [f"{round(target_of(run, level.variant).plan.data.inferences, 2):.9g}" for level in rows]
-    columns = [*filter(_filled, [Column("-b", sizes if len(set(sizes)) > 1 else [])])]
+    columns = [*filter(is_filled, [Column("-b", sizes if len(set(sizes)) > 1 else [])])]
     columns += arrange(run, rows, figures(run, rows))
     status = Column("status", [status_of(run, level) for level in rows], words=True)
     footnotes = [f"{letter} is {variant}" for variant, letter in names(run).items() if letter != variant]
-    return Grid("", [*_keys(run, rows), *columns, status], footnotes + legend(run, rows, [*columns, status]))
+    return Grid("", [*key_columns(run, rows), *columns, status], footnotes + legend(run, rows, [*columns, status]))
 
 
 def figures(run: Run, rows: Sequence[Level]) -> list[Column]:
@@ -72,30 +57,26 @@ def figures(run: Run, rows: Sequence[Level]) -> list[Column]:
     named = {chosen, *(each.statistic for each in run.plan.gates.requirements)}
     columns = [
         *_throughput(rows),
-        Column("goodput", _aligned([level.goodput for level in rows]), "infer/s", drop_order=1),
+        Column("goodput", aligned([level.goodput for level in rows]), "infer/s", drop_order=1),
     ]
     for key in ("mean", *map(percentile_key, run.plan.percentiles)):
         drop_order = 0 if key in named else {"p99": 2, "p50": 5, "mean": 6}.get(key, 8)
         found = [level.latency_us.get(key) for level in rows]
-        cells = _aligned([each.value / unit_us if each else None for each in found], 0 if unit == "us" else 2)
+        cells = aligned([each.value / unit_us if each else None for each in found], 0 if unit == "us" else 2)
         marks = [
-            _mark(each, key in wording.samples_lacking(run, level)) for each, level in zip(found, rows, strict=True)
+            mark(each, key in wording.samples_lacking(run, level)) for each, level in zip(found, rows, strict=True)
         ]
         columns.append(Column(f"{key} latency", list(map(str.__add__, marks, cells)), unit, drop_order=drop_order))
         if key == chosen:
             margins = [wording.margin(each, lambda us: number(us / unit_us)) for each in found]
             columns.append(Column("", margins, drop_order=1 if any(map(wording.is_wide, found)) else 7))
-    return list(filter(_filled, [*columns, *_costs(run, rows), *_faults(rows)]))
-
-
-def _mark(estimate: Estimate | None, few_samples: bool) -> str:
-    return ">" if estimate and estimate.at_least else "~" * few_samples
+    return list(filter(is_filled, [*columns, *_costs(run, rows), *_faults(rows)]))
 
 
 def _throughput(rows: Sequence[Level]) -> list[Column]:
     values = [level.throughput.value if level.requests else None for level in rows]
     margins = [wording.margin(level.throughput) for level in rows]
-    return [Column("throughput", _aligned(values), "infer/s"), Column("", margins, drop_order=1)]
+    return [Column("throughput", aligned(values), "infer/s"), Column("", margins, drop_order=1)]
 
 
 def _costs(run: Run, rows: Sequence[Level]) -> list[Column]:
@@ -103,7 +84,7 @@ def _costs(run: Run, rows: Sequence[Level]) -> list[Column]:
 
     def times(name: str, values: Sequence[float | None], drop_order: int) -> Column:
         scaled = [None if value is None else value / unit_us for value in values]
-        return Column(name, _aligned(scaled, 0 if unit == "us" else 2), unit, drop_order=drop_order)
+        return Column(name, aligned(scaled, 0 if unit == "us" else 2), unit, drop_order=drop_order)
 
     network = times("network", [level.client.network_us or None for level in rows], 9)
     for row, level in enumerate(rows):
@@ -113,8 +94,8 @@ def _costs(run: Run, rows: Sequence[Level]) -> list[Column]:
         times("server queue", [level.server.queue_us if level.server else None for level in rows], 3),
         times("server compute", [compute_us(level.server) for level in rows], 3),
         network,
-        Column("mean batch", _aligned([mean_batch(level.server) for level in rows], 1), "rows", drop_order=4),
-        Column("client CPU", _aligned([level.client.cpu_us_per_request for level in rows], 1), "us/req", drop_order=10),
+        Column("mean batch", aligned([mean_batch(level.server) for level in rows], 1), "rows", drop_order=4),
+        Column("client CPU", aligned([level.client.cpu_us_per_request for level in rows], 1), "us/req", drop_order=10),
     ]
 
 
@@ -153,7 +134,7 @@ def _search(run: Run, latest: int | None, arrange: Arrangement) -> Grid:
     ]
     others = [
         replace(_throughput(rows)[0], drop_order=1),
-        Column("goodput", _aligned([level.goodput for level in rows]), "infer/s", drop_order=6),
+        Column("goodput", aligned([level.goodput for level in rows]), "infer/s", drop_order=6),
         *_costs(run, rows),
         *_faults(rows),
     ]
@@ -171,7 +152,7 @@ def _search(run: Run, latest: int | None, arrange: Arrangement) -> Grid:
         footnotes.insert(0, "undecided: could not be shown to pass, nor to fail, so it does not count as capacity")
     if any(len(trial.levels) > 1 for trial in tried):
         footnotes.append("A load with several runs shows the deciding one: the last, or the worse pass")
-    return Grid("", [*_keys(run, rows, tries=False), *filter(_filled, columns)], footnotes)
+    return Grid("", [*key_columns(run, rows, tries=False), *filter(is_filled, columns)], footnotes)
 
 
 def by_load(run: Run) -> list[Trial]:
@@ -199,7 +180,7 @@ def _limited(run: Run, limit: Threshold, rows: Sequence[Level]) -> list[Column]:
         unit, scale = "%", 0.01
     found = [judged(limit, level) for level in rows]
     cells = [
-        _mark(each, each.low is None and limit.tail is not None) + number(each.value / scale) if each else UNKNOWN
+        mark(each, each.low is None and limit.tail is not None) + number(each.value / scale) if each else UNKNOWN
         for each in found
     ]
     spans = [wording.bounds(each, lambda value: number(value / scale)) for each in found]
@@ -224,7 +205,7 @@ def routes(run: Run) -> Grid:
         Column("compared with", others, words=True),
     ]
     footnotes = [f"{route.name}: {route.step}" for route in ran if route.step and route.step_us is not None]
-    return Grid("", [*_keys(run, rows), *filter(_filled, columns)], legend(run, rows, columns) + footnotes)
+    return Grid("", [*key_columns(run, rows), *filter(is_filled, columns)], legend(run, rows, columns) + footnotes)
 
 
 def bursts(run: Run) -> Grid:
@@ -241,7 +222,7 @@ def bursts(run: Run) -> Grid:
         Column("errors", [f"{sum(level.errors.values()):,}" if level.errors else "" for level in run.levels]),
     ]
     footnotes = [f"Each burst releases {count(int(run.plan.load.start), 'request')} at once."]
-    return Grid("", list(filter(_filled, columns)), footnotes)
+    return Grid("", list(filter(is_filled, columns)), footnotes)
 
 
 def _batches_formed(level: Level) -> str:
@@ -269,7 +250,7 @@ def changes(comparison: Comparison) -> Grid:
     if len(rows) > 1 and len(alike := set(map(wording.advice, rows))) == 1:
         advice = [f"Every row: {words}" for words in alike if words]
     title = f"Comparison of {wording.comparison_title(comparison)}"
-    return Grid(title, list(filter(_filled, columns)), [*advice, *comparison.notes])
+    return Grid(title, list(filter(is_filled, columns)), [*advice, *comparison.notes])
 
 
 def ordered(run: Run) -> list[Level]:
@@ -287,7 +268,7 @@ def names(run: Run) -> dict[str, str]:
     return {variant: chr(ord("A") + index) for index, variant in enumerate(variants)}
 
 
-def _keys(run: Run, rows: list[Level], tries: bool = True) -> list[Column]:
+def key_columns(run: Run, rows: list[Level], tries: bool = True) -> list[Column]:
     """The columns that say which level a row is."""
     short, closed = names(run), {level.concurrency is not None for level in rows}
     variants = [short.get(level.variant or "", "") for level in rows]
@@ -299,7 +280,7 @@ def _keys(run: Run, rows: list[Level], tries: bool = True) -> list[Column]:
     ]
     heading = "load" if len(closed) > 1 else "concurrency" if True in closed else "rate/s"
     target = Column("model" if named_targets(run) else "target", variants, words=True)
-    return [*filter(_filled, [target]), Column(heading, loads)]
+    return [*filter(is_filled, [target]), Column(heading, loads)]
 
 
 def load(level: Level) -> str:
@@ -324,17 +305,6 @@ def status_of(run: Run, level: Level) -> str:
 def _time_unit(run: Run) -> tuple[str, float]:
     means = [mean for level in run.levels if (mean := value_of(level.latency_us, "mean"))] or [1e3]
     return ("us", 1) if min(means) < 1e3 and max(means) < 1e4 else ("s", 1e6) if min(means) >= 1e6 else ("ms", 1e3)
-
-
-def _aligned(values: Sequence[float | None], most_decimals: int = 2) -> list[str]:
-    """Numbers whose decimal points line up: the column's smallest value sets how many digits follow them."""
-    known = [value for value in values if value] or [100]
-    places = min(6, decimals(min(known)), max(most_decimals, decimals(max(known)) - 2))
-    return [UNKNOWN if value is None else f"{value:,.{places}f}" for value in values]
-
-
-def _filled(column: Column) -> bool:
-    return any(cell not in ("", UNKNOWN) for cell in column.cells)
 
 
 def details(run: Run) -> Iterator[Grid]:
@@ -366,7 +336,7 @@ def details(run: Run) -> Iterator[Grid]:
                 footnotes = ["These counts include the warm-up and the cool-down, which the error rate leaves out."]
             if make in (_token_times, _responses) and any("~" in cell for each in columns for cell in each.cells):
                 footnotes = ["~ has too few samples for an interval"]
-            yield Grid(title, [*_keys(run, [level for level, _ in rows]), *filter(_filled, columns)], footnotes)
+            yield Grid(title, [*key_columns(run, [level for level, _ in rows]), *filter(is_filled, columns)], footnotes)
             if make is _batches:
                 yield from _batch_costs(run)
 
@@ -390,7 +360,7 @@ def _batch_costs(run: Run) -> Iterator[Grid]:
         Column("fitted to", [f"{cost.least_rows} to {cost.most_rows} rows" for cost in costs.values()]),
     ]
     if costs:
-        yield Grid("The cost of a batch", list(filter(_filled, columns)))
+        yield Grid("The cost of a batch", list(filter(is_filled, columns)))
 
 
 def _servers(level: Level) -> Iterator[tuple[str, ServerFigures]]:

@@ -19,7 +19,7 @@ from rich.text import Text
 from loadgen.reports import tables, token_tables, verdict, wording
 from loadgen.reports.document import BENCHMARKS, Document, Listing, document
 from loadgen.reports.escaping import one_line
-from loadgen.reports.tables import Column, Grid
+from loadgen.reports.grid import Column, Grid
 from loadgen.result import Run
 from loadgen.units import count, duration, number
 

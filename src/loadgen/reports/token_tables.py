@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from loadgen.analysis.figures import is_search, samples_for, token_noun
 from loadgen.reports import tables, wording
-from loadgen.reports.tables import Column, Grid, _aligned, _filled, _keys, _mark
+from loadgen.reports.grid import Column, Grid, aligned, is_filled, mark
 from loadgen.result import Level, Run
 from loadgen.units import number
 
@@ -24,16 +24,16 @@ def tokens_first(run: Run, rows: Sequence[Level], usual: list[Column]) -> list[C
     found = [level.tokens_or_responses if level.requests else None for level in rows]
     rates = [each.output_per_s if each and each.output else None for each in found]
     columns = [
-        Column("total", _aligned([each.value if each else None for each in rates]), f"{noun}s/s"),
+        Column("total", aligned([each.value if each else None for each in rates]), f"{noun}s/s"),
         Column("", [wording.margin(each) for each in rates], drop_order=1),
-        Column("per user", _aligned([each.output_per_s_per_user if each else None for each in found]), f"{noun}s/s"),
+        Column("per user", aligned([each.output_per_s_per_user if each else None for each in found]), f"{noun}s/s"),
     ]
     if noun == "token":
         usual = [replace(column, unit=column.unit.replace("infer/s", "req/s")) for column in usual]
     if is_search(run):  # Its table already has the times that the limits are on.
-        return [*filter(_filled, [replace(columns[0], drop_order=1), replace(columns[2], drop_order=5)]), *usual]
+        return [*filter(is_filled, [replace(columns[0], drop_order=1), replace(columns[2], drop_order=5)]), *usual]
     times = [*_times(run, rows, "first_response", f"first {noun}"), *_times(run, rows, "time_per_token", f"per {noun}")]
-    return [*filter(_filled, [*columns, *times]), *(_behind(run, usual) if any(map(_filled, times)) else usual)]
+    return [*filter(is_filled, [*columns, *times]), *(_behind(run, usual) if any(map(is_filled, times)) else usual)]
 
 
 def _times(run: Run, rows: Sequence[Level], metric: str, name: str) -> Iterator[Column]:
@@ -41,9 +41,9 @@ def _times(run: Run, rows: Sequence[Level], metric: str, name: str) -> Iterator[
     named = [run.plan.statistic, *_required(run, metric)]
     for key in sorted({*named, "p99"}, key=lambda key: 0 if key == "mean" else float(key[1:])):
         found = [level.estimate(metric, key) for level in rows]
-        cells = _aligned([each.value / 1e3 if each else None for each in found])
+        cells = aligned([each.value / 1e3 if each else None for each in found])
         marks = [
-            _mark(each, each is not None and each.low is None and level.requests < samples_for(key))
+            mark(each, each is not None and each.low is None and level.requests < samples_for(key))
             for each, level in zip(found, rows, strict=True)
         ]
         drop_order = 0 if key in named else 2 if metric == "first_response" else 3
@@ -80,5 +80,5 @@ def engine(run: Run) -> Iterator[Grid]:
         footnotes.append("They are those of one server, not of every endpoint")
     if not all(each.readings for each in figures):
         footnotes.append("A level with no reading was too short for one. Lower --metrics-interval")
-    keys = _keys(run, [level for level, _ in rows])
-    yield Grid("Inside the server", [*keys, *filter(_filled, columns)], footnotes)
+    keys = tables.key_columns(run, [level for level, _ in rows])
+    yield Grid("Inside the server", [*keys, *filter(is_filled, columns)], footnotes)

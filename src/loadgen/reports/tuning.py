@@ -9,7 +9,7 @@ from loadgen.analysis.figures import mean_batch, samples_for, show
 from loadgen.analysis.tuning import Standing, mean_time_us, standings, turns
 from loadgen.metrics import METRICS
 from loadgen.reports import wording
-from loadgen.reports.tables import Column, Grid
+from loadgen.reports.grid import Column, Grid
 from loadgen.result import Change, Level, Run, Settings, Trial, Tuning
 from loadgen.targets.kserve.model_config import BATCH_SIZE, BATCHING, NONE, ON, PREFERRED
 from loadgen.units import UNKNOWN, count, number, quantity

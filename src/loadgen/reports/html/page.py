@@ -11,7 +11,7 @@ from loadgen.reports.escaping import clean, one_line
 from loadgen.result import Run
 
 if TYPE_CHECKING:
-    from loadgen.reports.html.charts import Chart
+    from loadgen.reports.html.plotting import Chart
 
 
 def page(run: Run) -> str:

@@ -9,22 +9,22 @@ import numpy as np
 from loadgen.analysis.figures import token_noun
 from loadgen.reports import tables
 from loadgen.reports.escaping import one_line
-from loadgen.reports.html.charts import (
+from loadgen.reports.html.labels import Point, name_points
+from loadgen.reports.html.plotting import (
     SERIES,
     Chart,
     Drawing,
-    _by_variant,
-    _canvas,
-    _charted,
-    _error_bars,
-    _landmark,
-    _legend,
-    _names,
-    _row_name,
-    _sample,
-    _svg,
+    add_legend,
+    by_variant,
+    canvas,
+    charted_levels,
+    error_bars,
+    evenly_picked,
+    landmark_of,
+    level_name,
+    point_names,
+    svg_of,
 )
-from loadgen.reports.html.labels import Point, name_points
 from loadgen.result import Estimate, Level, Run
 
 _MOST_CURVES = 5
@@ -43,15 +43,15 @@ def drawings(run: Run) -> dict[str, Drawing]:
 def overlaid(runs: Mapping[str, Run]) -> list[Chart]:
     """One chart with a curve for each run, and for each variant within it."""
     curves: _Curves = {
-        f"{name} {variant or ''}".strip(): (levels, _landmark(run, variant))
+        f"{name} {variant or ''}".strip(): (levels, landmark_of(run, variant))
         for name, run in runs.items()
-        for variant, levels in _by_variant(_charted(run)).items()
+        for variant, levels in by_variant(charted_levels(run)).items()
     }
     if not (noun := token_noun([level for run in runs.values() for level in run.levels])):
         return []
-    with _canvas(title := _trade_off_title(noun)) as figure:
+    with canvas(title := _trade_off_title(noun)) as figure:
         caption = _draw_trade_off(figure, curves)
-        return [] if caption is None else [Chart(title, caption, _svg(figure))]
+        return [] if caption is None else [Chart(title, caption, svg_of(figure))]
 
 
 def _trade_off_title(noun: str) -> str:
@@ -60,7 +60,7 @@ def _trade_off_title(noun: str) -> str:
 
 def _trade_off(figure: Any, run: Run, levels: list[Level]) -> str | None:
     names = tables.names(run)
-    curves = {names.get(each or "", ""): (own, _landmark(run, each)) for each, own in _by_variant(levels).items()}
+    curves = {names.get(each or "", ""): (own, landmark_of(run, each)) for each, own in by_variant(levels).items()}
     return _draw_trade_off(figure, curves)
 
 
@@ -74,11 +74,11 @@ def _draw_trade_off(figure: Any, curves: _Curves) -> str | None:
         own, each_user, in_total = zip(*rows, strict=True)
         colour, loads = SERIES[number % len(SERIES)], np.array([level.load for level in own])
         places = np.array([(x.value, y.value) for x, y in zip(each_user, in_total, strict=True)])
-        bars = {"xerr": _error_bars(each_user, 1), "yerr": _error_bars(in_total, 1)}
+        bars = {"xerr": error_bars(each_user, 1), "yerr": error_bars(in_total, 1)}
         axes.errorbar(*places.T, fmt="o", ms=4, lw=1, color=colour, alpha=0.55, **bars)
         centres = {load: tuple(places[loads == load].mean(axis=0)) for load in sorted(set(loads.tolist()))}
         axes.plot(*np.transpose(list(centres.values())), color=colour, label=f" {one_line(name, 40)}")
-        names += _names(axes, centres, landmark, colour)
+        names += point_names(axes, centres, landmark, colour)
         points += map(tuple, places)
         shown += own
     if not points:
@@ -88,7 +88,7 @@ def _draw_trade_off(figure: Any, curves: _Curves) -> str | None:
     axes.set_xlim(0, 1.2 * max(x for x, _ in points))
     axes.set_ylim(0, 1.2 * max(y for _, y in points))
     if len(curves) > 1:
-        _legend(figure, axes)
+        add_legend(figure, axes)
     name_points(axes, sorted(names, key=lambda name: "(" not in name[0]), points)
     load = "concurrency" if all(level.concurrency is not None for level in shown) else "load"
     return (
@@ -110,7 +110,7 @@ def _by_prompt(figure: Any, run: Run, levels: list[Level]) -> str | None:
     banded = [(level, level.tokens.by_prompt) for level in levels if level.tokens and level.tokens.by_prompt]
     if not any(bands[-1].prompt_tokens >= _LEAST_SPREAD * bands[0].prompt_tokens for _, bands in banded):
         return None
-    axes, rows, medians = figure.subplots(), _sample(banded, _MOST_CURVES), []
+    axes, rows, medians = figure.subplots(), evenly_picked(banded, _MOST_CURVES), []
     by_load = len(rows) > 1 and len({level.variant for level, _ in rows}) == 1
     for number, (level, bands) in enumerate(rows):
         colour = mpl.colormaps["viridis"](0.88 * number / (len(rows) - 1)) if by_load else SERIES[number]
@@ -120,12 +120,12 @@ def _by_prompt(figure: Any, run: Run, levels: list[Level]) -> str | None:
         )
         most = max(band.requests for band in bands)
         axes.fill_between(lengths, low, high, color=colour, alpha=0.15, lw=0)
-        axes.plot(lengths, median, color=colour, lw=1.2, label=f" {_row_name(run, level)}")
+        axes.plot(lengths, median, color=colour, lw=1.2, label=f" {level_name(run, level)}")
         axes.scatter(lengths, median, [4 + 36 * band.requests / most for band in bands], color=colour, lw=0)
         medians += median
     axes.set(xlabel="tokens in the prompt", ylabel="time to the first token, ms", xlim=(0, None))
     axes.set_ylim(0, min(1.05 * axes.dataLim.ymax, 1.6 * np.nanmax(medians)))  # A wide shade may run off the axis.
-    _legend(figure, axes)
+    add_legend(figure, axes)
     return (
         "Each point is the median of the successful requests whose prompts had about that length, and is larger where "
         "they were many. The shade runs from p10 to p90."

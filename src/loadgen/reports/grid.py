@@ -1,0 +1,39 @@
+"""A table of short strings, which the terminal, Markdown and the page each draw in their own way."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from loadgen.result import Estimate
+from loadgen.units import UNKNOWN, decimals
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    cells: list[str]
+    unit: str = ""
+    words: bool = False  # The cells are text, which is set to the left and may wrap.
+    drop_order: int = 0  # A narrow terminal drops the columns with the highest first, and never one with 0.
+
+
+@dataclass(frozen=True)
+class Grid:
+    title: str
+    columns: list[Column]
+    footnotes: list[str] = field(default_factory=list)
+
+
+def is_filled(column: Column) -> bool:
+    return any(cell not in ("", UNKNOWN) for cell in column.cells)
+
+
+def aligned(values: Sequence[float | None], most_decimals: int = 2) -> list[str]:
+    """Numbers whose decimal points line up: the column's smallest value sets how many digits follow them."""
+    known = [value for value in values if value] or [100]
+    places = min(6, decimals(min(known)), max(most_decimals, decimals(max(known)) - 2))
+    return [UNKNOWN if value is None else f"{value:,.{places}f}" for value in values]
+
+
+def mark(estimate: Estimate | None, few_samples: bool) -> str:
+    """What goes before a figure: > for a lower bound, and ~ for too few samples."""
+    return ">" if estimate and estimate.at_least else "~" * few_samples
