@@ -8,7 +8,7 @@ from loadgen.analysis.figures import split_us
 from loadgen.reports import tables, wording
 from loadgen.reports.perf_analyzer.csv import _level_row
 from loadgen.result import ClientFigures, ServerFigures, ShapeMix
-from loadgen.run.summary import _with_server
+from loadgen.run.summary import with_server
 from tests.analysis.builders import level, run
 
 SERVER = ServerFigures("m", "1", 2000, 2000, 2000, 10_200, 0, 6000, 0, 4200, 0)
@@ -21,7 +21,7 @@ def network(*levels):
 
 
 def test_parts_that_pass_the_mean_latency_leave_no_network_time_but_perf_analyzers_zero():
-    over, under = (_with_server(level(latency_us=us), run().model, SERVER) for us in (10_000, 10_700))
+    over, under = (with_server(level(latency_us=us), run().model, SERVER) for us in (10_000, 10_700))
     assert (over.client.network_us, under.client.network_us) == (None, 500)
     assert network(over, replace(under, concurrency=2)) == (["*", "0.50"], True)
     assert network(under) == (["0.50"], False)
