@@ -88,7 +88,7 @@ def test_no_label_overprints_another_or_an_axis(kind, poisson_search, monkeypatc
         seen.extend(text.get_text() for text, _ in words if isinstance(text, Annotation))
         return ""
 
-    monkeypatch.setattr(charts, "_svg", inspect)
+    monkeypatch.setattr(charts, "svg_of", inspect)
     if kind == "side by side":
         charts.overlaid({f"a-run-with-a-long-name-{n}": sweep() for n in range(4)})
     else:
