@@ -47,6 +47,7 @@ bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.decisions
 	$(BIN)/python -m benchmarks.gates
+	$(BIN)/python -m benchmarks.tune_search
 	$(BIN)/python -m benchmarks.client
 	$(BIN)/python -m benchmarks.watch
 	$(BIN)/python -m benchmarks.datasets

@@ -34,7 +34,7 @@ def nearness(noise, seeds):
 
 
 if __name__ == "__main__":
-    seeds = int(sys.argv[1]) if sys.argv[1:] else 100
+    seeds = int(sys.argv[1]) if sys.argv[1:] else 40
     cases = [*((noise, None, seeds) for noise in NOISES), (0.03, "p90<200ms", seeds // 2)]
     table(["Noise", "SLO", "Claimed a gain", "Undecided"], (false_gains(*case) for case in cases))
     header = ["Noise", "Within 5% of the best", "Worst", "Interval held the true gain", "Median seconds"]
