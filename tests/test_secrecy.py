@@ -5,7 +5,7 @@ from urllib.parse import quote, quote_plus
 import pytest
 
 from loadgen.plan import Connection, Load, Plan, Service
-from loadgen.secrecy import url_without_secrets
+from loadgen.secrecy import body_without_secrets, url_without_secrets
 
 SECRET = "s3/cr+et<0123456789"
 PLANS = {
@@ -43,3 +43,9 @@ def test_short_values_and_the_names_of_cookies_stay():
 )
 def test_a_url_is_shown_without_its_credentials_and_query(url, shown):
     assert url_without_secrets(url) == url_without_secrets(shown) == shown
+
+
+def test_a_number_is_a_secret_only_under_a_credentials_own_name():
+    body = '{"api_key": 12345678, "auth": {"pin": 1234}, "key_id": "abc", "thinking_token_budget": 512}'
+    kept = '{"api_key": "(hidden)", "auth": {"pin": "(hidden)"}, "key_id": "(hidden)", "thinking_token_budget": 512}'
+    assert body_without_secrets(body) == kept

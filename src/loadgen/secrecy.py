@@ -21,6 +21,7 @@ _SHORTEST = 6  # A shorter value would match by chance, and mangle the message.
 _PREFIX = 12  # This much of a secret's start is taken for a secret that was cut short.
 _CREDENTIALS = re.compile(r"([^/,]*)@")
 _CREDENTIAL_KEY = re.compile(r"key|secret|passw|auth|credential|token(?!s|_id|iz)", re.IGNORECASE)
+_NUMBER_KEY = re.compile(r"(key|secret|passw[a-z]*|auth|credentials?|token)$", re.IGNORECASE)  # Not token_budget.
 _SETTINGS = {"model", "type", "stop", "effort", "reasoning_effort", "service_tier", "tool_choice", "verbosity"}
 _NO_SECRET = re.compile(r"\(hidden( [0-9a-f]{4})?\)|\{output_tokens\}")
 
@@ -54,7 +55,7 @@ def _masked(value: Any, key: str, found: list[str]) -> Any:
         return {name: _masked(each, key if credential else name, found) for name, each in value.items()}
     if isinstance(value, list):
         return [_masked(each, key, found) for each in value]
-    secret = type(value) in (str, int) if credential else isinstance(value, str) and key not in _SETTINGS
+    secret = key not in _SETTINGS if isinstance(value, str) else type(value) is int and _NUMBER_KEY.search(key)
     if not secret or _NO_SECRET.fullmatch(text := str(value)):
         return value
     found += [text, *text.split()[-1:]] if credential else [text]
