@@ -52,6 +52,13 @@ def test_only_a_chats_first_turn_has_the_prefix():
     assert starts[0] == starts[4] and len(set(starts)) == 7
 
 
+def test_a_long_chat_has_a_turn_of_its_own_for_each_that_it_may_take():
+    found = built(shared_prefix_tokens=9, prompt_tokens="20:40", session_concurrency=1, sequence_length=10, count=24)
+    starts = [tuple(words_of(body)[:9]) for body in found.bodies]
+    assert set(map(len, found.streams)) == {12}  # The length varies by 20%.
+    assert [turn for turn, start in enumerate(starts) if start == starts[0]] == [0, 12]
+
+
 def test_a_tokenizer_leaves_only_the_words_that_are_one_token(tmp_path):
     prompts = list(map(words_of, built(50, prompt_tokens=99, tokenizer=save_tokenizer(tmp_path)).bodies))
     assert {word for words in prompts for word in words} == set(WORDS.decode().split()[::2])

@@ -1,5 +1,6 @@
 import base64
 import csv
+import gzip
 import io
 import json
 import pickle
@@ -70,6 +71,8 @@ def test_a_spreadsheets_cells_survive(read, prompts, delimiter):
         ("in", '"To be" is whose?', ['"To be" is whose?']),
         ("in.txt", '{"prompt": "a"}\n"b"', ["a", "b"]),
         ("in.csv", 'prompt\nHi, you\n"a ""b"""\n42', ["Hi, you", 'a "b"', "42"]),
+        ("in.dat", '"prompt","max tokens"\n"Hi, you",""', ["Hi, you"]),
+        ("in.jsonl", '"a"\n{"prompt":\n"b"}\n"c" "d"\n', ["a", "b", "c", "d"]),
         ("in.dat", "text;max_tokens\ntrue;", ["true"]),
     ],
 )
@@ -99,6 +102,27 @@ def test_every_form_of_a_request_gives_the_same_body(read, value):
 def test_an_instruction_comes_before_its_input(read):
     entry = {"input": "Rain fell.", "instruction": "Translate:", "output": "Il pleuvait."}
     assert read(json.dumps([entry])).bodies == [chat("Translate:\n\nRain fell.")]
+
+
+@pytest.mark.parametrize("wrap", [lambda body: {"payload": [body]}, lambda body: {"custom_id": "1", "body": body}])
+def test_a_wrapped_body_keeps_the_keys_that_would_mean_something_in_an_entry(read, wrap):
+    body = chat("a", session_id="s", timestamp="noon", output_length=3, image="x", instruction="b")
+    found = read(lines(wrap(body), {"prompt": "c", "output_length": 3}))
+    assert found.bodies == [body, chat("c", max_tokens=3)]
+
+
+@pytest.mark.parametrize(
+    "more", [{"images": ["x"]}, {"conversations": []}, {"Output": "b"}, {"custom_id": 1, "body": 2}]
+)
+def test_a_key_of_another_form_passes_through_beside_messages(read, more):
+    found = read(lines(chat("a", **more)))
+    assert found.bodies == [chat("a", **more)] and next(iter(more)) in found.warnings[0]
+
+
+def test_an_instruction_with_no_answer_never_displaces_the_text(read):
+    assert read('{"text": "a", "instruction": "b"}').bodies == [chat("a", instruction="b")]
+    body = {"model": "m", "input": "a", "instruction": "b", "max_tokens": 3}
+    assert read(lines(body), endpoint="v1/embeddings").bodies == [body]
 
 
 def test_a_prompt_goes_where_its_endpoint_wants_it(read):
@@ -154,6 +178,13 @@ def test_an_extra_body_has_the_last_word(read, extra, expected, asked):
     forced = {} if "ignore_eos" in extra else {"ignore_eos": True}
     assert (found.bodies, found.asked) == ([chat("a", **expected, **forced)], [asked])
     assert bool(found.warnings) == (9 not in expected.values())
+
+
+def test_the_output_length_can_go_at_any_depth_and_is_left_out_where_there_is_none(read):
+    extra = {"max_tokens": None, "options": {"num_predict": "{output_tokens}", "top_k": 2}}
+    found = read(lines({"prompt": "a", "output_length": 7}, "b"), extra_body=extra)
+    assert found.bodies == [chat("a", options={"num_predict": 7, "top_k": 2}), chat("b", options={"top_k": 2})]
+    assert found.asked == [7, None]
 
 
 def test_an_extra_body_joins_the_bodies_of_any_endpoint(read):
@@ -263,6 +294,9 @@ def test_the_checksum_follows_the_prompts_and_their_lengths_alone(read):
         ('[\n"a",\n{"prompt":\n}]', {}, "line 4, item 2 is not valid JSON"),
         ('["a",\n"b"', {}, "line 2, item 2 is not valid JSON"),
         ('["a"]\n["b"]', {}, "line 2 is not valid JSON: more follows"),
+        ('{"data": [\n"a"]}\n{"data": ["b"]}', {}, "line 3 is not valid JSON: more follows"),
+        ('"a"\n{"prompt": "b"\n"c"', {}, "line 2 is not valid JSON"),
+        (gzip.compress(b'"a"', mtime=0), {}, "is gzip data"),
         ('"a"'.encode("utf-16"), {}, "is not UTF-8"),
         (b'"a"\n"caf\xe9"\n', {}, "line 2 is not UTF-8"),
         ('"a"\n\n7', {}, "line 3 is 7"),

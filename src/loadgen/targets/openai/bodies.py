@@ -20,6 +20,7 @@ _MOST = 2**31
 _PICTURES = {"png": rb"\x89PNG", "jpeg": rb"\xff\xd8\xff", "gif": rb"GIF8", "webp": rb"RIFF....WEBP", "bmp": rb"BM"}
 _REFUSING = re.compile(r"unknown|unrecogni|unsupported|unexpected|extra|additional|not (support|permit|allow)", re.I)
 _encode = msgspec.json.encode
+_LIMIT = _encode(OUTPUT_TOKENS)
 
 
 def merged(body: Any, patch: Any) -> Any:
@@ -39,6 +40,18 @@ def is_count(value: Any) -> bool:
     return type(value) is int and 0 < value < _MOST
 
 
+def holds_limit(value: Any) -> bool:
+    """Whether OUTPUT_TOKENS is this value, or a value in its objects at any depth."""
+    return any(map(holds_limit, value.values())) if isinstance(value, dict) else value == OUTPUT_TOKENS
+
+
+def without_limit(value: Any) -> Any:
+    """For a request that has no output length, to which OUTPUT_TOKENS could refer."""
+    if not isinstance(value, dict):
+        return value
+    return {key: without_limit(each) for key, each in value.items() if each != OUTPUT_TOKENS}
+
+
 def completed(given: Entry, limit_field: str | None, forced: bool, streaming: bool, extra: Entry) -> Entry:
     """A completion's fields with what the flags add. The request's own limit is OUTPUT_TOKENS, if it has one."""
     body = dict(given)
@@ -54,19 +67,17 @@ def completed(given: Entry, limit_field: str | None, forced: bool, streaming: bo
     if stream and options is not None:
         body["stream_options"] = {"include_usage": True} | options
     body = merged({key: value for key, value in body.items() if value is not None}, extra)
-    return {key: value for key, value in body.items() if limit_field or value != OUTPUT_TOKENS}
+    return body if limit_field else without_limit(body)
 
 
 def template(body: Entry, field: str, listed: bool, pictures: list[str]) -> Template:
     """For a body whose text comes last, under `field`. A `listed` text is messages without their brackets."""
-    marked = [key for key, value in body.items() if value == OUTPUT_TOKENS]
-    head = b"{" + b"".join(b"%b:%b," % (_encode(key), LIMIT_MARK) for key in marked)
+    marked = {key: value for key, value in body.items() if holds_limit(value)}
+    head = _encode(marked)[:-1].replace(b":" + _LIMIT, b":" + LIMIT_MARK) + b"," * bool(marked)
     opening = _encode({key: value for key, value in body.items() if key not in marked} | {field: 0})[1:-2]
     each, choices = body.get("max_completion_tokens") or body.get("max_tokens"), body.get("n", 1)
-    limit = None if each == OUTPUT_TOKENS else each if is_count(each) else 0
+    limit = each if is_count(each) else None if marked else 0
     plain = Template(limit, choices if is_count(choices) else 0, head, opening, closing=b"}")
-    if pictures and (field != "messages" or listed):
-        raise EntryError('has an "image", which goes only with a "text" or a "prompt", and only to a chat endpoint.')
     if field != "messages":
         return plain
     before, after = (b"", b"") if listed else (b'{"role":"user","content":', b"}")

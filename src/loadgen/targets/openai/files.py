@@ -24,7 +24,8 @@ ENTRY_BYTES = 64 << 20
 _PIECE_BYTES = 1 << 18
 _CHECKED_ENTRIES = 10_000  # A key given twice is a slip of the hand, and looking for one makes reading twice as slow.
 _JSON_START = re.compile(rb'\s*(\{\s*("|\}|$)|\[\s*([\[{"\]]|$)|"([^"\\]|\\.)*"\s*$)')
-_BARE_HEADER = re.compile(rb"\w+( ?[,;\t] ?\w+){0,99}\s*")
+_BARE_HEADER = re.compile(rb'\w+( ?[,;\t] ?\w+){0,99}\s*|"[\w ]+"([,;\t]"[\w ]+"){1,99}\s*')
+_PACKED = {b"PAR1\x15": "a Parquet file", b"\x1f\x8b": "gzip data", b"PK\3\4": "a ZIP archive or an Excel workbook"}
 _LIST_START = re.compile(r'(\{\s*"data"\s*:\s*)?\[\s*')
 _SPACE = re.compile(r"\s*")
 _LIST_GAP = re.compile(r"\s*(?:(,)\s*|\]|\Z)")
@@ -85,6 +86,8 @@ class PromptFile:
         start = file.read(_PIECE_BYTES).removeprefix(codecs.BOM_UTF8) + file.readline(ENTRY_BYTES // 4)
         pieces, suffix = self._pieces(start, file), self.path.suffix.lower()
         first, _, rest = start.lstrip().partition(b"\n")
+        if packed := next((kind for magic, kind in _PACKED.items() if start.startswith(magic)), None):
+            raise LoadgenError(f"{self.path} is {packed}, not text. Give its prompts as JSON Lines or CSV.")
         if b"\0" in first:
             raise UnicodeDecodeError("utf-8", b"", 0, 0, "UTF-16, or not text")
         if suffix in (".csv", ".tsv") or (_BARE_HEADER.fullmatch(first) and _delimiter(first.decode())):
@@ -126,7 +129,7 @@ class PromptFile:
 
     def _json_lines(self, pieces: Iterable[bytes]) -> Iterator[Any]:
         decode_lines = msgspec.json.Decoder().decode_lines
-        for text in self._whole_lines(pieces):
+        for text in (texts := self._whole_lines(pieces)):
             values = []
             if self._line > _CHECKED_ENTRIES:
                 with suppress(ValueError, RecursionError):  # Line by line, the fault gets its number.
@@ -136,14 +139,27 @@ class PromptFile:
                     self._line += 1
                     yield value
                 continue
-            for line in text.splitlines():
+            for line in (lines := iter(text.splitlines())):
                 self._line += 1
                 if entry := line.decode().strip().removeprefix("\ufeff"):  # Joined files have a mark in the middle.
                     try:
                         value = (_STRICT if self._line <= _CHECKED_ENTRIES else _QUICK).decode(entry)
                     except ValueError as error:
-                        raise self._not_json(error) from None
+                        rest = chain([b"\n".join([line, *lines, b""])], texts)
+                        yield from self._values_across_lines(_Text(rest, self._line), self._not_json(error))
+                        return
                     yield value
+
+    def _values_across_lines(self, text: "_Text", line_error: LoadgenError) -> Iterator[Any]:
+        """The rest of JSON Lines, from a line that is not one value. It is at fault unless a value starts there."""
+        text.skip(_SPACE)
+        try:
+            first = self._json_value(text, _STRICT)
+        except LoadgenError:
+            raise line_error from None
+        yield first
+        while text.skip(_SPACE) and text.at < len(text.text):
+            yield self._json_value(text, _STRICT)
 
     def _json_values(self, pieces: Iterator[bytes]) -> Iterator[Any]:
         """The items of a list, which may be the "data" of an object, or else values that follow one another."""
@@ -163,8 +179,10 @@ class PromptFile:
                     break
             self._item = 0
             text.skip(_SPACE)
-            if opening[1] and text.text.startswith((",", "}"), text.at):
+            if opening[1] and text.text.startswith(",", text.at):  # The other keys of the object mean nothing here.
                 return
+            if opening[1] and text.text.startswith("}", text.at):
+                text.at += 1
         while text.skip(_SPACE) and text.at < len(text.text):
             value = self._json_value(text, _STRICT)
             steps = value.get("data") if isinstance(value, dict) else None
@@ -240,10 +258,10 @@ def _cell(name: str, text: str) -> Any:
 class _Text:
     """The part of a file's text that is being read, and the place in it."""
 
-    def __init__(self, pieces: Iterator[bytes]) -> None:
+    def __init__(self, pieces: Iterator[bytes], line: int = 1) -> None:
         self._pieces = codecs.iterdecode(pieces, "utf-8")
         self.text, self.at = "", 0
-        self._line, self._counted = 1, 0
+        self._line, self._counted = line, 0
 
     def line(self) -> int:
         self._line += self.text.count("\n", self._counted, self.at)

@@ -14,14 +14,16 @@ FORM = (
 )
 DEFAULT_OUTPUT_TOKENS = 128  # A generated chat with this limit, at the default prompt, fits 2,048 tokens.
 
-TEXT_KEYS = ("prompt", "text", "text_input", "input")
+TEXT_KEYS = ("prompt", "text", "input", "text_input")
 LENGTH_KEYS = ("output_length", "output_tokens")
 LIMIT_FIELDS = ("max_completion_tokens", "max_tokens")
 TIMING_KEYS = ("timestamp", "delay", "session_id")
 IMAGE_KEYS = ("image", "images")
 SETTINGS = ("model", "stream", "stream_options", "ignore_eos", "n", *LIMIT_FIELDS)  # Flags change these, or read them.
-_OURS = {*TEXT_KEYS, *LENGTH_KEYS, *TIMING_KEYS, *IMAGE_KEYS, "messages", "input_length", "hash_ids"}
-KNOWN_KEYS = {*_OURS, *SETTINGS, "payload", "instruction", "output", "conversations", "temperature", "top_p", "seed"}
+_UNSENT_KEYS = {*LENGTH_KEYS, *TIMING_KEYS, "input_length", "hash_ids"}
+_FORM_KEYS = {*TEXT_KEYS, *IMAGE_KEYS, "messages", "payload", "instruction", "conversations"}
+_READ_KEYS = {*_UNSENT_KEYS, *_FORM_KEYS, *SETTINGS} - {"n"}  # In another letter case, one of these is an error.
+KNOWN_KEYS = {*_READ_KEYS, "n", "output", "temperature", "top_p", "seed"}
 PROMPT_COLUMNS = {*TEXT_KEYS, "instruction", "input_length"}
 TEXT_COLUMNS = {*TEXT_KEYS, "instruction", "context", "model", "user", "stop", "image", "session_id"}
 
@@ -64,6 +66,12 @@ def unwrapped(entry: Entry, path: str) -> tuple[Any, Entry]:
 
 def is_batch_line(entry: Entry) -> bool:
     return "body" in entry and ("custom_id" in entry or {"method", "url"} <= entry.keys())
+
+
+def is_alpaca(entry: Entry, field: str) -> bool:
+    """With no answer beside it, an instruction may be a field of the request, as some embedding servers have."""
+    answered = "output" in entry or "response" in entry
+    return "instruction" in entry and (answered or not ("text" in entry or field in entry))
 
 
 def _kind_of(path: str) -> tuple[str, bool]:
@@ -160,28 +168,31 @@ def _encodable(text: str) -> bool:
 class Form:
     """What each key is for, in all entries that have the same keys. Working it out once keeps a large file quick."""
 
-    convert: Callable[[Entry], list[Entry]] | None = None  # Gives entries of a simpler form, in place of this one.
+    convert: Callable[[Entry], None] | None = None  # Adds entries of a simpler form, in place of this one.
     text: str | None = None  # The key of the prompt. None if one is to be generated.
     length: str | None = None  # The key of the output's length.
     limit_field: str = "max_tokens"  # The name under which that length is sent.
     settings: tuple[str, ...] = ()  # The keys that decide the template.
+    images: tuple[str, ...] = ()  # The keys that name pictures, which are part of the template too.
     passed: tuple[str, ...] = ()  # The keys that are sent as they are.
     timed: bool = False
     template: int | None = None  # Once it is known, where the entries' values have no say in it.
 
 
-def plain_form(entry: Entry, field: str, path: str, overridden: Entry) -> Form:
-    """For an entry that holds its prompt, or the prompt's length. `overridden` is the object of --extra-body."""
-    if odd := next((key for key in entry if key not in KNOWN_KEYS and key.strip().lower() in KNOWN_KEYS), None):
+def plain_form(entry: Entry, field: str, path: str, extra_body: Entry, wrapped: bool) -> Form:
+    """For an entry that holds its prompt, or the prompt's length. A `wrapped` body has no keys of a dataset's."""
+    if odd := next((key for key in entry if key not in _READ_KEYS and key.strip().lower() in _READ_KEYS), None):
         raise EntryError(f'has the key {reprlib.repr(odd)}: write "{odd.strip().lower()}".')
     text = next((key for key in (field, *TEXT_KEYS) if key in entry), None)
-    if text is None and "input_length" not in entry:
+    if text is None and (wrapped or "input_length" not in entry):
         raise EntryError(f'has no "{field}", which {path} needs, but {reprlib.repr(list(entry))}.\n{FORM}')
     limit_field = next((key for key in LIMIT_FIELDS if key in entry), "max_tokens")
-    length = next((key for key in (*LENGTH_KEYS, limit_field) if key in entry), None)
-    ours = _OURS - {*TEXT_KEYS, "messages"} | {text, limit_field}
-    sent = [key for key in entry if key not in ours]
-    settings = [key for key in sent if key in SETTINGS or key in overridden]
+    unsent = {text} | (set() if wrapped else _UNSENT_KEYS) | (set() if field == "input" else {limit_field})
+    length = next((key for key in (*LENGTH_KEYS, limit_field) if key in entry and key in unsent), None)
+    takes_images = field == "messages" != text and not wrapped
+    images = tuple(key for key in IMAGE_KEYS if key in entry and takes_images)
+    sent = [key for key in entry if key not in unsent and key not in images]
+    settings = tuple(key for key in sent if key in SETTINGS or key in extra_body)
     passed = tuple(key for key in sent if key not in settings)
-    settings += [key for key in IMAGE_KEYS if key in entry]
-    return Form(None, text, length, limit_field, tuple(settings), passed, any(key in entry for key in TIMING_KEYS))
+    timed = wrapped or any(key in entry for key in TIMING_KEYS)
+    return Form(None, text, length, limit_field, settings, images, passed, timed)

@@ -1,9 +1,10 @@
 """The workload of a language model, from files or with generated prompts. See docs/language-models.md."""
 
 import json
+import math
 import reprlib
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import cycle, islice, pairwise
 from pathlib import Path
@@ -78,7 +79,7 @@ class _Builder:
         self._sharegpt = forms.ShareGpt(service.sessions, None if self._output_lengths else self._tokenizer)
         self._packer = PromptPacker(shared=bool(plan.data.files) and plan.load.ray_address is None)
         self._file: PromptFile | None = None
-        self._forms: dict[tuple[str, ...], Form] = {}
+        self._forms: dict[tuple[str | None, ...], Form] = {}  # By an entry's keys, and None for a wrapped body.
         self._templates: dict[object, int] = {}
         self._block_tokens = _TRACE_BLOCK_TOKENS if plan.data.files else service.prefix_tokens
         self._picture_bytes = 0
@@ -124,23 +125,29 @@ class _Builder:
             self._warn(f"prompts of fewer than {_UNIQUE_TOKENS} tokens{own} may repeat, and be answered from a cache")
         # Prefixes that took turns would each keep to one worker or endpoint, and be the worst case for a small cache.
         prefixes = np.random.default_rng((seed, 2)).integers(0, service.prefix_count, DRAWS)
-        turns = _TURNS if service.sessions else 1
+        turns = self._most_turns() if service.sessions else 1
         varied = service.prompt_lengths or service.output_lengths or service.prefix_count > 1
         try:
             template = self._template({}, "max_tokens", bool(self._output_lengths), False)
         except (EntryError, UnicodeEncodeError) as error:
             raise LoadgenError(f"-m or --extra-body {error}") from None
-        for number, length in enumerate(islice(cycle(lengths), DRAWS if varied else turns)):
+        for number, length in enumerate(islice(cycle(lengths), DRAWS - DRAWS % turns if varied else turns)):
             limit = next(self._output_lengths) if self._output_lengths else forms.DEFAULT_OUTPUT_TOKENS
             prefixed = service.prefix_tokens and not number % turns
             self._packer.add(template, limit, b"", prefixes[number].tobytes() if prefixed else b"", length)
             self._chats.append(number // turns)
             self._times_ms.append(0)
 
+    def _most_turns(self) -> int:
+        """Of a generated chat. A chat that outlasted its records would send its first turn, and the prefix, again."""
+        chats = self._plan.sequences
+        return min(math.ceil(chats.length * (1 + chats.variation_percent / 100)), DRAWS) if chats.length else _TURNS
+
     def _warn(self, message: str, topic: str = "") -> None:
         self._warnings.setdefault(topic or message, message)
 
-    def _add(self, entry: Any) -> None:
+    def _add(self, entry: Any, timing: Entry | None = None) -> None:
+        """A body that came wrapped in a step or a batch line has its `timing` apart."""
         if type(entry) is str:
             entry = {"prompt": entry}
         elif type(entry) is not dict:
@@ -148,13 +155,13 @@ class _Builder:
         elif None in entry.values():
             kept = (*_REMOVABLE, "conversations")
             entry = {key: value for key, value in entry.items() if value is not None or key in kept}
-        form = self._forms.get(tuple(entry)) or self._learn(entry)
+        keys = tuple(entry) if timing is None else (*entry, None)
+        form = self._forms.get(keys) or self._learn(entry, keys, wrapped=timing is not None)
         if form.convert:
-            for each in form.convert(entry):
-                self._add(each)
+            form.convert(entry)
             return
         if form.timed:
-            self._time(entry)
+            self._time(entry if timing is None else timing)
 
         limit = generated = 0
         if self._output_lengths:
@@ -180,37 +187,44 @@ class _Builder:
             settings[form.length] = entry[form.length]
         forced = bool(self._output_lengths or (form.text is None and form.length))
         kind = form.limit_field if limit else None, forced, form.text == "messages"
-        if (template := self._templates.get(key := (kind, _encode(settings)))) is None:
+        named = (entry[key] for key in form.images)
+        images = [name for each in named for name in (each if isinstance(each, list) else [each])]
+        if (template := self._templates.get(key := (kind, _encode((settings, images))))) is None:
             if len(self._templates) > _MOST_REMEMBERED:
                 self._templates.clear()
-            template = self._templates[key] = self._template(settings, *kind)
-        if not settings:
+            template = self._templates[key] = self._template(settings, *kind, images)
+        if not (settings or form.images):
             form.template = template
         return template
 
-    def _learn(self, entry: Entry) -> Form:
+    def _learn(self, entry: Entry, keys: tuple[str | None, ...], wrapped: bool) -> Form:
         assert self._field
-        convert: Callable[[Entry], list[Entry]] | None = None
-        if "payload" in entry or forms.is_batch_line(entry):
-            convert = self._unwrap
-        elif "conversations" in entry:
-            convert = self._sharegpt.entries
-        elif "instruction" in entry and not {"messages", "prompt"} & entry.keys():
-            convert = lambda entry: [forms.from_alpaca(entry)]  # noqa: E731
-        form = Form(convert) if convert else forms.plain_form(entry, self._field, self._path, self._extra)
+        is_body = wrapped or "messages" in entry or "prompt" in entry
+        if ("payload" in entry and not wrapped) or (forms.is_batch_line(entry) and not is_body):
+            form = Form(self._add_wrapped)
+        elif "conversations" in entry and not is_body:
+            form = Form(self._add_conversation)
+        elif forms.is_alpaca(entry, self._field) and not is_body:
+            form = Form(lambda entry: self._add(forms.from_alpaca(entry)))
+        else:
+            form = forms.plain_form(entry, self._field, self._path, self._extra, wrapped)
         form.timed |= self._scheduled or self._service.sessions
         self._literal |= form.text is not None
         self._unknown_keys |= dict.fromkeys(key for key in form.passed if key not in forms.API_FIELDS)
         if len(self._forms) > _MOST_REMEMBERED:
             self._forms.clear()
-        self._forms[tuple(entry)] = form
+        self._forms[keys] = form
         return form
 
-    def _unwrap(self, entry: Entry) -> list[Entry]:
+    def _add_conversation(self, conversation: Entry) -> None:
+        for entry in self._sharegpt.entries(conversation):
+            self._add(entry)
+
+    def _add_wrapped(self, entry: Entry) -> None:
         body, timing = forms.unwrapped(entry, self._path)
         if not isinstance(body, dict):
             raise EntryError(f"holds {reprlib.repr(body)}, expected one request body.\n{FORM}")
-        return [body | timing]
+        self._add(body, timing)
 
     def _listed(self, key: str, given: Any) -> bytes:
         """Messages without their brackets, or the several prompts or token ids of another endpoint."""
@@ -232,23 +246,23 @@ class _Builder:
             )
         return tokens, blocks.tobytes()
 
-    def _template(self, settings: Entry, limit_field: str | None, forced: bool, listed: bool) -> int:
+    def _template(
+        self, settings: Entry, limit_field: str | None, forced: bool, listed: bool, images: Sequence[Any] = ()
+    ) -> int:
         assert self._field
         plan, body = self._plan, {"model": self._plan.model} | settings
-        named = [body.pop(key) for key in forms.IMAGE_KEYS if key in body]
-        names = [name for each in named for name in (each if isinstance(each, list) else [each])]
-        pictures = [bodies.picture_url(name, self._file.path.parent) for name in names if self._file]
+        pictures = [bodies.picture_url(name, self._file.path.parent) for name in images if self._file]
         self._picture_bytes += sum(map(len, pictures))
         if self._picture_bytes > limits.FILE_BYTES:
             raise EntryError(f"takes the images over the limit of {limits.FILE_BYTES:,} bytes. Give fewer.")
         if self._completes:
             body = bodies.completed(body, limit_field, forced, plan.transport.streaming, self._extra)
         else:
-            body = bodies.merged(body, self._extra | {"stream": None})
+            body = bodies.without_limit(bodies.merged(body, self._extra | {"stream": None}))
         if (model := body.get("model", plan.model)) != plan.model:
             source = "--extra-body" if "model" in self._extra else self._origin
             self._warn(f"{source} names the model {reprlib.repr(model)}, which is sent in place of -m", "model")
-        if self._output_lengths and OUTPUT_TOKENS not in body.values():
+        if self._output_lengths and not bodies.holds_limit(body):
             self._warn(
                 "--extra-body replaces or removes the limit of --output-tokens. To send that under another name, "
                 f'give the name the value "{OUTPUT_TOKENS}"'
