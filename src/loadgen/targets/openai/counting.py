@@ -1,9 +1,8 @@
 """Counts a reply's tokens with --tokenizer, for a server that gives no count of its own."""
 
+import json
 from collections import defaultdict
 from typing import Any
-
-import msgspec
 
 from loadgen.targets.base import TokenUsage
 from loadgen.targets.openai.tokenizer import Tokenizer
@@ -13,20 +12,30 @@ class WrittenText:
     """What the model has written in each choice: text, reasoning and the calls of tools."""
 
     def __init__(self) -> None:
-        self._choices: defaultdict[int, list[str]] = defaultdict(list)
+        self._documents: list[bytes] = []
 
     def add(self, document: bytes) -> None:
-        """Takes a whole reply or a chunk with a token, which a `ReplyReader` has accepted."""
-        for choice in msgspec.json.decode(document).get("choices") or ():
+        """Takes a whole reply or a chunk with a token, which a `ReplyReader` has accepted. It is parsed only if
+        the server turns out to give no count."""
+        self._documents.append(document)
+
+    def _texts(self) -> list[str]:
+        choices: defaultdict[int, list[str]] = defaultdict(list)
+        for choice in (
+            choice
+            for each in self._documents
+            for choice in json.loads(each.decode(errors="replace")).get("choices") or ()
+        ):
             message = choice.get("delta") or choice.get("message") or {"content": choice.get("text")}
             reasoning = message.get("reasoning_content") or message.get("reasoning")  # Some servers send both.
             written = [reasoning, message.get("content"), message.get("refusal"), *_calls(message)]
             if texts := [text for text in written if isinstance(text, str)]:
-                self._choices[choice.get("index") or 0] += texts
+                choices[choice.get("index") or 0] += texts
+        return ["".join(texts) for texts in choices.values()]
 
     def counted(self, usage: TokenUsage, tokenizer: Tokenizer) -> TokenUsage:
         """`usage`, which counts chunks, with the tokenizer's count and the time per token that follows from it."""
-        counts = [tokenizer.count("".join(texts)) for texts in self._choices.values()]
+        counts = [tokenizer.count(text) for text in self._texts()]
         output, choices, per_token_ns = sum(counts), sum(map(bool, counts)), None
         if usage.per_token_ns is not None and output > choices:
             per_token_ns = usage.per_token_ns * (usage.output - choices) // (output - choices)
