@@ -112,6 +112,15 @@ def test_completions_have_the_lengths_asked_for(llama, loadgen, streaming):
     assert bool(level["first_response_us"]) == bool(streaming)
 
 
+def test_both_of_two_choices_are_counted(loadgen):
+    flags = "--prompt-tokens", 8, "--output-tokens", 6, "--extra-body", '{"n": 2}', "--request-count", 1
+    with serve(loadgen.folder / "log", "--parallel", 2) as server:
+        for streaming in ((), ("--streaming",)):
+            level, rise, _ = measure(loadgen, server, *flags, *streaming)
+            assert level["tokens"]["output"] == rise["tokens_predicted_total"] == 12
+            (loadgen.folder / "export.json").unlink()
+
+
 def test_a_chat_carries_the_real_replies(llama, loadgen):
     turns = ["What is the capital of France?", "And of Italy?"]
     bodies = [{"messages": [{"role": "user", "content": turn}], "max_tokens": 12, "temperature": 0} for turn in turns]

@@ -45,6 +45,24 @@ def test_choices_of_different_lengths_end_at_the_last_finish_reason():
     assert read(*short, *long, (100, STOP), (100, usage(7, 10))) == ([10, 20], (7, 10, None, 10 * MS, 100 * MS, None))
 
 
+@pytest.mark.parametrize("counts", [(2, 5), (4, 7)], ids=["each choice's own", "the total so far"])
+def test_a_usage_after_each_choice_counts_every_token_once(counts):
+    both = [(ms, delta(index=index, content="a")) for ms in (10, 20) for index in (0, 1)]
+    first = (20, STOP), (20, usage(7, counts[0]))
+    second = *((ms, delta(index=1, content="a")) for ms in (30, 40, 50)), (50, delta("stop", 1))
+    _, found = read(*both, *first, *second, (50, usage(7, counts[1])))
+    assert (found.prompt, found.output, found.per_token_ns) == (7, 7, 10 * MS)
+
+
+@pytest.mark.parametrize(("finish", "timed", "output"), [("length", 6, 12), ("stop", 6, 0), ("length", 3, 6)])
+def test_a_whole_reply_that_counts_one_of_its_choices_is_not_taken_for_the_total(finish, timed, output):
+    choices = [{"index": 0, "text": "a", "finish_reason": "length"}, {"index": 1, "text": "b", "finish_reason": finish}]
+    reply = {"choices": choices, "usage": {"completion_tokens": 6}, "timings": {"predicted_n": timed}}
+    reader = ReplyReader(None, keeps_text=False)
+    assert reader.read_whole(json.dumps(reply).encode(), False, 5).output == output
+    assert reader.server_counted == bool(output)
+
+
 def test_tokens_that_no_chunk_shows_take_the_time_up_to_the_finish_reason():
     _, found = read((10, WORD), (20, WORD), (100, STOP), (300, usage(7, 10)))
     assert (found.per_token_ns, found.finished_ns) == (10 * MS, 100 * MS)

@@ -54,6 +54,7 @@ class _Document(msgspec.Struct):
     choices: list[_Choice] | None = None
     data: list[msgspec.Raw] | None = None  # Embeddings, whose numbers are skipped.
     usage: _Usage | None = None
+    timings: Any = None  # llama-server's, which are those of one choice.
     error: Any = None
 
 
@@ -87,6 +88,12 @@ def reports_error(body: bytes) -> bool:
     return False
 
 
+def _count_of_one_choice(document: _Document) -> int | None:
+    """A whole reply's count of output tokens, if it leaves out all choices but the first, as llama-server's does."""
+    counted = document.usage.completion_tokens if document.usage else None
+    return counted if isinstance(document.timings, dict) and document.timings.get("predicted_n") == counted else None
+
+
 @dataclass(slots=True)
 class _Progress:
     """How far one choice of a reply has come."""
@@ -95,6 +102,7 @@ class _Progress:
     first_ns: int = 0
     last_ns: int = 0
     finished_ns: int | None = None
+    counted: int | None = None  # The output tokens in a usage that followed its finish reason.
 
 
 class ReplyReader:
@@ -106,6 +114,7 @@ class ReplyReader:
         self._usage = _Usage()
         self._choices: dict[int, _Progress] = {}
         self._timed: _Progress | None = None  # The choice that gave the first token.
+        self._last_finished: _Progress | None = None
         self._has_content = False
         self._chunks = self._size = 0
         self._done_ns: int | None = None
@@ -122,6 +131,9 @@ class ReplyReader:
         if not (document.data if embeds else any(messages)):
             raise ReplyError(BAD_REPLY, f"the reply holds no {'embedding' if embeds else 'completion'}", body)
         self._note(document, at_ns)
+        if len(choices := document.choices or ()) > 1 and (one := _count_of_one_choice(document)):
+            same_length = all(choice.finish_reason == "length" for choice in choices)
+            self._usage.completion_tokens = one * len(choices) if same_length else None
         prompt, output = self._usage.prompt_tokens, self._usage.completion_tokens
         if self._has_content and not output:  # The server does not count, so the length is unknown, not short.
             return TokenUsage(None, 0, None, None, at_ns)
@@ -165,6 +177,8 @@ class ReplyReader:
         prompt, output = self._usage.prompt_tokens, self._usage.completion_tokens
         if output is None or (self._has_content and not output):  # The server does not count.
             prompt, output = None, shown
+        elif output < shown and all(choice.counted for choice in choices):  # llama-server gives each choice a usage.
+            output = sum(choice.counted or 0 for choice in choices)
         # Tokens that no chunk showed, such as the end token, were made by the time of the finish reason.
         spans_ns = [
             (end_ns if output > shown else choice.last_ns) - choice.first_ns
@@ -233,7 +247,9 @@ class ReplyReader:
                 progress.last_ns = at_ns
                 timed = timed or progress is self._timed
             if finish and progress.finished_ns is None:
-                progress.finished_ns = at_ns
+                progress.finished_ns, self._last_finished = at_ns, progress
             if self.text is not None and not choice.index and isinstance(message.content, str):
                 self.text.append(message.content)
+        if document.usage and self._last_finished:
+            self._last_finished.counted = document.usage.completion_tokens
         return timed
