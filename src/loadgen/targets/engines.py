@@ -32,6 +32,7 @@ class Engine:
     kv_cache: Names
     prefix_queries: Names = ()
     prefix_hits: Names = ()
+    prefix_misses: Names = ()  # For an engine that counts these in place of the queries.
     preemptions: Names = ()
     model_label: str = ""
     shard_labels: tuple[str, ...] = ()  # Series that differ only in these count the same requests.
@@ -44,7 +45,7 @@ class Engine:
     @property
     def series(self) -> Names:
         gauges = *self.running, *self.waiting, *self.kv_cache
-        return *gauges, *self.prefix_queries, *self.prefix_hits, *self.preemptions
+        return *gauges, *self.prefix_queries, *self.prefix_hits, *self.prefix_misses, *self.preemptions
 
     def read(self, page: "Sequence[Sample]", model: str) -> EngineReading | None:
         """The model's figures, or those of all models if none has that name. None if this engine is not on the page."""
@@ -56,12 +57,13 @@ class Engine:
             values = self._replicas(samples, names)
             return sum(values) if values else None
 
+        hits, misses = total(own, self.prefix_hits), total(own, self.prefix_misses)
         reading = EngineReading(
             total(whole, self.running),
             total(whole, self.waiting),
             max(self._replicas(whole, self.kv_cache), default=None),
-            total(own, self.prefix_queries),
-            total(own, self.prefix_hits),
+            total(own, self.prefix_queries) if hits is None or misses is None else hits + misses,
+            hits,
             total(own, self.preemptions),
         )
         return reading if own else None

@@ -62,3 +62,12 @@ def test_sglangs_shards_and_priorities_count_each_request_once():
 
 def test_another_servers_page_gives_no_reading():
     assert read((Gauge, "tgi_queue_size", ({"a": "b"}, 1))) == {}
+
+
+@pytest.mark.parametrize(
+    ("cached", "counters"), [("llamacpp:prompt_tokens_cached_total 300", (400, 300)), ("", (None, None))]
+)
+def test_llama_servers_prompt_tokens_leave_out_the_cached_ones(cached, counters):
+    llama = ENGINES[-1]
+    found = llama.read(parse(f"llamacpp:prompt_tokens_total 100\n{cached}", llama.series), "m")
+    assert (found.prefix_queries, found.prefix_hits) == counters

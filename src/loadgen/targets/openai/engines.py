@@ -32,12 +32,14 @@ ENGINES = (
         slots_flag="--max-running-requests",
         kv_cache_flag="--mem-fraction-static",
     ),
-    # tools/server/server-context.cpp
+    # tools/server/server-task.cpp, and in older builds server-context.cpp
     Engine(
         name="llama-server",
         running=("llamacpp:requests_processing",),
         waiting=("llamacpp:requests_deferred",),
         kv_cache=("llamacpp:kv_cache_usage_ratio",),  # Only old builds have it.
+        prefix_hits=("llamacpp:prompt_tokens_cached_total",),  # Only new builds have it.
+        prefix_misses=("llamacpp:prompt_tokens_total",),
         metrics_flag="--metrics",
         slots_flag="--parallel",
         kv_cache_flag="--ctx-size",
