@@ -28,6 +28,11 @@ class Metric:
         """A time has a mean and percentiles. Every other metric is one number."""
         return self.unit == "us"
 
+    @property
+    def of_engine(self) -> bool:
+        """Whether it comes from a language model server's metrics page, which --collect-metrics reads."""
+        return self.path.startswith("engine.")
+
     def read(self, level: object) -> Any:
         """What lies at the path, or None where the level lacks it."""
         return reduce(lambda part, name: getattr(part, name, None), self.path.split("."), level)

@@ -179,7 +179,7 @@ class EngineFigures:
     most_running: float | None = None
     most_kv_cache: float | None = None
     prefix_hits: Estimate | None = None  # The share of the prompts' tokens.
-    preemptions: Estimate | None = None  # A count, so its interval has no width.
+    preemptions: Estimate | None = None  # A count: exact, or a lower bound where readings were missed.
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import pytest
 from loadgen.analysis.parsing import parse_threshold
 from loadgen.analysis.thresholds import check
 from loadgen.plan import Plan
-from loadgen.result import Breaches, ClientFigures, Estimate, Ledger, Pacing
+from loadgen.result import Breaches, ClientFigures, EngineFigures, Estimate, Ledger, Pacing
 from tests.analysis.builders import around, level
 
 P99 = parse_threshold("p99<30ms")
@@ -169,3 +169,17 @@ def test_a_limit_that_is_broken_only_by_late_sends_is_undecided(by_lag, cap, exp
 
 def test_a_verdict_says_for_how_long_all_of_its_repeats_looked():
     assert "measured for 60 s" in check(PLAN, P99, *[level()] * 3).message
+
+
+@pytest.mark.parametrize(
+    ("text", "expected", "words"),
+    [
+        ("preemptions<1", "failed", "the number of preemptions is at least 2, over the limit of 1;"),
+        ("preemptions<5", "undecided", "so it has no upper bound"),
+        ("waiting<1", "undecided", "4 readings of the server's metrics cover too little of the level"),
+    ],
+)
+def test_metrics_that_cover_a_part_of_the_level_can_fail_it_and_never_pass_it(text, expected, words):
+    engine = EngineFigures("vLLM", 4, waiting=Estimate(0), preemptions=Estimate(2, 2, at_least=True))
+    found = check(PLAN, parse_threshold(text), level(engine=engine))
+    assert found.outcome == expected and words in found.message

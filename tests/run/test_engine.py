@@ -38,3 +38,10 @@ def test_a_level_between_two_readings_has_counters_and_no_gauges():
 def test_a_counter_that_cannot_be_followed_is_unknown(counts, rise):
     found = figures(0.5, 1.5, preemptions=counts).preemptions
     assert (found and found.value) == rise
+
+
+@pytest.mark.parametrize(("since_s", "until_s"), [(0.5, 20), (-15, 4.5)], ids=["the page died", "it came late"])
+def test_readings_that_miss_much_of_the_level_prove_nothing_about_the_rest(since_s, until_s):
+    calm = figures(since_s, until_s, waiting=[0] * 6, preemptions=[4] * 6)
+    assert (calm.waiting, calm.preemptions) == (Estimate(0), None)
+    assert figures(since_s, until_s, preemptions=[4, 4, 5, 6, 6, 6]).preemptions == Estimate(2, 2, at_least=True)

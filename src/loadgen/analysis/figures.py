@@ -84,8 +84,9 @@ def name(threshold: Threshold) -> str:
 
 
 def show(metric: str, value: float) -> str:
-    """A value of a metric with its unit, for a sentence."""
-    return units.quantity(value, METRICS[metric].unit, prose=True)
+    """A value of a metric for a sentence, with its unit unless the metric's label ends in that."""
+    found = METRICS[metric]
+    return number(value) if found.label.endswith(found.unit) else units.quantity(value, found.unit, prose=True)
 
 
 def number(value: float) -> str:

@@ -91,6 +91,8 @@ def _alone(threshold: Threshold, level: Level) -> Judgement:
             return "undecided", f"{name(threshold)} is not known: no request succeeded"
         streamed = METRICS[threshold.figure].is_time and threshold.figure != "latency"
         only = ": only a decoupled model or a streamed reply has it" if streamed else ""
+        if METRICS[threshold.figure].of_engine:
+            only = ": the server's metrics gave no such figure for the whole level"
         return "undecided", f"{name(threshold)} was not measured{only}"
     words = f"{name(threshold)} is {'at least ' * found.at_least}{show(threshold.figure, found.value)}"
     met, unanswered = _meets(threshold, found.value), level.ledger.unanswered if level.ledger else 0
@@ -128,10 +130,16 @@ def _by_interval(threshold: Threshold, found: Estimate, level: Level, words: str
     if found.low is not None and found.high is not None:
         outcome, message = _judge(threshold, found, "95% interval")
         return outcome, message + (_advice(threshold, found, level.requests, "samples") * (outcome == "undecided"))
-    if found.low is not None and threshold.caps_a_time:
+    if found.low is not None and (threshold.caps_a_time or (found.at_least and threshold.operator[0] == "<")):
         if _meets(threshold, found.low):
             return "undecided", f"{words}, so it has no upper bound"
         return "failed", f"{words}, {_against(threshold, False)}"
+    if level.engine and METRICS[threshold.figure].of_engine:
+        readings = units.count(level.engine.readings, "reading")
+        return (
+            "undecided",
+            f"{words}, with no interval: {readings} of the server's metrics cover too little of the level",
+        )
     needed = figures.samples_for(threshold.statistic)
     lack = f"it needs {needed:,}" if level.requests < needed else "measure for longer"
     return "undecided", f"{words}, with no interval from {units.count(level.requests, 'sample')}: {lack}"

@@ -340,13 +340,14 @@ def engine_figures(engine: EngineFigures) -> dict[str, str]:
     running, waiting, kv_cache, hits = (
         each.value if each else None for each in (engine.running, engine.waiting, engine.kv_cache, engine.prefix_hits)
     )
+    preempted = engine.preemptions
     return {
         "running": UNKNOWN if running is None else f"{running:,.1f}",
         "waiting": UNKNOWN if waiting is None else f"{waiting:,.1f}",
         "KV cache": share(kv_cache),
         "KV peak": share(engine.most_kv_cache),
         "prefix hits": share(hits),
-        "preemptions": f"{engine.preemptions.value:,.0f}" if engine.preemptions else UNKNOWN,
+        "preemptions": f"{'>' * preempted.at_least}{preempted.value:,.0f}" if preempted else UNKNOWN,
         "readings": f"{engine.readings:,}",
     }
 

@@ -1,5 +1,6 @@
 """A language model server's figures for one level, from readings of its metrics page."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -7,11 +8,16 @@ from loadgen.result import EngineFigures, Estimate
 from loadgen.stats import intervals
 from loadgen.targets.engines import EngineReading
 
+_LONGEST_UNSEEN = 1 / 3  # As a share of the measured time. A longer stretch with no reading leaves no interval.
+
 
 def summarize(
     name: str, readings: Sequence[tuple[float, EngineReading]], since_s: float, until_s: float
 ) -> EngineFigures:
-    """Gauges come from the readings between the two times, and counters also from the nearest on either side."""
+    """Gauges come from the readings between the two times, and counters also from the nearest on either side.
+
+    Where the readings miss a part of that time, a figure has no interval, and so passes no gate.
+    """
     first = sum(at_s < since_s for at_s, _ in readings)
     end = sum(at_s <= until_s for at_s, _ in readings)
     within = [reading for _, reading in readings[first:end]]
@@ -21,17 +27,37 @@ def summarize(
     kv_cache = [each.kv_cache for each in within if each.kv_cache is not None]
     queries, hits = _rises([each.prefix_queries for each in around]), _rises([each.prefix_hits for each in around])
     preemptions = _rises([each.preemptions for each in around])
+    times_s = since_s, *(at_s for at_s, _ in readings[first:end]), until_s
+    covered = max(after - before for before, after in pairwise(times_s)) <= _LONGEST_UNSEEN * (until_s - since_s)
+    enclosed = readings[0][0] <= since_s and readings[-1][0] >= until_s
     return EngineFigures(
         name=name,
         readings=len(within),
-        running=intervals.ratio(running, [1] * len(running)),
-        waiting=intervals.ratio(waiting, [1] * len(waiting)),
-        kv_cache=intervals.ratio(kv_cache, [1] * len(kv_cache), most=1),
+        running=_mean(running, covered),
+        waiting=_mean(waiting, covered),
+        kv_cache=_mean(kv_cache, covered, most=1),
         most_running=max(running, default=None),
         most_kv_cache=max(kv_cache, default=None),
-        prefix_hits=intervals.ratio(hits, queries, most=1) if hits and queries else None,
-        preemptions=Estimate(total := sum(preemptions), total, total) if preemptions else None,
+        prefix_hits=_ratio(hits, queries, covered or enclosed, most=1) if hits and queries else None,
+        preemptions=_count(preemptions, enclosed),
     )
+
+
+def _mean(values: Sequence[float], covered: bool, most: float = math.inf) -> Estimate | None:
+    return _ratio(values, [1] * len(values), covered, most)
+
+
+def _ratio(parts: Sequence[float], wholes: Sequence[float], covered: bool, most: float) -> Estimate | None:
+    found = intervals.ratio(parts, wholes, most)
+    return found if covered or found is None else Estimate(found.value)
+
+
+def _count(rises: Sequence[float], enclosed: bool) -> Estimate | None:
+    """Without a reading on each side of the level the count is only a lower bound, and one of 0 says nothing."""
+    total = sum(rises)
+    if rises and enclosed:
+        return Estimate(total, total, total)
+    return Estimate(total, total, at_least=True) if total else None
 
 
 def _rises(counts: Sequence[float | None]) -> list[float]:
