@@ -146,7 +146,7 @@ GROUPS: dict[str, list[Option]] = {
         _whole("-r --max-trials", "N", "The most windows at a level. Default: {default}.", "measurement.max_windows"),
         Option("--bls-composing-models", "NAME[:VERSION],...", "Also report these models, which this one calls.", "measurement.composing_models"),
         Option("--collect-metrics", None, "Read the server's metrics: Triton's GPUs, or the queue and KV cache of vLLM, SGLang and llama-server."),
-        Option("--metrics-url", "URL", "Default: /metrics on port 8002 of the server's host, or for OpenAI endpoints on the port of -u.", hide=url_without_secrets),
+        Option("--metrics-url", "URL", "Default: /metrics on port 8002 of the server's host. For OpenAI endpoints, first on the port of -u.", hide=url_without_secrets),
         _whole("--metrics-interval", "MS", "Default: {default}.", "measurement.metrics_interval_ms", most=10**9),
     ],
     "Data": [

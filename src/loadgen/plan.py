@@ -211,6 +211,7 @@ class Measurement:
     percentile: float | None = None  # Takes the mean's place in stability, the latency limit and summaries.
     composing_models: tuple[tuple[str, str], ...] = ()  # Name, and version or "".
     metrics_url: str | None = None
+    gpu_metrics_url: str | None = None  # A second page, which is read where the first has no GPUs.
     metrics_interval_ms: int = 1000
     discard_s: float | None = None  # The warm-up. None finds it from the figures.
 

@@ -17,6 +17,7 @@ def one_slot(tmp_path_factory):
 def measure(loadgen, server, flags, code=0):
     """The level, and the findings about tokens by their codes. The metrics page needs the key too."""
     flags += " --streaming --collect-metrics --metrics-interval 20 --api-key-env KEY -o run.json"
+    flags += f" --metrics-url {server.url}"  # Or port 8002 would be read too, which is not this test's.
     outcome = loadgen("-m", "smol", "--service-kind", "openai", "-u", server.url, *flags.split(), env={"KEY": KEY})
     assert outcome.code == code and "metrics" not in outcome.err, outcome.err
     run = load_run(loadgen.folder / "run.json")

@@ -88,6 +88,8 @@ MEANINGS = [
     ("--bls-composing-models 'a:2, b'", "measurement.composing_models", (("a", "2"), ("b", ""))),
     ("-u host:9 --collect-metrics", METRICS, ("http://host:8002/metrics", 1000)),
     ("--service-kind openai -u https://h:9/a/v1 --collect-metrics", METRICS, ("https://h:9/a/metrics", 1000)),
+    ("--service-kind openai -u h:9 --collect-metrics", "measurement.gpu_metrics_url", "http://h:8002/metrics"),
+    ("--service-kind openai --collect-metrics --metrics-url h:5", "measurement.gpu_metrics_url", None),
     ("--collect-metrics --metrics-url h:5/m --metrics-interval 7", METRICS, ("http://h:5/m", 7)),
     ("--trace-level TIMESTAMPS --trace-level tensors --trace-count -1", "trace", {"trace_level": ("TIMESTAMPS", "TENSORS"), "trace_count": ("-1",)}),
     ("-i grpc --ssl-grpc-use-ssl --ssl-grpc-root a --ssl-grpc-cert b --ssl-grpc-priv c", TLS, ("a", "b", "c")),

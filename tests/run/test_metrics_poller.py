@@ -108,3 +108,51 @@ def test_a_malformed_page_raises_only_what_the_meter_catches(pieces):
                 [gpus.read(parse("".join(["nv_gpu_power_usage", *pieces]), gpus.SERIES))]
             ).values()
         )
+
+
+VLLM = b'vllm:num_requests_running{model_name="m"} 3\n'
+
+
+def two_pages(own, second):
+    """Polls an OpenAI endpoint's page and a second one. Gives the level, the warnings and the paths that were read."""
+    warnings, seen = {}, []
+
+    async def answer(request):
+        seen.append(request.path)
+        page = own if request.path == "/own" else second
+        if page is None:
+            await asyncio.Event().wait()
+        return web.Response(status=page) if isinstance(page, int) else web.Response(body=page)
+
+    async def run():
+        async with RawTestServer(answer, host="127.0.0.1") as peer:
+            urls = {"metrics_url": str(peer.make_url("/own")), "gpu_metrics_url": str(peer.make_url("/second"))}
+            plan = Plan("m", measurement=Measurement(**urls, metrics_interval_ms=1), service=Service("openai"))
+            polling = metrics_poller.MetricsPoller(plan, warnings.setdefault)
+            await polling.start()
+            since_s = time.monotonic()
+            while len(seen) < 6 or (isinstance(second, bytes) and own == VLLM and seen.count("/second") < 2):
+                await asyncio.sleep(0.001)
+            await polling.close()
+            return polling.add_figures(level(), since_s, time.monotonic())
+
+    return asyncio.run(run()), list(warnings.values()), set(seen)
+
+
+@pytest.mark.parametrize("own", [VLLM, 404], ids=["an engine", "a gateway"])
+def test_an_openai_endpoint_without_gpus_gets_those_of_tritons_port(own):
+    found, _, _ = two_pages(own, gpu_page(a=(0.5, 100, 1, 2)))
+    assert found.gpus == {"GPU-a": Gpu(0.5, 100, 1, 2)}
+    assert (found.engine and found.engine.running.value) == (3 if own == VLLM else None)
+
+
+def test_tritons_openai_frontend_has_its_gpus_on_its_own_page():
+    found, warnings, paths = two_pages(gpu_page(a=(0.5, 100, 1, 2)), gpu_page(b=(1, 1, 1, 1)))
+    assert (found.gpus, warnings, paths) == ({"GPU-a": Gpu(0.5, 100, 1, 2)}, [], {"/own"})
+
+
+@pytest.mark.parametrize("second", [404, None], ids=["missing", "silent"])
+def test_an_engine_needs_no_second_page_and_does_not_wait_for_one(second, monkeypatch):
+    monkeypatch.setattr(metrics_poller, "_WAIT_S", 10**6)
+    found, warnings, _ = two_pages(VLLM, second)
+    assert (found.engine.running.value, found.gpus, warnings) == (3, {}, [])

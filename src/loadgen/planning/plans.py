@@ -80,7 +80,7 @@ def make_plan(given: Flags) -> Plan:
     _check_transport(flags, traits, derived["connection.protocol"])
     derived |= _data(flags) | _sequences(flags, load) | _measurement(flags, load) | _gates(flags) | _trace(flags)
     derived |= _prompts(flags)
-    derived["measurement.metrics_url"] = _metrics_url(flags, traits, derived["connection.endpoints"][0])
+    derived |= _metrics_urls(flags, traits, derived["connection.endpoints"][0])
     return with_fields(Plan(flags["model"], load=load), table_fields(flags) | derived)
 
 
@@ -442,19 +442,22 @@ def _measurement(flags: Flags, load: Load) -> Fields:
     return {"measurement.rule": rule}
 
 
-def _metrics_url(flags: Flags, traits: Traits, server: Endpoint) -> str | None:
+def _metrics_urls(flags: Flags, traits: Traits, server: Endpoint) -> Fields:
     if "collect_metrics" not in flags:
         flags.ignore("without --collect-metrics", "metrics_url", "metrics_interval")
-        return None
-    if "metrics_url" not in flags and traits.metrics_port is None:
-        return f"{'https' if server.secure else 'http'}://{str(server).removesuffix('/v1')}/metrics"
+        return {}
     if "metrics_url" not in flags:
-        return f"http://{Endpoint(server.host, traits.metrics_port or server.port)}/metrics"
+        tritons = f"http://{Endpoint(server.host, 8002)}/metrics"
+        own = f"{'https' if server.secure else 'http'}://{str(server).removesuffix('/v1')}/metrics"
+        if traits.engines and own != tritons:
+            return {"measurement.metrics_url": own, "measurement.gpu_metrics_url": tritons}
+        return {"measurement.metrics_url": tritons}
     url = parse_url("--metrics-url", flags["metrics_url"])
     if url.authorization is not None:
         raise LoadgenError("--metrics-url takes no credentials, since it is saved with the result.\nUse -H.")
     endpoint = url.endpoint("http", False)
-    return f"{'https' if endpoint.secure else 'http'}://{endpoint}{'' if endpoint.prefix else '/metrics'}"
+    scheme, path = "https" if endpoint.secure else "http", "" if endpoint.prefix else "/metrics"
+    return {"measurement.metrics_url": f"{scheme}://{endpoint}{path}"}
 
 
 def _data_files(flags: Flags) -> tuple[str, ...]:

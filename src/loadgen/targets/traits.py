@@ -27,8 +27,7 @@ class Traits:
     sequences: bool = False  # Requests can form sequences or chats.
     regions: bool = False  # Tensors can travel in shared memory, and the other transport options apply.
     counters: bool = False  # The server may have a model config and statistics, in Triton's form.
-    metrics_port: int | None = 8002  # Where /metrics is by default. None is the port that takes the requests.
-    engines: tuple[Engine, ...] = ()  # The language model servers whose metrics that page may hold.
+    engines: tuple[Engine, ...] = ()  # The language model servers whose /metrics may be on the port of the requests.
     preload: tuple[tuple[Protocol, str], ...] = ()  # By protocol: a slow import of the sender, which workers do early.
 
     def counts_tokens(self, service: Service) -> bool:

@@ -26,6 +26,5 @@ TRAITS = Traits(
     token_paths=tuple(PROMPT_FIELDS),
     streams=True,
     sequences=True,
-    metrics_port=None,
     engines=ENGINES,
 )
