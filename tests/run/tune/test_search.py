@@ -48,6 +48,12 @@ def test_a_large_gain_on_a_very_noisy_server_gets_the_further_turns_that_it_need
     assert len(turns(tuning.trials)) > 6 and tuning.outcome == "better"
 
 
+def test_a_large_gain_that_the_budget_leaves_unconfirmed_is_undecided():
+    server = TunableServer(Cost(0.05, 0, 0.001), noise=0.4, seed=3)
+    tuning = tune(server, "instances=2", "dynamic-batching=off", budget_s=27).tuning
+    assert 3 <= len(turns(tuning.trials)) < 6 and tuning.outcome == "undecided"
+
+
 def test_of_equal_throughputs_the_lower_latency_wins():
     waiting = BATCHED | {"instances": 2, "queue-delay-us": 400_000}
     tuning = tune(TunableServer(Cost(0.01, 0.02, 0.03), waiting), "max-batch-size=8", "dynamic-batching=on").tuning

@@ -222,7 +222,8 @@ class Search:
                     order = Order(each.settings, "confirmation", deadline_s, paced_rate=paced_rate)
                     trial = await self._take(replace(order, expected=each.throughput))
             except OutOfTimeError:
-                if not _LEAST_TURNS < turn <= _USUAL_TURNS:
+                unproven = self._seems_large() and not is_better(self.tuning.gains)
+                if unproven or not _LEAST_TURNS < turn <= _USUAL_TURNS:
                     raise
                 break
             self.tuning = replace(self.tuning, gains=gains(self._plan, self.tuning.trials))
@@ -230,12 +231,14 @@ class Search:
                 return False
             if (turn >= _LEAST_TURNS and self._is_plain()) or (turn == _USUAL_TURNS and is_better(self.tuning.gains)):
                 break
-            change = self.tuning.gains[0].change if self.tuning.gains else None
-            if turn == _MOST_TURNS or (turn >= _USUAL_TURNS and not (change and 1 + change.value >= _CLEAR_GAIN)):
+            if turn == _MOST_TURNS or (turn >= _USUAL_TURNS and not self._seems_large()):
                 return False
         if self.tuning.gains:
             return is_better(self.tuning.gains)
         return not any(before.error for before, _ in turns(self.tuning.trials))  # It met the SLO once at most.
+
+    def _seems_large(self) -> bool:
+        return any(gain.change and 1 + gain.change.value >= _CLEAR_GAIN for gain in self.tuning.gains[:1])
 
     def _is_plain(self) -> bool:
         """Whether every interval lies wholly on one side of its tolerance."""
