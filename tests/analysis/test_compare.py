@@ -154,6 +154,13 @@ def test_a_search_is_not_compared():
         check_comparable(run(), run(load=Load(binary_search=True)))
 
 
+def test_a_baseline_that_began_each_level_at_the_first_prompt_is_a_note():
+    old, new = (run(*repeats(STEADY), data=Data(files=("a.jsonl",), checksum=checksum)) for checksum in (None, 7))
+    (note,) = compare(old, new, 0.05, ["p50"], ("old", "new")).notes
+    assert "Record a new baseline" in note
+    assert not compare(new, new, 0.05, ["p50"], ("old", "new")).notes
+
+
 def test_another_model_url_or_spelling_is_fine_and_another_machine_is_a_note():
     base = run(*repeats(STEADY), load=Load(start=40, end=100, step=25), host="a")
     new = run(

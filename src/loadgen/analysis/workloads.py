@@ -69,12 +69,21 @@ def cautions(base: Run, new: Run) -> list[str]:
         notes.append(f"The runs read different data files ({files[0]}, then {files[1]}), which may explain a change.")
     elif len({run.plan.data.checksum for run in (base, new)} - {None}) > 1:
         notes.append(f"The prompts or lengths from {files[0]} differ between the runs, which may explain a change.")
+    elif base.plan.data.checksum is None and new.plan.data.checksum is not None and _restarts_data(base):
+        notes.append(
+            "The baseline is from an older loadgen, which began each level at the file's first prompt, so a prefix "
+            "cache may have made it quicker. Record a new baseline."
+        )
     was, now = base.plan.service, new.plan.service
     if base.plan.seed != new.plan.seed and (now.prompt_lengths or now.output_lengths):
         notes.append("The runs drew their lengths with different values of --seed, which may explain a change.")
     if was.tokenizer != now.tokenizer:
         notes.append(f"The runs used different tokenizers ({was.tokenizer}, then {now.tokenizer}) to count lengths.")
     return notes
+
+
+def _restarts_data(run: Run) -> bool:
+    return run.plan.load.mode != "schedule" and (len(run.levels) > 1 or run.plan.measurement.warmup_requests > 0)
 
 
 def _workload(run: Run) -> dict[str, object]:
