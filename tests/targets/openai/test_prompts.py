@@ -73,6 +73,8 @@ def test_a_spreadsheets_cells_survive(read, prompts, delimiter):
         ("in.csv", 'prompt\nHi, you\n"a ""b"""\n42', ["Hi, you", 'a "b"', "42"]),
         ("in.dat", '"prompt","max tokens"\n"Hi, you",""', ["Hi, you"]),
         ("in.jsonl", '"a"\n{"prompt":\n"b"}\n"c" "d"\n', ["a", "b", "c", "d"]),
+        ("in.dat", ",Prompt,Output length\n0,Hi,", ["Hi"]),
+        ("in.txt", '"To be"\n\nWhose is that?', ['"To be"', "Whose is that?"]),
         ("in.dat", "text;max_tokens\ntrue;", ["true"]),
     ],
 )
@@ -192,6 +194,12 @@ def test_an_extra_body_joins_the_bodies_of_any_endpoint(read):
     assert found.bodies == [{"query": "a", "raw": None, "model": "r"}]
 
 
+def test_another_endpoints_body_loses_its_timestamp_only_to_a_schedule(read):
+    body = {"query": "a", "timestamp": 5}
+    assert read(lines(body), endpoint="rerank").bodies == [body]
+    assert read(lines(body), endpoint="rerank", fixed_schedule=True).bodies == [{"query": "a"}]
+
+
 def test_a_picture_beside_the_file_becomes_a_part_of_the_message(read, folder):
     (folder / "cat.jpg").write_bytes(PNG)
     urls = f"data:image/png;base64,{base64.b64encode(PNG).decode()}", "http://127.0.0.1/dog.png"
@@ -264,7 +272,7 @@ def test_turns_that_have_only_lengths_are_generated(read):
 
 
 def test_what_has_no_effect_is_named(read):
-    found = read(lines(chat("a", model="other", delay=5, timestamp=1)), prompt_tokens=9)
+    found = read(lines(chat("a", model="other", delay=5, timestamp="noon")), prompt_tokens=9)
     assert found.requests.times_ms("pause_ms") == []
     for warning, word in zip(found.warnings, ["--prompt-tokens", '"delay"', '"timestamp"', "'other'"], strict=True):
         assert word in warning
@@ -323,6 +331,9 @@ def test_the_checksum_follows_the_prompts_and_their_lengths_alone(read):
         ('"a"\n{"prompt": "b", "stream": true}', {}, 'has "stream": true'),
         ("question\na", {"name": "in.csv"}, "line 1 has no column of prompts"),
         ("prompt,n\na,1\nb,c,1", {"name": "in.csv"}, "line 3 is not valid CSV"),
+        ("prompt,\na,\nb, c", {"name": "in.csv"}, "line 3 is not valid CSV: it has more cells"),
+        ('prompt\n"a" b', {"name": "in.csv"}, "text follows a cell's closing quote"),
+        ('{"prompt": "a", "timestamp": "noon"}', {"fixed_schedule": True}, "expected milliseconds"),
         ('prompt\n"a\nb', {"name": "in.csv"}, "is not valid CSV"),
         ('"a"', {"session_concurrency": 1}, 'has no "session_id"'),
         ('"a"', {"fixed_schedule": True}, 'has no "timestamp"'),

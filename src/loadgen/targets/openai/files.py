@@ -24,7 +24,7 @@ ENTRY_BYTES = 64 << 20
 _PIECE_BYTES = 1 << 18
 _CHECKED_ENTRIES = 10_000  # A key given twice is a slip of the hand, and looking for one makes reading twice as slow.
 _JSON_START = re.compile(rb'\s*(\{\s*("|\}|$)|\[\s*([\[{"\]]|$)|"([^"\\]|\\.)*"\s*$)')
-_BARE_HEADER = re.compile(rb'\w+( ?[,;\t] ?\w+){0,99}\s*|"[\w ]+"([,;\t]"[\w ]+"){1,99}\s*')
+_LONE_COLUMN = "\x1f"  # The delimiter of a file with one column, in which a comma is part of the prompt.
 _PACKED = {b"PAR1\x15": "a Parquet file", b"\x1f\x8b": "gzip data", b"PK\3\4": "a ZIP archive or an Excel workbook"}
 _LIST_START = re.compile(r'(\{\s*"data"\s*:\s*)?\[\s*')
 _SPACE = re.compile(r"\s*")
@@ -90,9 +90,9 @@ class PromptFile:
             raise LoadgenError(f"{self.path} is {packed}, not text. Give its prompts as JSON Lines or CSV.")
         if b"\0" in first:
             raise UnicodeDecodeError("utf-8", b"", 0, 0, "UTF-16, or not text")
-        if suffix in (".csv", ".tsv") or (_BARE_HEADER.fullmatch(first) and _delimiter(first.decode())):
+        if suffix in (".csv", ".tsv") or _is_header(first):
             return self._rows(self._lines(pieces))
-        if suffix not in (".json", ".jsonl", ".ndjson") and not _JSON_START.match(first):
+        if suffix not in (".json", ".jsonl", ".ndjson") and not _starts_json(first, rest):
             return (text for line in self._lines(pieces) if (text := line.strip()))
         if not first.startswith(b"[") and rest.strip():
             with suppress(ValueError):
@@ -221,6 +221,8 @@ class PromptFile:
         rows = csv.reader(chain([header], texts), delimiter=delimiter, strict=True)
         try:
             names = [_column(name) for name in next(rows)]
+            while not names[-1]:
+                names.pop()
             if twice := next((name for name in names if name and names.count(name) > 1), None):
                 raise csv.Error(f"it has the column {twice!r} twice")
             for row in rows:
@@ -230,7 +232,23 @@ class PromptFile:
                 if entry := {name: _cell(name, cell) for name, cell in cells if name and cell.strip()}:
                     yield entry
         except csv.Error as error:
-            raise LoadgenError(f"{self.origin} is not valid CSV: {error}.") from None
+            problem = "text follows a cell's closing quote" if "expected after" in str(error) else error
+            raise LoadgenError(f"{self.origin} is not valid CSV: {problem}.") from None
+
+
+def _starts_json(first: bytes, rest: bytes) -> bool:
+    """A first line in quotes may also be a quotation, which the next line tells."""
+    second = rest.lstrip().partition(b"\n")[0] if first.startswith(b'"') else b""
+    return all(_JSON_START.match(line) for line in (first, second or first))
+
+
+def _is_header(line: bytes) -> bool:
+    """Whether a line has a column of prompts, and nothing but names: single words, known keys or words in quotes."""
+    text = line[:4096].decode(errors="replace")
+    if not (delimiter := _delimiter(text)):
+        return False
+    names = (name.strip() for name in text.split(delimiter))
+    return all(re.fullmatch(r'\w*|"[\w ]*"', name) or _column(name) in KNOWN_KEYS for name in names)
 
 
 def _delimiter(header: str) -> str | None:
@@ -238,7 +256,7 @@ def _delimiter(header: str) -> str | None:
     for delimiter in ",;\t":
         names = [_column(name.strip().strip('"')) for name in header.split(delimiter)]
         if PROMPT_COLUMNS.intersection(names):
-            return delimiter if len(names) > 1 else "\x1f"  # In a lone column, a comma is part of the prompt.
+            return delimiter if len(names) > 1 else _LONE_COLUMN
     return None
 
 

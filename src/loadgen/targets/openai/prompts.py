@@ -275,7 +275,8 @@ class _Builder:
         """For an endpoint whose bodies loadgen does not know."""
         if not isinstance(entry, dict):
             raise EntryError(f"is {reprlib.repr(entry)}, expected the body of a request to {self._path}, in JSON.")
-        body, timing = forms.unwrapped(entry, self._path)
+        timed = self._scheduled or "payload" in entry or forms.is_batch_line(entry)
+        body, timing = forms.unwrapped(entry, self._path) if timed else (entry, {})
         if not isinstance(body, dict | list):
             raise EntryError(f"holds {reprlib.repr(body)}, expected one request body.\n{FORM}")
         self._time(timing)
@@ -296,7 +297,6 @@ class _Builder:
             )
 
     def _time(self, entry: Entry) -> None:
-        at_ms = _milliseconds(entry, "timestamp") if "timestamp" in entry else None
         pause_ms = _milliseconds(entry, "delay") if "delay" in entry else None
         session = entry.get("session_id")
         if self._service.sessions:
@@ -309,13 +309,13 @@ class _Builder:
         elif session is not None or pause_ms:
             self._warn('"session_id" and "delay" have no effect without --session-concurrency')
         if self._scheduled:
-            if at_ms is None:
+            if (at_ms := _milliseconds(entry, "timestamp")) is None:
                 raise EntryError(
                     'has no "timestamp", which --fixed-schedule needs.\n'
                     'Give each request its milliseconds from the start: "timestamp": 250'
                 )
             self._times_ms.append(at_ms)
-        elif at_ms is not None:
+        elif "timestamp" in entry:
             self._warn('"timestamp" has no effect without --fixed-schedule')
 
     def finish(self) -> BuiltPrompts:
