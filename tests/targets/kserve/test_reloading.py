@@ -4,7 +4,7 @@ import asyncio
 import json
 import shutil
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -94,7 +94,9 @@ def test_a_candidate_that_fills_the_memory_gives_up_instances_to_let_the_config_
     before = server.call("models/large/config")
     with opened(server, "large") as (apply, restore):
         apply({"parameters.mode": "other"})
-        apply({"parameters.mode": "other", "instances": 2})
+        while server.call("models/large/config")["instance_group"][0]["count"] < 2:
+            with suppress(CandidateError):  # Triton ends the instance that was replaced in the background.
+                apply({"parameters.mode": "other", "instances": 2})
         restore()
     assert server.call("models/large/config") == before
 

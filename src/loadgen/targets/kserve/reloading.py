@@ -32,6 +32,7 @@ from loadgen.targets.kserve.model_config import BATCHING, INSTANCES, Tunable
 _MARK = re.compile(r"loadgen-tune-([0-9a-f]{12})-")
 _LOAD_TIMEOUTS = 10  # A load may take this many times --timeout.
 _WATCH_S = 3.0  # For other clients' requests.
+_RELEASE_S = 2.0  # Triton frees the memory of a dropped instance some time after it has answered.
 _NO_ANSWER = (CONNECTION, TIMEOUT, BAD_REPLY)
 
 
@@ -258,6 +259,7 @@ class Reloader:
                 raise
             if _differences(await self._config(name), original):
                 await self._make_room(name)
+                await asyncio.sleep(_RELEASE_S)
                 await self._load(name, original)
         if name in self._pinned:
             self._warn(
