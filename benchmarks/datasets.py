@@ -4,6 +4,7 @@ python -m benchmarks.datasets [FORM ...]
 """
 
 import json
+import os
 import random
 import subprocess
 import sys
@@ -64,6 +65,8 @@ def write(path: Path, entry: Callable[[], object]) -> int:
         file.write(b"[" * listed + block)
         file.writelines([gap.encode() + block] * (blocks - 1))
         file.write(b"]" * listed)
+        file.flush()
+        os.fsync(file.fileno())  # Or the disk would still be busy with it during the measurement.
     return 1000 * blocks
 
 
@@ -101,7 +104,7 @@ def start_up(path: Path, flags: list[str]) -> tuple[float, int]:
                 if process.poll() is not None:
                     raise SystemExit("loadgen ended early")
                 peak = max(peak, memory(process))
-                time.sleep(0.05)
+                time.sleep(0.2)
             process.terminate()
         server.shutdown()
     return server.arrivals[1] - began, peak

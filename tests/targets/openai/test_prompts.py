@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from loadgen.errors import LoadgenError
 from loadgen.inputs import limits
-from loadgen.targets.openai import files, forms
+from loadgen.targets.openai import files, forms, generated, store
 from loadgen.targets.openai.store import BodyReader
 from tests.targets.openai.building import built, chat, lines, save_tokenizer, words_of
 
@@ -53,6 +53,31 @@ def test_json_survives_however_it_is_saved_and_wherever_it_is_cut(read, prompts,
         patch.setattr(files, "_CHECKED_ENTRIES", checked)
         for text in (end.join(each), listed, f'{{"data": {listed}}}'):
             assert read(mark + text).bodies == [chat(prompt) for prompt in prompts]
+
+
+ODD_ENTRIES = ["a", {"text": "b"}, {"prompt": "c", "max_tokens": 2}, {"prompt": ""}, {"prompt": 5}, chat("d"), {}]
+
+
+@given(
+    st.lists(st.one_of(*[st.just({"prompt": "é"})] * 2, st.sampled_from(ODD_ENTRIES)), min_size=2, max_size=30),
+    st.sampled_from([lines, lambda *entries: "Hi\r\n\n" + lines(*entries)]),
+    st.sampled_from([{}, {"output_tokens": "1:99"}]),
+)
+def test_prompts_taken_many_at_a_time_are_those_taken_one_by_one(read, entries, saved, flags):
+    def outcome(patch, short_cut):
+        if not short_cut:
+            patch.setattr("loadgen.targets.openai.prompts._Builder._add_bare_prompts", lambda *_: False)
+        try:
+            return read(saved(*[{"prompt": "x"}] * 20, *entries), "in.txt", **flags).bodies
+        except LoadgenError as error:
+            return str(error)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(files, "_PIECE_BYTES", 50)
+        patch.setattr(files, "_CHECKED_ENTRIES", 0)
+        patch.setattr(store, "_CHECKSUMMED", 9)
+        patch.setattr(generated, "DRAWS", 64)
+        assert outcome(patch, short_cut=True) == outcome(patch, short_cut=False)
 
 
 @given(PROMPTS.filter(lambda prompts: all(map(str.strip, prompts))), st.sampled_from(",;\t"))

@@ -6,7 +6,7 @@ import io
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import chain, count
@@ -44,8 +44,9 @@ _STRICT = json.JSONDecoder(parse_float=_finite, parse_constant=_finite, object_p
 class PromptFile:
     """Iterating gives each entry as a string, or as whatever JSON value the file has there."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, take_all: Callable[[list[Any]], bool]) -> None:
+        """`take_all` is offered the entries of many lines at once. If it returns True, the iteration skips them."""
+        self.path, self._take_all = path, take_all
         self._line = self._item = 0
 
     @property
@@ -93,7 +94,7 @@ class PromptFile:
         if suffix in (".csv", ".tsv") or _is_header(first):
             return self._rows(self._lines(pieces))
         if suffix not in (".json", ".jsonl", ".ndjson") and not _starts_json(first, rest):
-            return (text for line in self._lines(pieces) if (text := line.strip()))
+            return self._text_lines(pieces)
         if not first.startswith(b"[") and rest.strip():
             with suppress(ValueError):
                 msgspec.json.decode(first, type=msgspec.Raw)
@@ -127,6 +128,19 @@ class PromptFile:
                 self._line += 1
                 yield line.decode()
 
+    def _text_lines(self, pieces: Iterable[bytes]) -> Iterator[str]:
+        for text in self._whole_lines(pieces):
+            lines, prompts = text.splitlines(), []
+            with suppress(UnicodeDecodeError):  # Line by line, the fault gets its number.
+                prompts = list(filter(None, map(str.strip, map(bytes.decode, lines))))
+            if prompts and self._take_all(prompts):
+                self._line += len(lines)
+                continue
+            for line in lines:
+                self._line += 1
+                if prompt := line.decode().strip():
+                    yield prompt
+
     def _json_lines(self, pieces: Iterable[bytes]) -> Iterator[Any]:
         decode_lines = msgspec.json.Decoder().decode_lines
         for text in (texts := self._whole_lines(pieces)):
@@ -135,6 +149,9 @@ class PromptFile:
                 with suppress(ValueError, RecursionError):  # Line by line, the fault gets its number.
                     values = decode_lines(text)
             if values and len(values) == text.count(b"\n"):
+                if self._take_all(values):
+                    self._line += len(values)
+                    continue
                 for value in values:
                     self._line += 1
                     yield value

@@ -6,7 +6,7 @@ import reprlib
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import cycle, islice, pairwise
+from itertools import cycle, islice, pairwise, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,7 +52,7 @@ def build_prompts(plan: Plan) -> BuiltPrompts:
     builder = _Builder(plan)
     if plan.data.files:
         for name in plan.data.files:
-            builder.read(PromptFile(Path(name)))
+            builder.read(Path(name))
     else:
         builder.generate()
     return builder.finish()
@@ -95,8 +95,9 @@ class _Builder:
     def _origin(self) -> str:
         return self._file.origin if self._file else "a generated request"
 
-    def read(self, file: PromptFile) -> None:
-        self._file, offsets, add = file, self._packer.offsets, self._add if self._field else self._add_posted
+    def read(self, path: Path) -> None:
+        file = self._file = PromptFile(path, self._add_bare_prompts)
+        offsets, add = self._packer.offsets, self._add if self._field else self._add_posted
         self._templates.clear()  # An image's name is relative to its file.
         before, most = len(offsets), limits.STEPS
         try:
@@ -180,6 +181,22 @@ class _Builder:
             template = self._template_of(entry, form, limit)
         fields = _encode({name: entry[name] for name in form.passed})[1:-1] + b"," if form.passed else b""
         self._packer.add(template, limit, fields, text, generated)
+
+    def _add_bare_prompts(self, entries: list[Any]) -> bool:
+        """A short cut through `_add`, for entries that are each a prompt and no more. False, with nothing done, for any
+        others. Only these are short enough for a file to hold many millions."""
+        first, texts = entries[0], entries
+        keys = tuple(first) if type(first) is dict else ("prompt",)
+        form = self._forms.get(keys)
+        if not form or keys != (form.text,) or form.text == "messages" or form.template is None or form.timed:
+            return False
+        if type(first) is dict and set(map(type, entries)) == {dict} and set(map(len, entries)) == {1}:
+            texts = list(map(dict.get, entries, repeat(form.text)))
+        if set(map(type, texts)) != {str} or not all(texts) or len(self._packer.offsets) + len(texts) > limits.STEPS:
+            return False
+        lengths = list(islice(self._output_lengths or repeat(0), len(texts)))
+        self._packer.add_all(form.template, lengths, list(map(_encode, texts)))
+        return True
 
     def _template_of(self, entry: Entry, form: Form, limit: int) -> int:
         settings = {key: entry[key] for key in form.settings}

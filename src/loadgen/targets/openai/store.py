@@ -5,6 +5,7 @@ Python object until it is sent, so a gigabyte of prompts takes a gigabyte, howev
 """
 
 import io
+import operator
 import os
 import secrets
 import struct
@@ -134,6 +135,18 @@ class PromptPacker:
             self.checksum = zlib.crc32(text, self.checksum ^ limit ^ generated << 8)
         if generated > self._longest:
             self._longest = generated
+
+    def add_all(self, template: int, limits: list[int], texts: list[bytes]) -> None:
+        """Like `add` for each text, with no fields, but quicker."""
+        if len(self.offsets) < _CHECKSUMMED:
+            for text, limit in zip(texts, limits, strict=True):
+                self.add(template, limit, b"", text)
+            return
+        headers = map(_RECORD.pack, repeat(template), limits, repeat(0), repeat(0), map(len, texts))
+        records = list(map(operator.add, headers, texts))
+        *starts, self._size = accumulate(map(len, records), initial=self._size)
+        self.offsets.fromlist(starts)
+        self._write(b"".join(records))
 
     def finish(self, offsets: Buffer, times_ms: Buffer = b"") -> Prompts:
         """Takes the records' offsets in the order of sending, and any times for them, as arrays of 8-byte numbers."""
