@@ -283,7 +283,7 @@ class RequestLedger:
         return counts | {"good": good} if self._slo else counts
 
     def _enter_others(self, samples: Samples, table: Column, *fates: str) -> None:
-        """Failed requests are only counted. Unanswered ones also join the times, at their age."""
+        """Failed requests are only counted. Unanswered ones also join the times, at their age or their first response."""
         starts, ends = table[:, 0] - samples.zero_ns, table[:, 1] - samples.zero_ns
         for cohort, rows in self._by_span(starts, ends):
             ages, (lags, first_responses, endpoints) = ends[rows] - starts[rows], table[rows, 2:].T
@@ -299,6 +299,7 @@ class RequestLedger:
             for name, values in times.items():
                 _add(cohort, name, values)
                 _add(cohort, ("unanswered", name), values)
+            _add(cohort, "first_response", (first_responses - samples.zero_ns - starts[rows])[first_responses != 0])
             if samples.next_due_ns is not None or lags.any():
                 _add(cohort, "send_lag", lags)
 

@@ -273,7 +273,10 @@ def unanswered(level: Level) -> str:
     words = f"{count(level.ledger.unanswered, 'request')} unanswered"
     words += f" ({', '.join(f'{amount:,} {kind}' for kind, amount in kinds.items() if amount)})"
     longer = [key for key, estimate in level.latency_us.items() if estimate.at_least]
-    return words + (f", so the latency is longer than shown at {', '.join(longer)}" if longer else "")
+    words += f", so the latency is longer than shown at {', '.join(longer)}" if longer else ""
+    if level.first_response_us and (noun := token_noun([level])):
+        words += f". The time per {noun} and the gaps leave them out, so they do not show a stream that stalled"
+    return words
 
 
 def samples_lacking(run: Run, level: Level) -> dict[str, int]:
