@@ -99,6 +99,7 @@ MEANINGS = [
 ]
 
 MISTAKES = {
+    "--service-kind openai --require waiting<1": "Add --collect-metrics",
     "--request 4": "ambiguous. It could be: --request-count, --request-distribution",
     "--concurency-range 4": "--concurrency-range",
     "--streaming": "-i grpc",

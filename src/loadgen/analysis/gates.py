@@ -15,7 +15,7 @@ from loadgen.analysis.doubts import doubts
 from loadgen.analysis.figures import SETTLED, target_of
 from loadgen.analysis.thresholds import breaks, check
 from loadgen.errors import MISMATCH
-from loadgen.metrics import split_key
+from loadgen.metrics import METRICS, split_key
 from loadgen.plan import Gates, Load, Plan, Threshold
 from loadgen.result import Breaches, Check, Level, Run
 from loadgen.stats.spans import Cohort
@@ -53,7 +53,9 @@ def decides(plan: Plan, level: Level) -> bool:
     if thresholds and level.duration_s < GATE_S - 2 * TICK_S:
         return False
     for each in (plan.load.slo, gates.requirements):
-        if (outcomes := _outcomes(plan, each, repeats)) - {"passed"}:
+        # The server's metrics join a level only once it has ended, so waiting for their verdict would be in vain.
+        known = [threshold for threshold in each if not METRICS[threshold.figure].of_engine]
+        if (outcomes := _outcomes(plan, known, repeats)) - {"passed"}:
             return "failed" in outcomes or bool(doubts(plan, level))
     compared = len(repeats) > 1 or gates.metrics != Gates.metrics
     return not compared or level.requests >= max(figures.samples_for(split_key(key)[1]) for key in gates.metrics)

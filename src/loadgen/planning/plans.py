@@ -12,6 +12,7 @@ from typing import Any
 
 from loadgen.analysis.parsing import parse_metric, parse_share, parse_threshold
 from loadgen.errors import LoadgenError
+from loadgen.metrics import METRICS
 from loadgen.options import BY_NAME, GROUPS, MOST_IN_FLIGHT
 from loadgen.plan import Endpoint, Load, LoadMode, Plan, Protocol, Service
 from loadgen.planning import values
@@ -510,7 +511,10 @@ def _sequences(flags: Flags, load: Load) -> Fields:
 def _gates(flags: Flags) -> Fields:
     if "baseline" not in flags and "versus" not in flags:
         flags.ignore("without --baseline or --versus", "tolerance")
-    thresholds = map(parse_threshold, (*flags.get("require", ()), *flags.get("slo", ())))
+    thresholds = [parse_threshold(text) for text in (*flags.get("require", ()), *flags.get("slo", ()))]
+    for threshold in thresholds:
+        if METRICS[threshold.figure].of_engine and "collect_metrics" not in flags:
+            raise LoadgenError(f"{threshold.text!r} is about the server's own metrics.\nAdd --collect-metrics.")
     # A threshold on errors says how many requests may fail, so the default of none gives way to it.
     if "max_error_rate" not in flags and any(threshold.figure == "errors" for threshold in thresholds):
         return {"gates.max_error_rate": 1.0}
