@@ -48,7 +48,7 @@ def test_the_main_table_leads_with_the_rate_and_the_two_times(run, noun):
         (f"per {noun}", "mean ms", "20.0"),
         (f"per {noun}", "p99 ms", "~31.0"),
     ]
-    line = f"1,689 {noun}s/s, 50.0 for each user, mean 140 ms to the first {noun}, mean 20.0 ms per {noun}"
+    line = f"1,689 {noun}s/s, 50.0 per user, mean 140 ms to the first {noun}, mean 20.0 ms per {noun}"
     assert line in text.report(run) and line not in text.report(run, exact=True)
     assert titles(page(run))[0] == f"{noun.capitalize()}s a second, in total and for each user"
 
@@ -111,3 +111,12 @@ def test_a_knee_and_a_capacity_are_told_in_tokens():
     searched = simulate(SlottedModel(4), "--concurrency-range 1:8 --slo 'ttft.mean<150ms'").run
     assert "That load gives 185.2 tokens a second." in conclusions(searched)[0]
     assert {("total", "tokens/s"), ("goodput", "req/s")} <= {cell[:2] for cell in cells(searched)}
+
+
+def test_the_piped_lines_about_tokens_keep_the_form_that_scripts_read():
+    piped = text.report(chat())
+    assert re.findall("Tokens:.*", piped) == [
+        "Tokens: 7,808 prompt, 1,220 output, 1,689 a second in total, 50.0 for each user"
+    ]
+    assert "  * Time to first token: mean 140 ms, p50 130 ms, p99 250 ms\n" in piped
+    assert "  * Cached: 12.5% of the prompts\n" in piped

@@ -1,13 +1,12 @@
 """The figures and sentences that several reports share. Each report makes them safe for its own medium."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 
 from loadgen.analysis.figures import SETTLED, named_targets, repeats_of, samples_for, steps, target_of, token_noun
 from loadgen.metrics import METRICS, Metric, split_key
-from loadgen.plan import Plan, percentile_key
+from loadgen.plan import Lengths, Plan, percentile_key
 from loadgen.result import Change, Comparison, EngineFigures, Estimate, Level, Model, Run, ServerFigures, Times
 from loadgen.secrecy import url_without_secrets
 from loadgen.stats.intervals import samples_needed
@@ -81,9 +80,9 @@ def time(times: Times | None, key: str) -> str:
     return figure(times.get(key) if times else None)
 
 
-def spread(times: Times | None, samples: float = math.inf) -> str:
+def spread(times: Times | None) -> str:
     keys = [key for key in ("mean", "p50", "p99") if times and key in times]
-    return ", ".join(f"{key} {marked_time(times, key, samples)}" for key in keys)
+    return ", ".join(f"{key} {time(times, key)}" for key in keys)
 
 
 def marked_time(times: Times | None, key: str, samples: float) -> str:
@@ -326,15 +325,16 @@ def detail_lines(level: Level) -> Iterator[str]:
     if tokens := level.tokens:
         counts = {"prompt": tokens.prompt, "output": tokens.output or None}
         parts = [f"{amount:,} {kind}" for kind, amount in counts.items() if amount is not None]
-        parts += [f"{share(tokens.cached.value)} of the prompts cached"] if tokens.cached else []
         parts += [f"{number(tokens.output_per_s.value)} a second in total"] if tokens.output else []
         parts += [f"{number(tokens.output_per_s_per_user)} for each user"] if tokens.output_per_s_per_user else []
         yield f"Tokens: {', '.join(parts)}" + (f". {CHUNKS}" if tokens.source == "chunks" else "")
+        if tokens.cached:
+            yield f"Cached: {share(tokens.cached.value)} of the prompts"
     if level.engine:
         known = [f"{name} {value}" for name, value in engine_figures(level.engine).items() if value != UNKNOWN]
         yield f"Inside {level.engine.name}: {', '.join(known)}"
     for title, times in stream_times(level).items():
-        yield f"{title}: {spread(times, stream_samples(level, times))}"
+        yield f"{title}: {spread(times)}"
     yield from (f"{label.capitalize()}: {value}" for label, value in other_figures(level).items())
 
 
@@ -360,7 +360,7 @@ def token_line(run: Run, level: Level) -> str | None:
     if not (noun := token_noun([level])) or not (tokens := level.tokens_or_responses):
         return None
     key, parts = run.plan.statistic, [f"{number(tokens.output_per_s.value)} {noun}s/s"]
-    parts += [f"{number(tokens.output_per_s_per_user)} for each user"] if tokens.output_per_s_per_user else []
+    parts += [f"{number(tokens.output_per_s_per_user)} per user"] if tokens.output_per_s_per_user else []
     for times, what in ((level.first_response_us, "to the first"), (tokens.time_per_token_us, "per")):
         parts += [f"{key} {marked_time(times, key, level.requests)} {what} {noun}"] if times else []
     return f"{label(run, level)} - {', '.join(parts)}"
@@ -440,13 +440,19 @@ def _data(plan: Plan) -> str:
         return ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1} more files"
     if traits_of(plan).tokens:
         service, about = plan.service, "" if plan.service.tokenizer else "about "
-        length = f"{service.prompt_lengths} tokens" if service.prompt_lengths else count(service.prompt_tokens, "token")
+        length = _lengths(service.prompt_lengths) if service.prompt_lengths else count(service.prompt_tokens, "token")
         prefixes = (
             "a shared prefix" if service.prefix_count == 1 else f"one of {service.prefix_count:,} shared prefixes"
         )
         shared = f" that start with {prefixes} of {service.prefix_tokens:,}" if service.prefix_tokens else ""
         return f"generated prompts of {about}{length}{shared}"
     return "random data" if plan.data.generated == "random" else "zeros"
+
+
+def _lengths(lengths: Lengths) -> str:
+    if lengths.deviation is None:
+        return f"{lengths.low:,} to {lengths.high:,} tokens"
+    return f"{lengths.mean:,.10g} tokens (standard deviation {lengths.deviation:,.10g})"
 
 
 def comparison_title(comparison: Comparison) -> str:

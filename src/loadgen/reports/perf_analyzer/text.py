@@ -168,7 +168,7 @@ def summary_remarks(run: Run, exact: bool = True) -> str:
         order = ", ".join(str(level.variant) for level in run.levels if listed(run, level, exact))
         marks.insert(0, f"The summary lines are for these targets, in order: {order}")
     tokens = [line for level in run.levels if (line := wording.token_line(run, level))]
-    lines = _section(f"{token_noun(run.levels)}s".capitalize(), tokens) + _section("Notes", marks)
+    lines = _section(f"{token_noun(run.levels)} summary".capitalize(), tokens) + _section("Notes", marks)
     if answers := wording.answers(run):
         lines += ["", *map(_own_line, answers)]
     lines += _section("Findings", [finding.message for finding in run.findings])
