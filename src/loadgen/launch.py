@@ -66,7 +66,7 @@ class Progress(Observer):
 
     def ticked(self, latest: Window, errors: int, state: str) -> None:
         if self._live:
-            self._live.update(latest.start_s, latest.throughput, latest.latency_us.get("mean"), errors, state)
+            self._live.update(latest, errors, state)
 
     def window_ended(self, run: Run, number: int, window: Window) -> None:
         if self._show_text and self._verbose:

@@ -66,6 +66,7 @@ class Window:
     throughput: float
     latency_us: dict[str, float]  # By "mean", "std", and the plan's statistic. Empty when no request succeeded.
     pooled: bool  # Whether the level's figures include it.
+    tokens_per_s: float | None = None  # Of a language model's output, counted when each reply ends.
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from loadgen.reports.junit import junit
 from loadgen.reports.markdown import markdown
 from loadgen.reports.terminal import LiveView, sparkline
 from loadgen.reports.wording import CHUNKS
-from loadgen.result import Estimate
+from loadgen.result import Estimate, Window
 from tests.reports.runs import (
     COMPARISON,
     HOSTILE,
@@ -187,6 +187,10 @@ def fake_terminal(**environment):
     )
 
 
+def tick(elapsed_s, throughput, latency_us, tokens_per_s=None):
+    return Window(elapsed_s, 0.25, 1, 0, throughput, {"mean": latency_us} if latency_us else {}, False, tokens_per_s)
+
+
 def last_frame(console):
     return re.sub(r"\x1b\[[\d;?]*[a-zA-Z]", "", console.file.getvalue().split("\x1b[2K")[-1])
 
@@ -195,8 +199,8 @@ def test_the_live_view_shows_finished_levels_and_the_current_one_then_clears_its
     console, threads = fake_terminal(), threading.active_count()
     with LiveView(console) as view:
         view.begin(sweep(), "concurrency 110")
-        view.update(0.25, 0.0, None, 0, "warming up")
-        view.update(0.5, 6448.0, 6196.0, 3, "within 4%")
+        view.update(tick(0.25, 0.0, None), 0, "warming up")
+        view.update(tick(0.5, 6448.0, 6196.0), 3, "within 4%")
         frame = last_frame(console)
         assert threading.active_count() <= threads
     assert "10,000" in frame
@@ -209,11 +213,21 @@ def test_the_live_view_shows_finished_levels_and_the_current_one_then_clears_its
     assert not last_frame(console).strip()
 
 
+def test_the_live_view_of_a_language_model_counts_tokens():
+    console = fake_terminal()
+    with LiveView(console) as view:
+        view.begin(chat(), "concurrency 4")
+        view.update(tick(0.5, 8.0, 5e5, tokens_per_s=400.0), 0, "")
+        assert "400 tokens/s" in last_frame(console)
+        view.update(tick(0.75, 0.0, None), 0, "")
+        assert " 0 tokens/s" in last_frame(console) and "infer" not in last_frame(console)
+
+
 def test_a_long_sweep_leaves_room_for_the_current_level():
     console = fake_terminal()
     with LiveView(console) as view:
         view.begin(replace(run(), levels=tuple(level(concurrency=n) for n in range(1, 101))), HOSTILE)
-        view.update(1.0, 5.0, 100.0, 0, HOSTILE)
+        view.update(tick(1.0, 5.0, 100.0), 0, HOSTILE)
         lines = last_frame(console).splitlines()
     assert len(lines) < 24
     assert any(line.split()[:1] == ["100"] for line in lines)
@@ -226,7 +240,7 @@ def test_no_color_is_honoured():
     for console in (coloured, bare):
         with LiveView(console) as view:
             view.begin(sweep(), "concurrency 1")
-            view.update(1.0, 5.0, 100.0, 2, "")
+            view.update(tick(1.0, 5.0, 100.0), 2, "")
     assert COLOUR.search(coloured.file.getvalue())
     assert not COLOUR.search(bare.file.getvalue())
 

@@ -6,6 +6,8 @@ from dataclasses import replace
 import pytest
 
 from loadgen.analysis.conclusions import conclusions
+from loadgen.analysis.parsing import parse_threshold
+from loadgen.analysis.thresholds import check
 from loadgen.plan import Gates, Threshold
 from loadgen.reports import side_by_side, terminal, token_tables
 from loadgen.reports.html.page import page
@@ -120,3 +122,22 @@ def test_the_piped_lines_about_tokens_keep_the_form_that_scripts_read():
     ]
     assert "  * Time to first token: mean 140 ms, p50 130 ms, p99 250 ms\n" in piped
     assert "  * Cached: 12.5% of the prompts\n" in piped
+
+
+def test_a_language_models_checks_and_charts_speak_of_tokens_and_requests():
+    flags = "--concurrency-range 4 --duration 60 --require 'ttft.p99<1s' --require 'throughput>1'"
+    run = simulate(SlottedModel(4), flags).run
+    html = page(run)
+    assert "infer" not in html and "first response" not in html
+    assert "p99 time to the first token is 100 ms" in run.checks[0].message
+    assert "too few samples for p99 time to the first token" in run.findings[-1].message
+    assert all(each.tokens_per_s == pytest.approx(50 * each.throughput) for each in run.levels[0].windows)
+
+
+def test_a_decoupled_models_checks_speak_of_responses():
+    said = [
+        check(decoupled().plan, parse_threshold(each), *decoupled().levels).message
+        for each in ("tokens>1", "tpot.p50<1s")
+    ]
+    assert said[0].startswith("the response throughput is 1,689 responses/s")
+    assert said[1].startswith("p50 time per response is 19 ms")

@@ -96,7 +96,7 @@ def capacity_sentence(run: Run) -> str:
         f"Capacity is {'at least ' * bool(limit or at_top)}{_load(answer[0])} for {goal}{evidence and ': '}{evidence}."
     ]
     if (goodput := _trial(run, answer).deciding.goodput) is not None:
-        words.append(f"Goodput is {show('throughput', goodput)}.")
+        words.append(figures.reworded(f"Goodput is {show('throughput', goodput)}.", answer))
     if (tokens := (deciding := _trial(run, answer).deciding).estimate("tokens")) and (noun := token_noun([deciding])):
         words.append(f"That load gives {number(tokens.value)} {noun}s a second.")
     if (runs := sum(map(passes, answer))) > 1:
@@ -139,7 +139,7 @@ def _margins(limits: Sequence[Threshold], levels: Sequence[Level]) -> list[str]:
             if limit.limit:
                 share = worst / limit.limit - 1
                 words += f", {number(round(100 * abs(share), 1))}% {'over' if share > 0 else 'under'} the limit"
-            margins.append(words)
+            margins.append(figures.reworded(words, levels))
     return margins
 
 

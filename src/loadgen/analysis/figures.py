@@ -11,6 +11,16 @@ from loadgen.result import Level, Run, ServerFigures
 from loadgen.stats.intervals import samples_needed
 
 SETTLED = ("stable", "counted")
+# By what a model generates: its own terms for those of the metric table.
+_TERMS = {
+    "token": {
+        "first response": "first token",
+        "gap between responses": "gap between chunks",
+        "infer/s": "req/s",
+        "inferences a second": "requests a second",
+    },
+    "response": {"output token": "response", "token throughput": "response throughput", "tokens/s": "responses/s"},
+}
 
 
 def goodput_limits(plan: Plan) -> list[Threshold]:
@@ -26,6 +36,13 @@ def token_noun(levels: Sequence[Level]) -> str | None:
     if any(level.tokens and level.tokens.output for level in levels):
         return "token"
     return "response" if any(level.responses and level.responses.time_per_token_us for level in levels) else None
+
+
+def reworded(text: str, levels: Sequence[Level]) -> str:
+    """Text with the metric table's labels and units, in the terms of what these levels generate."""
+    for usual, own in _TERMS.get(token_noun(levels) or "", {}).items():
+        text = text.replace(usual, own)
+    return text
 
 
 def samples_for(statistic: str | None) -> int:

@@ -15,7 +15,7 @@ from loadgen.analysis.doubts import Doubt, doubts
 from loadgen.analysis.figures import mean_batch, number, steps, target_of, wire_bytes
 from loadgen.analysis.knee import Knee, knees
 from loadgen.analysis.token_findings import kv_cache_full, prefix_cache, slot_wait
-from loadgen.metrics import split_key
+from loadgen.metrics import METRICS, split_key
 from loadgen.plan import Gates
 from loadgen.result import Finding, Level, Run
 from loadgen.targets import traits_of
@@ -335,9 +335,15 @@ def _cold_start(run: Run, level: Level) -> Found:
 
 def _few_samples(run: Run, level: Level) -> Found:
     plan = run.plan
-    asked = [plan.statistic, *(each.statistic for each in (*plan.load.slo, *plan.gates.requirements))]
-    asked += [split_key(key)[1] for key in plan.gates.metrics] if plan.gates.metrics != Gates.metrics else []
-    needed, key = max((figures.samples_for(key) or _LEAST_REQUESTS, key or "mean") for key in asked)
+    limits = (*plan.load.slo, *plan.gates.requirements)
+    asked = [(METRICS["latency"], plan.statistic), *((METRICS[each.figure], each.statistic) for each in limits)]
+    asked += [split_key(key) for key in plan.gates.metrics] if plan.gates.metrics != Gates.metrics else []
+    # A request has many gaps between responses, so the number of requests says nothing of their samples.
+    needed, key, label = max(
+        (figures.samples_for(key) or _LEAST_REQUESTS, key or "mean", metric.label)
+        for metric, key in asked
+        if metric.name != "response_gap"
+    )
     if level.requests >= needed or level.status == "overloaded":
         return None
     lever = {
@@ -347,7 +353,7 @@ def _few_samples(run: Run, level: Level) -> Found:
         "time_windows": "Raise -p.",
         "count_windows": "Raise --measurement-request-count.",
     }[plan.measurement.rule]
-    what = f"{key} latency" if key.startswith("p") else "the mean latency"
+    what = figures.reworded(f"{key} {label}", [level]) if key.startswith("p") else "the mean latency"
     return 0.1 - 0.05 * level.requests / needed, (
         f"There are too few samples for {what} at {level.label}: {level.requests:,}, where it needs {needed:,}. {lever}"
     )

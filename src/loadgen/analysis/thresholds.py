@@ -44,7 +44,7 @@ def check(plan: Plan, threshold: Threshold, *repeats: Level) -> Check:
     excuses = (_excuse(plan, threshold, level, outcome) for level in repeats)
     if excuse := next(filter(None, excuses), None):
         outcome, message = "undecided", f"{message}; but {excuse}"
-    return Check(threshold.text, repeats[0].label, outcome, message)
+    return Check(threshold.text, repeats[0].label, outcome, figures.reworded(message, repeats))
 
 
 def _excuse(plan: Plan, threshold: Threshold, level: Level, outcome: str) -> str | None:

@@ -184,6 +184,8 @@ class RequestLedger:
                 )
             )
             counts.update(samples.tallies)
+            if samples.usage:
+                counts["output_tokens"] += int(_table(samples.usage, 5)[:, 1].sum())
             counts.update(sent=workers[-1].ended + len(samples.pending_starts))
             errors += samples.errors
         return Activity(tuple(workers), counts, errors, *counters)

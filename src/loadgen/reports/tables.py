@@ -13,6 +13,7 @@ from loadgen.analysis.figures import (
     mean_batch,
     named_targets,
     network_too_small,
+    reworded,
     steps,
     target_of,
     token_noun,
@@ -184,7 +185,8 @@ def _limited(run: Run, limit: Threshold, rows: Sequence[Level]) -> list[Column]:
         for each in found
     ]
     spans = [wording.bounds(each, lambda value: number(value / scale)) for each in found]
-    return [Column(limited_name(limit), cells, unit), Column("95% interval", spans, unit)]
+    name, unit = reworded(limited_name(limit), rows), reworded(unit, rows)
+    return [Column(name, cells, unit), Column("95% interval", spans, unit)]
 
 
 def routes(run: Run) -> Grid:

@@ -20,7 +20,8 @@ from loadgen.reports import tables, token_tables, verdict, wording
 from loadgen.reports.document import BENCHMARKS, Document, Listing, document
 from loadgen.reports.escaping import one_line
 from loadgen.reports.grid import Column, Grid
-from loadgen.result import Run
+from loadgen.result import Run, Window
+from loadgen.targets import traits_of
 from loadgen.units import count, duration, number
 
 _GAP = 2
@@ -161,7 +162,7 @@ class LiveView:
             redirect_stderr=sys.stderr is not None and sys.stderr.isatty(),  # Warnings then appear above the view.
         )
         self._finished = SegmentLines([])
-        self._label = ""
+        self._label = self._unit = ""
         self._throughputs: deque[float | None] = deque(maxlen=_HISTORY)
         self._latencies_us: deque[float | None] = deque(maxlen=_HISTORY)
 
@@ -180,19 +181,24 @@ class LiveView:
             shown.renderables.extend((Fitted(grid), Text()))
         self._finished = SegmentLines(self._console.render_lines(shown, pad=False), new_lines=True)
         self._label = one_line(label, 200)
+        # A language model's first reply with tokens turns its requests a second into tokens a second.
+        self._unit = "req/s" if traits_of(run.plan).tokens else "infer/s"
         self._throughputs.clear()
         self._latencies_us.clear()
         self._draw(Text.assemble((self._label, "bold"), ("  starting", "dim")))
 
-    def update(self, elapsed_s: float, throughput: float, latency_us: float | None, errors: int, progress: str) -> None:
+    def update(self, latest: Window, errors: int, progress: str) -> None:
+        self._unit = "tokens/s" if latest.tokens_per_s else self._unit
+        throughput = (latest.tokens_per_s or 0.0) if self._unit == "tokens/s" else latest.throughput
+        latency_us = latest.latency_us.get("mean")
         self._throughputs.append(throughput)
         self._latencies_us.append(latency_us)
-        now = Text.assemble((self._label, "bold"), f"  {elapsed_s:.1f} s  ")
+        now = Text.assemble((self._label, "bold"), f"  {latest.start_s:.1f} s  ")
         now.append(count(errors, "error"), "bold red" if errors else "dim")
         bars = _ASCII_BARS if self._console.options.ascii_only else _BARS
         room = max(1, self._console.width - _FIGURE_WIDTH - 1)
         for figure, history, style in (
-            (f"throughput   {number(throughput):>8} infer/s", self._throughputs, "cyan"),
+            (f"throughput   {number(throughput):>8} {self._unit}", self._throughputs, "cyan"),
             ("mean latency {:>8} {}".format(*duration(latency_us).partition(" ")[::2]), self._latencies_us, "magenta"),
         ):
             now.append(f"\n{figure:{_FIGURE_WIDTH}}")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from loadgen.analysis.figures import is_search, samples_for, token_noun
+from loadgen.analysis.figures import is_search, reworded, samples_for, token_noun
 from loadgen.reports import tables, wording
 from loadgen.reports.grid import Column, Grid, aligned, is_filled, mark
 from loadgen.result import Level, Run
@@ -28,8 +28,7 @@ def tokens_first(run: Run, rows: Sequence[Level], usual: list[Column]) -> list[C
         Column("", [wording.margin(each) for each in rates], drop_order=1),
         Column("per user", aligned([each.output_per_s_per_user if each else None for each in found]), f"{noun}s/s"),
     ]
-    if noun == "token":
-        usual = [replace(column, unit=column.unit.replace("infer/s", "req/s")) for column in usual]
+    usual = [replace(column, name=reworded(column.name, rows), unit=reworded(column.unit, rows)) for column in usual]
     if is_search(run):  # Its table already has the times that the limits are on.
         return [*filter(is_filled, [replace(columns[0], drop_order=1), replace(columns[2], drop_order=5)]), *usual]
     times = [*_times(run, rows, "first_response", f"first {noun}"), *_times(run, rows, "time_per_token", f"per {noun}")]

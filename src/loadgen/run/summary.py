@@ -60,14 +60,20 @@ def cohort_window(plan: Plan, span: Span, pooled: bool) -> Window:
     counts = span.cohort.counts
     errors = counts["failed"] + counts["unanswered"] - counts["given_up"]
     throughput, latency_us = span.rate * _batch_size(plan, span.cohort), _window_latency(plan, span.latency)
-    return Window(span.start_ns / 1e9, span.duration_s, counts["succeeded"], errors, throughput, latency_us, pooled)
+    start_s, tokens = span.start_ns / 1e9, _tokens_per_s(counts["output_tokens"], counts["succeeded"], span.rate)
+    return Window(start_s, span.duration_s, counts["succeeded"], errors, throughput, latency_us, pooled, tokens)
 
 
 def activity_window(plan: Plan, start_s: float, activity: Activity, pooled: bool) -> Window:
     """A window of the requests that ended in it, for the live view and for a level with no steady state."""
     throughput, latency_us = activity.rate * plan.data.inferences, _window_latency(plan, activity.latency)
     errors = activity.errors.total()
-    return Window(start_s, activity.duration_s, activity.succeeded, errors, throughput, latency_us, pooled)
+    tokens = _tokens_per_s(activity.counts["output_tokens"], activity.succeeded, activity.rate)
+    return Window(start_s, activity.duration_s, activity.succeeded, errors, throughput, latency_us, pooled, tokens)
+
+
+def _tokens_per_s(tokens: int, successes: int, successes_per_s: float) -> float | None:
+    return successes_per_s * tokens / successes if tokens else None
 
 
 def _window_latency(plan: Plan, latency: Histogram) -> dict[str, float]:
@@ -329,7 +335,8 @@ class LevelSummary:
         plan, whole = self._plan, self._whole
         if self._outcome.status == "counted":
             throughput = self._throughput.value * _batch_size(plan, self._cohort)
-            return (replace(cohort_window(plan, whole, True), duration_s=self._duration_s, throughput=throughput),)
+            window = replace(cohort_window(plan, whole, True), duration_s=self._duration_s, throughput=throughput)
+            return (replace(window, tokens_per_s=self._per_s("output_tokens").value or None),)
         if self._steady:
             shown = self._warm_up[1:] if self._plan.measurement.discard_s != 0 else self._warm_up  # Not the lead-in.
             return tuple(

@@ -13,7 +13,7 @@ from matplotlib import ticker
 from loadgen.analysis.application import percent, shares
 from loadgen.analysis.batching import batch_cost
 from loadgen.analysis.capacity import limits_of
-from loadgen.analysis.figures import is_search, split_us
+from loadgen.analysis.figures import is_search, reworded, split_us
 from loadgen.analysis.tuning import mean_time_us
 from loadgen.errors import LoadgenError
 from loadgen.metrics import METRICS, Metric
@@ -118,7 +118,8 @@ def _search(figure: Any, run: Run, levels: list[Level]) -> str | None:
             place = trial.deciding.load, found.value / scale
             axes.errorbar(*place, bars, fmt=marker, color=colour, lw=1.2, label=trial.outcome)
         axes.axhline(limit.limit / scale, color=INK, ls="--", lw=1, label="limit")
-        axes.set_ylabel(f"{tables.limited_name(limit)}, {AXIS_UNITS[unit][0] if scale != 1 else unit}")
+        label = f"{tables.limited_name(limit)}, {AXIS_UNITS[unit][0] if scale != 1 else unit}"
+        axes.set_ylabel(reworded(label, levels))
         fit_y(axes, [limit.limit / scale, *(found.value / scale for _, found in known)])
         named.append({trial.deciding.load: (trial.deciding.load, found.value / scale) for trial, found in known})
     closed = run.plan.load.mode == "concurrency"
@@ -177,7 +178,8 @@ def _draw_curves(figure: Any, curves: list[_Curve]) -> str | None:
         return None
     keys = {curve.key for curve in curves}
     statistic = f"{keys.pop()} " if len(keys) == 1 else ""
-    axes.set(xlabel=axis_label(METRICS["throughput"]), ylabel=statistic + axis_label(METRICS["latency"]))
+    throughput = reworded(axis_label(METRICS["throughput"]), [level for level, _ in shown])
+    axes.set(xlabel=throughput, ylabel=statistic + axis_label(METRICS["latency"]))
     low, high = axes.dataLim.intervalx
     room = max(0.1 * (high - low), 0.05 * high)  # So that a flat throughput's noise does not fill the width.
     axes.set_xlim(max(0, low - room), high + room)
@@ -318,12 +320,14 @@ def _windows(figure: Any, run: Run, levels: list[Level]) -> str | None:
     if all(len(level.windows) < 2 for level in rows):
         return None
     (top, bottom), key = figure.subplots(2, sharex=True), run.plan.statistic
+    tokens = any(window.tokens_per_s for level in rows for window in level.windows)
     start_s, middles = 0.0, []
     for level in rows:
         edges = start_s + np.cumsum([0, *(window.duration_s for window in level.windows)])
         cut_s = sum(window.duration_s for window in level.windows if not window.pooled)
         latencies = [window.latency_us.get(key, np.nan) / 1e3 for window in level.windows]
-        for axes, values, colour in ((top, [w.throughput for w in level.windows], BLUE), (bottom, latencies, ORANGE)):
+        rates = [(window.tokens_per_s or 0) if tokens else window.throughput for window in level.windows]
+        for axes, values, colour in ((top, rates, BLUE), (bottom, latencies, ORANGE)):
             axes.stairs(values, edges, baseline=None, color=colour, lw=1.4)
             axes.axvline(edges[-1], color=GREY, lw=0.6)
             if cut_s:
@@ -333,7 +337,7 @@ def _windows(figure: Any, run: Run, levels: list[Level]) -> str | None:
     names = top.secondary_xaxis("top")
     names.set_xticks(middles, [level_name(run, level).replace("conc. ", "") for level in rows])
     names.tick_params(length=0)
-    for axes, label in ((top, "infer/s"), (bottom, f"{key}\nlatency, ms")):
+    for axes, label in ((top, "tokens/s" if tokens else reworded("infer/s", rows)), (bottom, f"{key}\nlatency, ms")):
         axes.set(ylabel=label, ylim=(0, 1.1 * axes.get_ylim()[1]), xlim=(0, start_s))
         axes.grid(False, axis="x")
     bottom.set_xlabel("seconds, with the levels laid end to end")
