@@ -117,3 +117,8 @@ def test_a_requirement_is_looked_at_for_ten_seconds_and_only_an_slo_may_fail_soo
 def test_each_end_has_its_exit_code(levels, requirement, code):
     measured = run(*levels, gates=requiring(requirement).gates if requirement else Gates())
     assert exit_code(replace(measured, checks=check_run(measured))) == code
+
+
+def test_a_level_does_not_wait_for_a_verdict_on_the_servers_metrics():
+    plan = requiring("waiting<1")
+    assert decides(plan, level(duration_s=10)) and not decides(plan, level(duration_s=2))

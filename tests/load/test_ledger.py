@@ -104,8 +104,7 @@ def check_cohort(cohort, requests):
         "latency": [each.age_ns for each in succeeded + unanswered],
         ("unanswered", "latency"): [each.age_ns for each in unanswered],
         ("latency", 1): [each.age_ns for each in succeeded + unanswered if each.worker % 2],
-        # The first response of a stream that never ends well must not lower the figure.
-        "first_response": [each.first_ns for each in succeeded if each.responses_ns]
+        "first_response": [each.first_ns for each in succeeded + unanswered if each.responses_ns]
         + [each.age_ns for each in unanswered if not each.responses_ns],
         "response_gap": [gap for each in succeeded for gap in each.gaps_ns],
         "own_lag": [each.lag_ns for each in succeeded],

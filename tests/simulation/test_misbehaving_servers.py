@@ -358,6 +358,20 @@ def test_failing_streams_do_not_lower_the_time_to_the_first_token():
     assert level.first_response_us["min"].value == pytest.approx(300_000, rel=0.001)
 
 
+def test_streams_that_time_out_after_a_late_first_token_count_in_its_time():
+    waits_s = iter([0.1, 4.5] * 100)
+    server = LanguageModel(lambda rng: (next(waits_s), 50, 0.02))
+    level = simulate(server, "--concurrency-range 8 --request-count 100 --timeout 5 --max-error-rate 90%").level
+    assert level.ledger.unanswered == 50
+    assert level.first_response_us["mean"].value == pytest.approx(2_300_000, rel=0.001)
+
+
+def test_streams_that_hang_after_a_quick_first_token_pass_no_limit_on_it():
+    server = LanguageModel(lambda rng: (0.01, 2, 10**4 if rng.random() < 0.2 else 0.02))
+    flags = "--concurrency-range 8 --request-count 2000 --timeout 1 --max-error-rate 90% --require ttft.p90<1s"
+    assert simulate(server, flags).run.checks[0].outcome == "failed"
+
+
 @pytest.mark.parametrize("tokens", [4, 0])
 def test_short_replies_are_a_finding_and_pass_neither_a_gate_nor_a_comparison(tokens):
     flags = "--concurrency-range 4 --require p50<1s"

@@ -285,7 +285,7 @@ class RequestLedger:
         return counts | {"good": good} if self._slo else counts
 
     def _enter_others(self, samples: Samples, table: Column, *fates: str) -> None:
-        """Failed requests are only counted. Unanswered ones also join the times, at their age or their first response."""
+        """Failed requests are only counted. Unanswered ones also join the times: at their age, or at a known time."""
         starts, ends = table[:, 0] - samples.zero_ns, table[:, 1] - samples.zero_ns
         for cohort, rows in self._by_span(starts, ends):
             ages, (lags, first_responses, endpoints) = ends[rows] - starts[rows], table[rows, 2:].T
