@@ -8,8 +8,9 @@ import pytest
 from loadgen.analysis.conclusions import conclusions
 from loadgen.analysis.parsing import parse_threshold
 from loadgen.analysis.thresholds import check
-from loadgen.plan import Gates, Threshold
+from loadgen.plan import Gates, Service, Threshold
 from loadgen.reports import side_by_side, terminal, token_tables
+from loadgen.reports.frame import to_frame
 from loadgen.reports.html.page import page
 from loadgen.reports.markdown import markdown
 from loadgen.reports.perf_analyzer import text
@@ -141,3 +142,14 @@ def test_a_decoupled_models_checks_speak_of_responses():
     ]
     assert said[0].startswith("the response throughput is 1,689 responses/s")
     assert said[1].startswith("p50 time per response is 19 ms")
+
+
+def test_a_decoupled_models_full_table_ends_with_the_time_per_response():
+    run = decoupled()
+    plan = replace(run.plan, service=Service())
+    row = to_frame(replace(run, plan=plan)).iloc[0]
+    assert (row["time_per_response_mean_us"], row.index[-1], row.iloc[-1]) == (
+        20_000,
+        "time_per_response_p99_us",
+        31_000,
+    )

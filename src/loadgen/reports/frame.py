@@ -1,6 +1,7 @@
 """The full table (-o FILE.csv and `Run.to_frame`): a row for each level and repeat, in the order of measuring."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from loadgen.analysis.figures import each_target, mean_batch, target_of
@@ -135,6 +136,8 @@ def _row(run: Run, level: Level) -> dict[str, object]:
     }
     for columns in metrics.values():  # A metric with no place above goes last, so that no older column moves.
         row |= columns
+    if not has_tokens:  # Only a decoupled model fills these.
+        row |= _metric_columns(replace(METRICS["time_per_token"], column="time_per_response"), level, statistics)
     return {name: cell(value) or None if isinstance(value, str) else value for name, value in row.items()}
 
 
