@@ -84,12 +84,13 @@ def slot_wait(sweep: Sequence[Level], run: Run, level: Level) -> Found:
     if level.concurrency is not None and most >= level.concurrency and not others:
         return None  # Each request had a slot, and waited only for its prompt's turn.
     more = f"raise {engine.name}'s {engine.slots_flag}" if engine else "let the server run more at once"
+    mean = level.latency_us["mean"]
+    wait = f"{'at least' if mean.at_least else 'about'} {duration(waiting / held * mean.value)}"
     return waiting / held, (
         f"Requests wait for a slot at {level.label}: {waiting:,.1f} waited on average, while at most {most:,.0f} ran. "
-        f"That is about {duration(waiting / held * level.latency_us['mean'].value)} of each request, before its first "
-        f"token. Lower the load, or {more}, which may slow each user's tokens."
-        + " The server held more requests than loadgen had in flight, so it may have other clients."
-        * others
+        f"That is {wait} of each request, before its first token. "
+        f"Lower the load, or {more}, which may slow each user's tokens."
+        + (" The server held more requests than loadgen had in flight, so it may have other clients." if others else "")
     )
 
 

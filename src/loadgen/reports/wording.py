@@ -274,7 +274,7 @@ def unanswered(level: Level) -> str:
     longer = [key for key, estimate in level.latency_us.items() if estimate.at_least]
     words += f", so the latency is longer than shown at {', '.join(longer)}" if longer else ""
     if level.first_response_us and (noun := token_noun([level])):
-        words += f". The time per {noun} and the gaps leave them out, so they do not show a stream that stalled"
+        words += f". The time per {noun} and the gaps cover only finished streams, so they hide any that stalled"
     return words
 
 
