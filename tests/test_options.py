@@ -17,9 +17,12 @@ COMPANIONS = {
     "request_period": {"periodic_concurrency_range": "1:2"},
     "measurement_request_count": {"measurement_mode": "count_windows"},
     "metrics_interval": {"collect_metrics": True},
-    **{name: {"request_rate_range": "5"} for name in ("max_in_flight", "num_of_sequences")},
+    "streams": {"protocol": "grpc", "streaming": True},
+    "replay_speed": {"request_intervals": "/a.txt"},
+    **{name: {"request_rate_range": "5"} for name in ("max_in_flight", "num_of_sequences", "burstiness")},
+    "prefix_count": {"service_kind": "openai", "shared_prefix_tokens": 8},
     **{name: {"input_data": "/a.json"} for name in ("rtol", "atol")},
-    **{name: {"service_kind": "openai"} for name in ("prompt_tokens", "output_tokens")},
+    **{name: {"service_kind": "openai"} for name in ("prompt_tokens", "output_tokens", "shared_prefix_tokens")},
 }
 
 
