@@ -3,6 +3,7 @@ import csv
 import gzip
 import io
 import json
+import os
 import pickle
 import re
 
@@ -377,6 +378,16 @@ def test_a_bad_line_far_into_a_file_has_its_number(read, form):
     entries[15_000] = '{"prompt": oops}'
     with pytest.raises(LoadgenError, match=r"line 15001\b"):
         read(form.format((",\n" if "[" in form else "\n").join(entries)))
+
+
+def test_a_pipe_serves_one_model_and_tells_the_next_why_it_is_empty():
+    reading, writing = os.pipe()
+    with open(reading), open(writing, "w") as pipe:
+        pipe.write("Hi")
+        pipe.close()
+        assert built(input_data=f"/dev/fd/{reading}").bodies == [chat("Hi")]
+        with pytest.raises(LoadgenError, match="read only once"):
+            built(input_data=f"/dev/fd/{reading}")
 
 
 @pytest.mark.parametrize("limit", ["STEPS", "FILE_BYTES"])

@@ -45,11 +45,10 @@ def holds_limit(value: Any) -> bool:
     return any(map(holds_limit, value.values())) if isinstance(value, dict) else value == OUTPUT_TOKENS
 
 
-def without_limit(value: Any) -> Any:
+def without_limit(body: Entry) -> Entry:
     """For a request that has no output length, to which OUTPUT_TOKENS could refer."""
-    if not isinstance(value, dict):
-        return value
-    return {key: without_limit(each) for key, each in value.items() if each != OUTPUT_TOKENS}
+    kept = {key: value for key, value in body.items() if value != OUTPUT_TOKENS}
+    return {key: without_limit(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 def completed(given: Entry, limit_field: str | None, forced: bool, streaming: bool, extra: Entry) -> Entry:

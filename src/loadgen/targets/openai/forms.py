@@ -180,7 +180,7 @@ class Form:
 
 
 def plain_form(entry: Entry, field: str, path: str, extra_body: Entry, wrapped: bool) -> Form:
-    """For an entry that holds its prompt, or the prompt's length. A `wrapped` body has no keys of a dataset's."""
+    """For an entry that holds its prompt, or the prompt's length. A `wrapped` body keeps all its keys."""
     if odd := next((key for key in entry if key not in _READ_KEYS and key.strip().lower() in _READ_KEYS), None):
         raise EntryError(f'has the key {reprlib.repr(odd)}: write "{odd.strip().lower()}".')
     text = next((key for key in (field, *TEXT_KEYS) if key in entry), None)

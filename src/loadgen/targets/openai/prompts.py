@@ -111,7 +111,8 @@ class _Builder:
             raise LoadgenError(f"{file.origin} cannot be sent as JSON: {error}.") from None
         if len(offsets) == before:
             skipped = "".join(f": {warning}" for warning in islice(self._sharegpt.warnings(), 1))
-            raise LoadgenError(f"{file.path} holds no requests{skipped}.\n{FORM}")
+            advice = "A pipe can be read only once, so several models need a file." if path.is_fifo() else FORM
+            raise LoadgenError(f"{file.path} holds no requests{skipped}.\n{advice}")
 
     def generate(self) -> None:
         service, seed = self._service, self._plan.seed
