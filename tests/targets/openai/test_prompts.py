@@ -382,9 +382,9 @@ def test_a_bad_line_far_into_a_file_has_its_number(read, form):
 
 def test_a_pipe_serves_one_model_and_tells_the_next_why_it_is_empty():
     reading, writing = os.pipe()
-    with open(reading), open(writing, "w") as pipe:
-        pipe.write("Hi")
-        pipe.close()
+    os.write(writing, b"Hi")
+    os.close(writing)
+    with os.fdopen(reading):
         assert built(input_data=f"/dev/fd/{reading}").bodies == [chat("Hi")]
         with pytest.raises(LoadgenError, match="read only once"):
             built(input_data=f"/dev/fd/{reading}")
