@@ -202,6 +202,8 @@ class _Frames:
         self.skip = skip  # What is left of the preface.
         self.rest = b""  # A frame that has not come whole.
         self.began_ns = 0  # When its first byte came.
+        self.data: Any = None  # The DATA frame whose payload is being passed on as it comes.
+        self.data_left = 0
         self.head: Any = None  # The HEADERS frame whose block goes on in CONTINUATION frames.
         self.head_ns = 0
         self._decoder = hpack.Decoder(_MOST_HEAD_BYTES)
@@ -236,21 +238,33 @@ class _Http2:
         side.skip -= skipped
         side.began_ns = side.began_ns if side.rest else at_ns
         view = memoryview(side.rest + data[skipped:] if side.rest else data[skipped:])
-        while len(view) >= _FRAME_HEAD:
-            frame, length = frames.Frame.parse_frame_header(view[:_FRAME_HEAD])
-            if len(view) < _FRAME_HEAD + length:
-                break
-            frame.parse_body(view[_FRAME_HEAD : _FRAME_HEAD + length])
-            self._frame(from_client, side, frame, at_ns)
-            view, side.began_ns = view[_FRAME_HEAD + length :], at_ns
+        while len(view) >= (1 if side.data_left else _FRAME_HEAD):
+            if side.data_left:
+                size = min(side.data_left, len(view))
+                side.data_left -= size
+                self._data(from_client, side.data, bytes(view[:size]), not side.data_left, at_ns)
+            else:
+                frame, length = frames.Frame.parse_frame_header(view[:_FRAME_HEAD])
+                if type(frame) is frames.DataFrame and length and "PADDED" not in frame.flags:
+                    side.data, side.data_left, size = frame, length, _FRAME_HEAD  # gRPC's frames hold megabytes.
+                elif len(view) >= (size := _FRAME_HEAD + length):
+                    frame.parse_body(view[_FRAME_HEAD:size])
+                    self._frame(from_client, side, frame, at_ns)
+                else:
+                    break
+            view, side.began_ns = view[size:], at_ns
         side.rest = bytes(view)
+
+    def _data(self, from_client: bool, frame: Any, data: bytes, ends_frame: bool, at_ns: int) -> None:
+        if exchange := self._open.get(frame.stream_id):
+            (exchange.request_data if from_client else exchange.reply_data)(data, at_ns)
+            if ends_frame and "END_STREAM" in frame.flags:
+                exchange.request_ended(at_ns) if from_client else self._open.pop(frame.stream_id).reply_ended({}, at_ns)
 
     def _frame(self, from_client: bool, side: _Frames, frame: Any, at_ns: int) -> None:
         kind, stream = type(frame), frame.stream_id
-        if kind is frames.DataFrame and (exchange := self._open.get(stream)):
-            (exchange.request_data if from_client else exchange.reply_data)(frame.data, at_ns)
-            if "END_STREAM" in frame.flags:
-                exchange.request_ended(at_ns) if from_client else self._open.pop(stream).reply_ended({}, at_ns)
+        if kind is frames.DataFrame:
+            self._data(from_client, frame, frame.data, True, at_ns)
         elif kind is frames.HeadersFrame or (kind is frames.ContinuationFrame and side.head):
             if kind is frames.HeadersFrame:
                 side.head, side.head_ns = frame, side.began_ns

@@ -132,10 +132,10 @@ class Grpc:
         self.client.send_headers(stream, list(zip(names, ("POST", "http", "a", path, note), strict=True)))
         self.pump()
 
-    def message(self, ms, end, stream, message):
+    def message(self, ms, end, stream, message, padding=3):
         self.ms, data = ms, PREFIX.pack(0, message.ByteSize()) + message.SerializeToString()
         for start in range(0, len(data), 9000):
-            end.send_data(stream, data[start : start + 9000], pad_length=3)
+            end.send_data(stream, data[start : start + 9000], pad_length=padding)
             self.pump()
 
     def headers(self, ms, stream, headers, last=False):
@@ -156,17 +156,18 @@ def grpc_request(size=4, **fields):
         min_size=1,
         max_size=6,
     ),
+    st.sampled_from([None, 3]),
     st.integers(),
 )
-@settings(max_examples=15)
-def test_grpc_calls_are_matched_by_stream_through_any_headers_padding_and_cuts(calls, seed):
+@settings(max_examples=20)
+def test_grpc_calls_are_matched_by_stream_through_any_headers_padding_and_cuts(calls, padding, seed):
     ends, streams = Grpc(), range(1, 2 * len(calls), 2)
     for stream, (size, note) in zip(streams, calls, strict=True):
         ends.call(stream, stream, "ModelInfer", note)
-        ends.message(stream, ends.client, stream, grpc_request(size))
+        ends.message(stream, ends.client, stream, grpc_request(size), padding)
     for stream in reversed(streams):
         ends.headers(100 - stream, stream, [(":status", "200")])
-        ends.message(100 - stream, ends.server, stream, ModelInferResponse())
+        ends.message(100 - stream, ends.server, stream, ModelInferResponse(), padding)
         ends.headers(100 - stream, stream, [("grpc-status", "0" if stream != 3 else "13")], last=True)
     tally = tallied(*ends.events, seed=seed)
     level, latencies = level_of(tally), [1000 * (100 - 2 * stream) for stream in streams if stream != 3]
@@ -174,6 +175,19 @@ def test_grpc_calls_are_matched_by_stream_through_any_headers_padding_and_cuts(c
     assert level.errors == ({"grpc_internal": 1} if len(calls) > 1 else {})
     assert {shapes[0][2][1] for shapes in tally.models["m", ""].shapes} == {size for size, _ in calls}
     assert tally.timeline.most_in_flight == len(calls)
+
+
+def test_a_large_frame_is_moving_from_its_first_byte():
+    ends = Grpc()
+    ends.call(0, 1, "ModelInfer")
+    ends.message(0, ends.client, 1, grpc_request(), None)
+    ends.headers(1, 1, [(":status", "200")])
+    before = len(ends.events)
+    ends.message(10, ends.server, 1, ModelInferResponse(raw_output_contents=[bytes(8000)]), None)
+    _, _, frame = ends.events[before]
+    ends.events[before:] = (10, DOWN, frame[:100]), (40, DOWN, frame[100:])
+    ends.headers(40, 1, [("grpc-status", "0")], last=True)
+    assert spent_ms(tallied(*ends.events)) == [10, 30, 0, 0, 0]
 
 
 def response(request_id, final):
