@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 
 from loadgen.inputs.limits import RECORDED_MODELS
 from loadgen.run.watch.models import WatchedModel
 from loadgen.run.watch.saver import Saver
 from loadgen.run.watch.timeline import Timeline
 from loadgen.targets.kserve.watched.calls import Calls, Inference, Phase
+from loadgen.targets.kserve.watched.paths import follow
 from loadgen.targets.kserve.watched.regions import WatchedRegions
 from loadgen.targets.kserve.watched.requests import WatchedRequest
 from loadgen.wire.exchanges import ConnectionReader, UnreadableError
@@ -46,7 +48,7 @@ class Tally:
                 self._change(number, connection, Event(kind), at_ns)
 
     def _accept(self, number: int, at_ns: int) -> None:
-        self._connections[number] = _Connection(ConnectionReader(self._calls.begin))
+        self._connections[number] = _Connection(ConnectionReader(partial(follow, self._calls)))
         self.shift(None, Phase.CONNECTING, at_ns)
         self.timeline.unmarked["connections"] += 1
         self.live_connections += 1
