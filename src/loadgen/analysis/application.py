@@ -5,7 +5,6 @@ A rule returns the share of the application's time that its cause takes, then th
 
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
 
 from loadgen import units
 from loadgen.analysis.batching import batch_cost
@@ -24,6 +23,8 @@ _SLOW_REPLY_US = 20_000
 _NOTABLE = 0.25
 _SATURATED = 0.8
 _LEAST_GAIN = 1.15
+_SOME = 0.05
+_MOSTLY_RUNNING = 0.7  # Of a thread's busy time. In the rest it waits for a core.
 
 
 def application_findings(run: Run) -> list[Finding]:
@@ -33,13 +34,16 @@ def application_findings(run: Run) -> list[Finding]:
     targets = [(target_of(run, level.variant), level) for level in run.levels if level.requests and level.traffic]
     if not targets:
         return []
+    timed_out = sum(_timed_out(application, level) for level in run.levels)
     wastes = {
+        "client-timeouts": _timeouts(application, timed_out),
         "json-tensors": max(filter(None, (_json(application, *each) for each in targets)), default=None),
         "registers-per-request": _registers(application),
-        "connection-per-request": _connections(application),
+        "connection-per-request": _connections(application, sum(level.given_up for level in run.levels)),
         "repeated-control-calls": _control_calls(application),
     }
-    rules: dict[str, Callable[[Application, Run, Level], Found]] = {"low-concurrency": partial(_low_concurrency, run)}
+    rules: dict[str, Callable[[Application, Run, Level], Found]] = {}
+    rules |= {} if wastes["client-timeouts"] else {"low-concurrency": _low_concurrency}
     rules |= {} if wastes["json-tensors"] else {"transport-bound": _transport}
     limits = {"application-bound": _application_bound(run, application, _json_own_share(application, run))}
     for code, rule in rules.items():
@@ -108,6 +112,23 @@ def _rests(application: Application) -> bool:
 def _cpu(application: Application) -> str:
     cpu_us = application.cpu_us_per_request
     return "" if cpu_us is None else f" The command uses {duration(cpu_us)} of CPU for each request."
+
+
+def _short_of_cores(application: Application) -> str:
+    cores = _cores(application)
+    if cores is None or cores >= _MOSTLY_RUNNING * (application.busiest_thread or 0):
+        return ""
+    return (
+        f" That is only {percent(cores)} of a core: for the rest of its busy time it waits for one, so first give it "
+        "a core of its own."
+    )
+
+
+def _may_be_paced(application: Application) -> str:
+    cores, own = _cores(application), _share(application, application.own_s)
+    if cores is None or (resting := own - max(cores, application.busiest_thread or 0)) < _SOME:
+        return ""
+    return f" It also rests for {percent(resting)} of the time: if it is paced and keeps up, nothing needs to change."
 
 
 def _name(level: Level) -> str:
@@ -189,8 +210,26 @@ def _registers(application: Application) -> Found:
     )
 
 
-def _connections(application: Application) -> Found:
-    if not _is_often(application, application.connections - application.most_connections):
+def _timed_out(application: Application, level: Level) -> int:
+    """At least so many requests. Those in flight when the application or the watch ends are given up as well."""
+    at_the_end = application.most_in_flight or level.given_up
+    return max(0, level.given_up - at_the_end) + level.errors.get("grpc_deadline_exceeded", 0)
+
+
+def _timeouts(application: Application, timed_out: int) -> Found:
+    if timed_out < max(_LEAST_REQUESTS, _SOME * application.requests):
+        return None
+    share = timed_out / application.requests
+    return share, (
+        f"The application gave up on at least {timed_out:,} of {count(application.requests, 'request')} "
+        f"({percent(share)}) before their replies came. The server may still compute them, which delays the others. "
+        "Raise the client's timeout, or lower the load."
+    )
+
+
+def _connections(application: Application, given_up: int) -> Found:
+    """Over HTTP/1.1, a client can give up a request only by closing its connection."""
+    if not _is_often(application, application.connections - application.most_connections - given_up):
         return None
     share = _share(application, application.connecting_s)
     return share, (
@@ -213,21 +252,22 @@ def _control_calls(application: Application) -> Found:
 
 
 def _application_bound(run: Run, application: Application, json_share: float) -> Found:
-    idle, own, busiest = _server_idle(run, application), _share(application, application.own_s), 0.0
+    idle, own = _server_idle(run, application), _share(application, application.own_s)
+    busiest, cpu = application.busiest_thread or 0, _cpu(application) + _short_of_cores(application)
     if idle < _NOTABLE or _rests(application):
         return None
     lever = (
         "Move that work to other processes, so that it overlaps the requests, and cut copies: write inputs straight "
         "into shared memory and read outputs there, as loadgen.Client.borrow does."
     )
-    if (busiest := application.busiest_thread or 0) >= _SATURATED and own < idle and not json_share:
+    if busiest >= _SATURATED and own < idle and not json_share:
         return min(idle, busiest), (
             f"The server is idle for {percent(idle)} of the time, while one thread of the application is busy for "
-            f"{percent(busiest)}, so more tasks cannot help.{_cpu(application)} {lever}"
+            f"{percent(busiest)}, so more tasks cannot help.{cpu} {lever}"
         )
     if own - json_share < _NOTABLE:
         return None
-    doing = f"the application computes or copies.{_cpu(application)}"
+    doing = f"the application computes or copies.{cpu}"
     if application.cpu_us_per_request is None:
         doing = "the application computes, copies or has nothing to send. Without its CPU, loadgen cannot tell which."
         lever = f"If it is busy: {lever[0].lower()}{lever[1:]}"
@@ -250,7 +290,7 @@ def enough_in_flight(run: Run, level: Level) -> int:
     return (run.model.instances or 1) * max(4, 2 * math.floor(_batch_rows(run) / max(1, rows)))
 
 
-def _low_concurrency(whole: Run, application: Application, run: Run, level: Level) -> Found:
+def _low_concurrency(application: Application, run: Run, level: Level) -> Found:
     traffic, instances = level.traffic, run.model.instances or 1
     assert traffic is not None
     waiting = _share(application, traffic.waiting_s)
@@ -265,7 +305,7 @@ def _low_concurrency(whole: Run, application: Application, run: Run, level: Leve
     return waiting, (
         f"Too few requests{_name(level)} are in flight: {units.number(round(depth, 1), prose=True)} on average while "
         f"the application waits for them, which is {percent(waiting)} of the time. {' '.join(evidence)} "
-        f"Keep up to {enough_in_flight(run, level)} {how}."
+        f"Keep up to {enough_in_flight(run, level)} {how}.{_may_be_paced(application)}"
     )
 
 

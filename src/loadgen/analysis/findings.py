@@ -116,6 +116,8 @@ def _cache_hits(run: Run, level: Level) -> Found:
 def _foreign_traffic(run: Run, level: Level) -> Found:
     if level.server is None or level.server.doubt is None:
         return None
+    if run.application and run.application.partial:
+        return None  # The server also counted the application's requests that could not be read.
     return 3, (
         f"The server's counters are not ours alone at {level.label}, so no cause is drawn from them: "
         f"{level.server.doubt}. Stop other clients, or give -u the address of each server behind a balancer."
