@@ -71,6 +71,16 @@ def test_the_time_is_split_from_the_first_request_to_the_last_however_the_bytes_
     assert (level.traffic.in_flight, level.traffic.waiting_s) == (pytest.approx(0.5), pytest.approx(0.025))
 
 
+def test_connections_after_the_last_request_are_not_counted():
+    tally = tallied((0, 0, UP, post()), (0, 1, DOWN, OK), *((number, 2, UP, READY) for number in range(1, 9)))
+    assert tally.most_connections == tally.timeline.spent.counts["connections"] == 1
+
+
+def test_a_first_request_that_is_overtaken_does_not_stand_for_a_cold_model():
+    tally = tallied((0, 0, UP, post()), (1, 1, UP, post()), (1, 11, DOWN, OK), (0, 500, DOWN, OK))
+    assert tally.models["m", ""].first_request_us == 10_000
+
+
 def test_calls_that_are_open_together_share_the_time():
     tally = tallied((0, 0, UP, post()), (1, 10, UP, READY), (1, 20, DOWN, OK), (0, 30, DOWN, OK))
     assert spent_ms(tally) == [25, 0, 0, 5, 0]

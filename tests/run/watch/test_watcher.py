@@ -14,6 +14,7 @@ import pytest
 from loadgen.reports.result_file import load_run
 from tests.proxy import Certificates, http_proxy, refusal, until
 from tests.run.watch.watching import script, watching
+from tests.targets.test_tls import secure_triton
 
 HTTP = """
 import tritonclient.http as sdk
@@ -194,6 +195,42 @@ def test_a_stopped_analysis_holds_up_nothing_and_ctrl_c_reports_all(loadgen, tri
     assert [(level.ledger.succeeded, level.ledger.unanswered) for level in run.levels] == [(6, 0), (0, 1)]
     assert run.application.partial and run.application.cpu_us_per_request is None and run.findings == ()
     until(lambda: not relay.is_running())
+
+
+def test_a_server_that_dies_between_requests_is_an_error_and_rows_are_still_counted(loadgen, own_triton):
+    server = own_triton(["quick"])
+    text = f"""
+for _ in range(30):
+    client.infer("quick", given(np.zeros((3, 4))))
+    time.sleep(0.03)
+client.close()
+os.killpg({server.process.pid}, 9)
+import socket
+while True:
+    try:
+        socket.create_connection(ADDRESS.split(":")).recv(1)
+    except ConnectionResetError:
+        pass
+    except ConnectionRefusedError:
+        break
+"""
+    outcome = loadgen(*watching(server, "http"), *script(CLIENTS["http"] + text))
+    assert outcome.code == 99 and "could not be reached for part of the watch" in outcome.err
+    (level,) = result(loadgen).levels
+    assert level.server is None and level.throughput.value * level.duration_s == pytest.approx(90)
+
+
+def test_grpc_reaches_a_server_that_wants_a_client_certificate(loadgen, own_triton, tmp_path_factory):
+    files = Certificates(tmp_path_factory.mktemp("certificates"))
+    server = secure_triton(own_triton, files, mutual=True)
+    flags = ["--ssl-grpc-use-ssl", "--tls-server-name", "triton.test"]
+    flags += ["--ssl-grpc-root-certifications-file", files["ca.pem"]]
+    flags += ["--ssl-grpc-certificate-chain-file", files["client.pem"]]
+    flags += ["--ssl-grpc-private-key-file", files["client.key"]]
+    text = "client.infer('paced', given([1, 2, 3, 4]))"
+    assert loadgen(*watching(server, "grpc"), *flags, *script(CLIENTS["grpc"] + text)).code == 0
+    (level,) = result(loadgen).levels
+    assert level.requests == level.server.requests == 1
 
 
 def test_a_server_that_wants_tls_and_credentials_is_still_watched(loadgen, triton, tmp_path_factory):

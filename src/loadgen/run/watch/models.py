@@ -114,7 +114,7 @@ class WatchedModel:
         counts["recv_ns"] += at_ns - (inference.reply_ns or at_ns)
         json_sides = bool(request.json_bytes), bool(inference.json_reply_bytes)
         self.routes[Route(inference.protocol, inference.streaming, *json_sides, shared_memory)] += 1
-        if inference.began_ns == self._start_ns:
+        if counts["sent"] == 1:  # The first to end, since later requests may overtake the first to begin.
             self.first_request_us = latency_ns / 1000
         if measured:
             window.add("latency", latency_ns)

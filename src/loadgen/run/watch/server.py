@@ -1,5 +1,6 @@
 """All that `loadgen watch` asks the server itself: metadata, counters, and whether it is live. Never an inference."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,7 +11,7 @@ from loadgen.errors import BAD_REPLY, CONNECTION, TIMEOUT, LoadgenError
 from loadgen.inputs.signature import Document, Signature
 from loadgen.plan import Connection, Endpoint, Tls
 from loadgen.result import ServerFigures
-from loadgen.targets.kserve.control import Control, ControlError, describe_model, read_server_metadata
+from loadgen.targets.kserve.control import Control, ControlError, ModelTree, describe_model, read_server_metadata
 from loadgen.targets.kserve.counters import StatisticsReader
 from loadgen.targets.kserve.watched.regions import Registration, WatchedRegions
 
@@ -25,7 +26,12 @@ class WatchedServer:
         self.metadata: Document = {}
         self._snapshots: list[list[Document]] = []
         self._answers = True
-        self.close = self._control.close
+        self._descriptions: dict[tuple[str, str], asyncio.Task[ModelTree | None]] = {}  # By name and version.
+
+    async def close(self) -> None:
+        for task in self._descriptions.values():
+            task.cancel()
+        await self._control.close()
 
     async def meet(self, regions: WatchedRegions) -> None:
         """Raises LoadgenError unless a server answers. One that refuses us may still serve the application."""
@@ -75,13 +81,25 @@ class WatchedServer:
         except ControlError as error:
             self._lacks(error)
 
+    def describe_early(self, name: str, version: str) -> None:
+        """Reads a model's signature in the background, since the model or the server may be gone by the end."""
+
+        async def describe() -> ModelTree | None:
+            with suppress(LoadgenError):  # `model` asks again, and reports it.
+                return await describe_model(self._control, name, version)
+            return None
+
+        if self._answers and (name, version) not in self._descriptions:
+            self._descriptions[name, version] = asyncio.create_task(describe())
+
     async def model(self, name: str, version: str) -> tuple[Signature | None, ServerFigures | None, int]:
-        """What is known of it: its signature, its figures between the snapshots, and the requests that it ended."""
+        """A model's signature, its figures between the snapshots, and the requests that it ended."""
+        tree = await early if (early := self._descriptions.get((name, version))) else None
+        signature = tree.signature if tree else None
         if not self._answers:
-            return None, None, 0
-        signature = None
+            return signature, None, 0
         try:
-            tree = await describe_model(self._control, name, version)
+            tree = tree or await describe_model(self._control, name, version)
             signature, reader = tree.signature, StatisticsReader((), tree, ())
             if len(self._snapshots) == 2:
                 after = reader.pick(self._snapshots[1])

@@ -65,7 +65,7 @@ def model_run(
         inputs={each[0]: str(Tensor(*each)) for each in usual},
         shape_mix=watched.shape_mix(known),
         first_request_us=watched.first_request_us,
-        first_request_queue_us=known.max_queue_delay_us or 0,  # The application has nothing ahead of its first request.
+        first_request_queue_us=known.max_queue_delay_us or 0,  # No request is ahead of the first to end.
     )
     batched, rows = bool(known.max_batch_size), level.traffic.rows if level.traffic else 1
     variable = {spec.name for spec in known.inputs if -1 in spec.shape} if signature else set(model.inputs)

@@ -22,7 +22,7 @@ class _Connection:
 
 
 class Tally:
-    """A `Listener` to its own `Calls`."""
+    """Feeds each connection's bytes to its reader, and is the `Listener` that hears of the calls found in them."""
 
     def __init__(self, only_model: str, regions: WatchedRegions, saver: Saver | None = None) -> None:
         self._only_model, self._regions, self._saver = only_model, regions, saver
@@ -33,7 +33,9 @@ class Tally:
         self.models: dict[tuple[str, str], WatchedModel] = {}  # By name, and version as it was asked for.
         self.cut_ns: int | None = None  # Later requests are not measured. Set it when all up to then is read.
         self.in_flight = self.measured_in_flight = self.requests = self.other_calls = 0
-        self.live_connections = self.most_connections = 0
+        self.live_connections = self._most_connections = 0
+        self.most_connections = 0  # At once, up to the end of the last inference.
+        self.unreachable = False  # Whether the relay ever failed to connect to the server.
         self.unread_requests, self.unread_bytes = Counter[str](), Counter[str]()  # By the reason.
 
     def read(self, events: Iterable[tuple[int, int, int, memoryview]]) -> None:
@@ -52,7 +54,7 @@ class Tally:
         self.shift(None, Phase.CONNECTING, at_ns)
         self.timeline.unmarked["connections"] += 1
         self.live_connections += 1
-        self.most_connections = max(self.most_connections, self.live_connections)
+        self._most_connections = max(self._most_connections, self.live_connections)
 
     def _feed(self, connection: _Connection, from_client: bool, data: memoryview, at_ns: int) -> None:
         try:
@@ -68,6 +70,7 @@ class Tally:
         if connection.connecting:
             connection.connecting = False
             self.shift(Phase.CONNECTING, None, at_ns)
+            self.unreachable |= event is Event.SERVER_END
         if event is Event.CONNECTED:
             return
         if event is Event.GAP:
@@ -90,7 +93,7 @@ class Tally:
     def began(self, inference: Inference) -> None:
         if self.timeline.start_ns is None:
             self.timeline.start(inference.began_ns)
-            self.timeline.unmarked["connections"] = self.most_connections = self.live_connections
+            self.timeline.unmarked["connections"] = self._most_connections = self.live_connections
         self.in_flight += 1
         self.measured_in_flight += self._measured(inference)
 
@@ -114,9 +117,13 @@ class Tally:
     def responded(self, inference: Inference, at_ns: int) -> None:
         if inference.open_ended:
             self.timeline.waited_since(inference.last_response_ns or at_ns, at_ns)
-            self.timeline.mark(at_ns)
+            self._mark(at_ns)
         if inference.request and inference.request.model and (model := self._model(inference.request)):
             model.responded(inference, at_ns, self._measured(inference))
+
+    def _mark(self, at_ns: int) -> None:
+        self.timeline.mark(at_ns)
+        self.most_connections = self._most_connections
 
     def _leave(self, inference: Inference) -> None:
         self.in_flight -= 1
@@ -127,7 +134,7 @@ class Tally:
         self._leave(inference)
         self.requests += 1
         if at_ns >= self.timeline.end_ns:
-            self.timeline.mark(at_ns)
+            self._mark(at_ns)
         if not self._wanted(inference.request):
             return
         if self._saver:

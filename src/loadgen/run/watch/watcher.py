@@ -65,22 +65,22 @@ class Watcher:
 
     async def measure(self) -> None:
         """Cancelling it ends the watch. Raises LoadgenError."""
-        server = WatchedServer(self._plan.connection, self.warn)
+        self._server = server = WatchedServer(self._plan.connection, self.warn)
         try:
             await server.meet(self._regions)
             added_us = await server.added_by_relay(self._relay.trial_port)
             await server.snapshot()
             started = environment(server.metadata)
-            seen = await self._relay_until_end(server)
+            seen = await self._relay_until_end()
             if self._tally.models:
-                run = await self._summary(server, seen, added_us)
+                run = await self._summary(seen, added_us)
                 self.run = replace(run, environment=started, warnings=tuple(self._warnings), error=self.error)
         except LoadgenError as error:
             raise LoadgenError(self._plan.hide(str(error))) from None
         finally:
             await server.close()
 
-    async def _relay_until_end(self, server: WatchedServer) -> Seen:
+    async def _relay_until_end(self) -> Seen:
         self._saver = Saver(self._watch.save, self._regions) if self._watch.save else None
         self._tally = tally = Tally(self._plan.model, self._regions, self._saver)
         interrupted = False
@@ -95,10 +95,15 @@ class Watcher:
             await self._follow(lambda: not tally.measured_in_flight, _FOLLOW_S)
             await self._follow(lambda: False, _COUNTERS_LAG_S)
             requests, in_flight = tally.requests, tally.in_flight
-            await server.snapshot()
+            await self._server.snapshot()
             await self._read()
             slack = in_flight + tally.requests - requests + tally.in_flight
             tally.finish(self._relay.totals.at_ns)
+            if tally.unreachable:
+                self.error = (
+                    f"{self._plan.connection.endpoints[0].authority} could not be reached for part of the watch. "
+                    "The requests that the application tried to send then are in no figure."
+                )
             span = tally.timeline.start_ns or 0, tally.timeline.end_ns
             if self._command:
                 self._command.sample_now()
@@ -134,6 +139,8 @@ class Watcher:
         self._tally.read(await self._relay.events(wait))
         if timeline.end_ns != end_ns:
             self._relay_span = [*(self._relay_span[:1] or [before]), self._relay.totals]
+            for name, version in self._tally.models:
+                self._server.describe_early(name, version)
         if self._command:
             self._command.poll()
             self._command.note_span(timeline.start_ns or 0, timeline.end_ns)
@@ -164,6 +171,8 @@ class Watcher:
     def nothing_seen(self) -> str:
         """Why there is no Run."""
         tally, where = self._tally, Endpoint(self._relay.host, self._relay.port).authority
+        if tally.unreachable:
+            return "no inference reached the server."
         if not self._relay.totals.relayed_bytes:
             return f"no traffic came through the relay.\nPoint the application at {where}, in place of the server."
         if tally.requests:
@@ -174,10 +183,10 @@ class Watcher:
             "grpcs:// address."
         )
 
-    async def _summary(self, server: WatchedServer, seen: Seen, added_us: float | None) -> Run:
+    async def _summary(self, seen: Seen, added_us: float | None) -> Run:
         models = sorted(self._tally.models.items(), key=lambda item: -item[1].counts["sent"])
         first, *others = runs = [
-            model_run(self._plan, name, version, model, seen, *await server.model(name, version))
+            model_run(self._plan, name, version, model, seen, *await self._server.model(name, version))
             for (name, version), model in models
         ]
         began, ended = self._relay_span or (Totals(), Totals())
