@@ -1,9 +1,11 @@
 import asyncio
+import os
 import random
 import socket
 import ssl
 import struct
 import subprocess
+import time
 from time import monotonic_ns
 
 import pytest
@@ -44,9 +46,9 @@ class Peer(asyncio.Protocol):
         self.received += data
 
 
-async def connect(pool, peer):
+async def connect(pool, peer, by_arrival=False):
     listener = f.Listener()
-    link = await pool.dial(Http1(listener))
+    link = await pool.dial(Http1(listener), by_arrival)
     await until(lambda: peer.transport)
     return link, listener.heard
 
@@ -152,12 +154,32 @@ async def test_a_link_knows_whether_the_peer_closed_before_the_request_reached_i
         assert (link.peer_closed, link.undelivered) == (True, not read_first)
 
 
+@pytest.mark.parametrize("clock_step_s", [0, 3600, -3600])
+@on_uvloop
+async def test_a_piece_that_waits_to_be_read_is_timed_by_its_arrival(clock_step_s, monkeypatch):
+    """If the wall clock was set meanwhile, it has the time of its read."""
+    monkeypatch.setattr("loadgen.wire.link.time_ns", lambda: time.time_ns() + clock_step_s * 10**9)
+    peer, times = Peer(), []
+    async with serving(lambda: peer) as (pool, _):
+        link = await pool.dial(Http1(f.Listener(), lambda _, at_ns: times.append(at_ns)), by_arrival=True)
+        ask(link, b"request")
+        await until(lambda: peer.received)
+        await asyncio.sleep(0.1)  # The kernel turns its stamps on in the background.
+        written_ns = monotonic_ns()
+        os.write(peer.transport.get_extra_info("socket").fileno(), b"HTTP/1.1 200 OK\r\n\r\ntoken")
+        time.sleep(0.05)
+        woken_ns = monotonic_ns()
+        await until(lambda: times)
+    assert woken_ns < times[0] < monotonic_ns() if clock_step_s else written_ns < times[0] < woken_ns
+
+
+@pytest.mark.parametrize("by_arrival", [False, True])
 @pytest.mark.parametrize("orderly", [True, False])
 @on_uvloop
-async def test_a_body_of_no_length_is_whole_only_after_an_orderly_close(tls, orderly):
+async def test_a_body_of_no_length_is_whole_only_after_an_orderly_close(tls, orderly, by_arrival):
     peer = Peer()
     async with serving(lambda: peer, tls) as (pool, _):
-        link, heard = await connect(pool, peer)
+        link, heard = await connect(pool, peer, by_arrival)
         ask(link, b"request")
         await until(lambda: peer.received)
         peer.transport.write(b"HTTP/1.1 200 OK\r\n\r\nbody")

@@ -53,7 +53,7 @@ class HttpConnection:
 
     async def connect(self) -> Link[Http1]:
         if self._link is None or self._link.framing.spent:
-            self._link = await self._pool.dial(Http1(self, self.on_piece))
+            self._link = await self._pool.dial(Http1(self, self.on_piece), by_arrival=self.on_piece is not None)
         return self._link
 
     def write(self, parts: Sequence[Buffer], size: int, keep: bool) -> None:

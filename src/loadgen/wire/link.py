@@ -5,11 +5,13 @@ import fcntl
 import os
 import socket
 import ssl
+import struct
+import sys
 import termios
 from collections.abc import Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
-from time import monotonic_ns
+from time import monotonic_ns, time_ns
 from typing import Any, Generic, TypeVar, cast
 
 from loadgen.errors import BAD_REPLY, CONNECTION, Failure
@@ -21,6 +23,10 @@ _READ_BYTES = 1 << 20
 # What one turn of the loop may write. Encrypting is slow, and no reply is timed while it goes on.
 _TURN_BYTES, _TLS_TURN_BYTES = 2 << 20, 128 << 10
 REDIAL_PAUSE_S = 0.05
+_SO_TIMESTAMPNS = 35  # Linux's, from socket(7). Python has no name for it.
+_TIMESPEC = struct.Struct("ll")
+_STAMP_BYTES = socket.CMSG_SPACE(_TIMESPEC.size)
+_PEEK_FLAGS = int(socket.MSG_PEEK | socket.MSG_DONTWAIT)
 
 
 class DialError(Exception):
@@ -71,9 +77,13 @@ class LinkPool:
         while self.unflushed:
             self.unflushed.pop().flush()
 
-    async def dial(self, framing: F) -> "Link[F]":
-        """A link on which requests may start. Raises DialError."""
-        link, address = Link(self, framing), self.address
+    async def dial(self, framing: F, by_arrival: bool = False) -> "Link[F]":
+        """A link on which requests may start. Raises DialError.
+
+        With `by_arrival`, reads are timed by the kernel where it can do that: on Linux, without TLS.
+        """
+        address = self.address
+        link = (_ArrivalLink if by_arrival and not address.tls and sys.platform == "linux" else Link)(self, framing)
         try:
             if address.tls and address.server_name:
                 address.server_name.encode("idna")  # uvloop would print a traceback for it.
@@ -144,8 +154,8 @@ class Link(asyncio.BufferedProtocol, Generic[F]):
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._pool.buffer
 
-    def buffer_updated(self, nbytes: int) -> None:
-        at_ns = monotonic_ns()
+    def buffer_updated(self, nbytes: int, arrived_ns: int = 0) -> None:
+        at_ns = arrived_ns or monotonic_ns()
         pool = self._pool
         pool.received_bytes += nbytes
         framing = self.framing
@@ -261,3 +271,62 @@ class Link(asyncio.BufferedProtocol, Generic[F]):
             self.settled.set()
             self.framing.lost(failure, monotonic_ns())
             self._pool.flush()
+
+
+class _ArrivalLink(Link[F]):
+    """Times each read by when its last byte reached this machine, at the cost of one more system call.
+
+    Among thousands of streams, a token can wait milliseconds for its turn to be read, which would distort the gaps.
+    """
+
+    _socket: socket.socket | None = None
+    _error: OSError | None = None  # A peek takes a reset off the socket, and the transport then sees an orderly end.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        # The transport's own socket object cannot receive. This one shares its descriptor, and never closes it.
+        self._socket = socket.socket(fileno=transport.get_extra_info("socket").fileno())
+        self._socket.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
+        self._buffers = [self._pool.buffer]
+        self._peeked = self._arrived_ns = self._earliest_ns = 0
+        super().connection_made(transport)
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        """Called just before each read, which would discard the kernel's stamp."""
+        self._peeked = 0
+        if self._socket is not None:
+            try:
+                size, stamps, _, _ = self._socket.recvmsg_into(self._buffers, _STAMP_BYTES, _PEEK_FLAGS)
+            except BlockingIOError:
+                pass
+            except OSError as error:
+                self._error = error
+            else:
+                if stamps:
+                    seconds, nanoseconds = _TIMESPEC.unpack(stamps[0][2])
+                    self._peeked, self._arrived_ns = size, seconds * 10**9 + nanoseconds - time_ns() + monotonic_ns()
+        return self._pool.buffer
+
+    def buffer_updated(self, nbytes: int, arrived_ns: int = 0) -> None:
+        # More may have come since the peek. And the stamp is on the wall clock, which may have been set meanwhile.
+        at_ns = monotonic_ns()
+        if nbytes == self._peeked and self._earliest_ns <= self._arrived_ns <= at_ns:
+            at_ns = self._arrived_ns
+        self._earliest_ns = at_ns
+        Link.buffer_updated(self, nbytes, at_ns)
+
+    def flush(self) -> None:
+        """A reply cannot arrive before its request is written."""
+        self._earliest_ns = monotonic_ns()
+        super().flush()
+
+    def eof_received(self) -> None:
+        if self._error is None:
+            super().eof_received()
+        else:
+            self.connection_lost(self._error)
+
+    def close(self) -> None:
+        if self._socket is not None:
+            self._socket.detach()
+            self._socket = None
+        super().close()
