@@ -44,7 +44,7 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-dev
 	$(BIN)/python -m compileall -q src
-	$(BIN)/python -m benchmarks.paths
+	$(BIN)/python -m benchmarks.ceiling
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.decisions
 	$(BIN)/python -m benchmarks.gates

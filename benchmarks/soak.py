@@ -13,7 +13,7 @@ from contextlib import suppress
 
 import psutil
 
-from benchmarks.paths import CLIENT_CORE, FASTEST_GRPC, SERVER_CORE
+from benchmarks.ceiling import CLIENT_CORE, FASTEST_GRPC, SERVER_CORE
 from benchmarks.responder import responder
 from benchmarks.rig import LOADGEN, Trial, client, table
 from benchmarks.speed import tool

@@ -21,14 +21,14 @@ from loadgen.demo.server import Server
 from loadgen.wire.grpc import framed
 
 INPUTS = {"tiny": ("FP32", [16], 64), "image": ("FP16", [3, 384, 640], 1_474_560)}
-# Name, model, flags, and the target for the ratio of CPU per request.
+# Name, model, flags, and the targets for the ratio of CPU per request: to perf_analyzer's, and to h2load's.
 CASES = [
-    ("64 B, gRPC", "tiny", "-i grpc --concurrency-range 64", 0.25),
-    ("64 B, gRPC stream", "tiny", "-i grpc --streaming --concurrency-range 64", 0.25),
-    ("64 B, HTTP", "tiny", "-i http --concurrency-range 64", 0.25),
-    ("detector, system memory", "image", "-i grpc --shared-memory system --concurrency-range 64", 0.25),
-    ("detector, gRPC", "image", "-i grpc --concurrency-range 8", 0.4),
-    ("detector, HTTP", "image", "-i http --concurrency-range 8", 0.4),
+    ("64 B, gRPC", "tiny", "-i grpc --concurrency-range 64", 0.25, None),
+    ("64 B, gRPC stream", "tiny", "-i grpc --streaming --concurrency-range 64", 0.3, None),
+    ("64 B, HTTP", "tiny", "-i http --concurrency-range 64", 0.2, 1.1),
+    ("detector, system memory", "image", "-i grpc --shared-memory system --concurrency-range 64", 0.25, None),
+    ("detector, gRPC", "image", "-i grpc --concurrency-range 8", 0.4, None),
+    ("detector, HTTP", "image", "-i http --concurrency-range 8", 0.4, None),
 ]
 
 
@@ -75,31 +75,33 @@ def _rate(costs: list[Cost]) -> list[float]:
     return [each.throughput for each in costs]
 
 
-def _cost_row(name: str, model: str, flags: str, target: float, rounds: int, cores: int = 1) -> list[object]:
+def _beside(ours: list[Cost], peers: list[Cost], target: float | None) -> list[str]:
+    ratio = median(_cpu(ours)) / median(_cpu(peers))
+    return [spread(_cpu(peers), 1), f"**{ratio:.2f}**" + (f" ({target})" if target else "")]
+
+
+def _cost_row(name: str, model: str, flags: str, target: float, h2load_target: float | None, rounds: int) -> list[str]:
     rivals = theirs(model, flags)
     commands = {"loadgen": tool(LOADGEN, model, f"{flags} --workers 1"), **rivals}
-    measures = {each: partial(cost, command, model, cores) for each, command in commands.items()}
-    costs = alternate(measures, rounds)
+    if shutil.which("h2load") and "--streaming" not in flags and "--shared-memory" not in flags:
+        commands = {"h2load": partial(h2load, model, flags), **commands}
+    costs = alternate({each: partial(cost, command, model) for each, command in commands.items()}, rounds)
     ours = costs["loadgen"]
     # perf_analyzer's cheapest mode need not be its fastest, and each is held against us.
     cheapest = min((costs[mode] for mode in rivals), key=lambda each: median(_cpu(each)))
     fastest = max((costs[mode] for mode in rivals), key=lambda each: median(_rate(each)))
-    ratio = median(_cpu(ours)) / median(_cpu(cheapest))
-    sdk = cost(tool(LOADGEN, model, f"{flags} --workers 1 --client tritonclient"), model, cores).cpu_us
-    bare = shutil.which("h2load") and "--streaming" not in flags and "--shared-memory" not in flags
-    floor = f"{cost(partial(h2load, model, flags), model, cores).cpu_us:,.1f}" if bare else ""
-    figures = spread(_cpu(ours), 1), spread(_cpu(cheapest), 1), f"**{ratio:.2f}**", target, f"{sdk:,.0f}", floor
-    return [name, *figures, spread(_rate(ours)), spread(_rate(fastest))]
-
-
-_COST_HEADER = ["case", "loadgen, µs", "perf_analyzer, µs", "ratio", "target", "tritonclient, µs", "h2load, µs"]
-_COST_HEADER += ["loadgen, requests/s", "perf_analyzer, requests/s"]
+    sdk = cost(tool(LOADGEN, model, f"{flags} --workers 1 --client tritonclient"), model).cpu_us
+    bare = _beside(ours, costs["h2load"], h2load_target) if "h2load" in costs else ["", ""]
+    rates = (f"{median(_rate(each)):,.0f}" for each in (ours, fastest))
+    return [name, spread(_cpu(ours), 1), *_beside(ours, cheapest, target), *bare, f"{sdk:,.0f}", *rates]
 
 
 def cpu(rounds: int) -> None:
     if not shutil.which("h2load"):
-        print("h2load is not installed (Debian: nghttp2-client), so its column stays empty.")
-    table(_COST_HEADER, (_cost_row(*case, rounds) for case in CASES))
+        print("h2load is not installed (Debian: nghttp2-client), so its columns stay empty.")
+    header = ["case", "loadgen, µs", "perf_analyzer, µs", "ratio (target)", "h2load, µs", "ratio (target)"]
+    header += ["tritonclient, µs", "loadgen, requests/s", "perf_analyzer, requests/s"]
+    table(header, (_cost_row(*case, rounds) for case in CASES))
 
 
 def latency(rounds: int) -> None:

@@ -1,4 +1,4 @@
-"""Each path beside its peer, and the most that one core can do: python -m benchmarks.paths [PART...]
+"""The most that one core can do, in requests and in tokens: python -m benchmarks.ceiling [PART...]
 
 All of a client's processes share one core, and the server has another. docs/performance.md has the last figures.
 """
@@ -14,7 +14,6 @@ from statistics import median
 from benchmarks.responder import Responder, responder
 from benchmarks.rig import (
     CORES,
-    KEEP_STATES,
     LOADGEN,
     Command,
     Cost,
@@ -25,10 +24,9 @@ from benchmarks.rig import (
     spread,
     table,
 )
-from benchmarks.speed import h2load, theirs, tool
-from benchmarks.tools import null_repository, null_server, perf_analyzer, report
+from benchmarks.speed import h2load, tool
+from benchmarks.tools import null_repository, perf_analyzer, report
 from loadgen.demo.fetch import fetch
-from loadgen.demo.server import Server
 from loadgen.targets.c_api.library import find_layout
 from tests.peers.install import python_environment
 
@@ -38,11 +36,11 @@ _FOR_4_S = ["--duration", "4", "-o", "run.json"]
 _STREAMS, _FEW_STREAMS, _TOKENS, _GAP_S = 2000, 50, 128, 0.05
 
 
-def _costs(server: Server | Responder, commands: dict[str, Command], rounds: int) -> dict[str, list[Cost]]:
+def _costs(server: Responder, commands: dict[str, Command], rounds: int) -> dict[str, list[Cost]]:
     def measure(command: Command) -> Cost:
         with client(command, server, "tiny", CLIENT_CORE) as running:
             found = sample(running)
-            running.finish()  # Triton can crash when a client leaves with requests in flight.
+            running.finish()
             return found
 
     return alternate({name: partial(measure, command) for name, command in commands.items()}, rounds)
@@ -52,31 +50,7 @@ def _ratio_row(name: str, ours: Sequence[float], peers: Sequence[float], target:
     return [name, spread(ours, digits), spread(peers, digits), f"**{median(ours) / median(peers):.3g}**", target]
 
 
-def _against_triton(flags: str, targets: dict[str, str], rounds: int) -> None:
-    commands = {"loadgen": tool(LOADGEN, "tiny", flags, _FOR_4_S), **theirs("tiny", flags)}
-    if "h2load" in targets:
-        commands["h2load"] = partial(h2load, "tiny", flags)
-    with null_server(SERVER_CORE, KEEP_STATES) as server:
-        cpu = {name: [each.cpu_us for each in costs] for name, costs in _costs(server, commands, rounds).items()}
-    ours, peers = cpu.pop("loadgen"), {"h2load": cpu.pop("h2load", None)}
-    peers["perf_analyzer"] = min(cpu.values(), key=median)
-    rows = (_ratio_row(peer, ours, peers[peer], target) for peer, target in targets.items())
-    table([f"CPU per request, `{flags}`", "loadgen, µs", "the peer, µs", "ratio", "target"], rows)
-
-
-def http(rounds: int) -> None:
-    _against_triton("-i http --concurrency-range 64", {"h2load": "1.1", "perf_analyzer": "0.2"}, rounds)
-
-
-def grpc(rounds: int) -> None:
-    _against_triton("-i grpc --concurrency-range 64", {"h2load": "", "perf_analyzer": "0.25"}, rounds)
-
-
-def streams(rounds: int) -> None:
-    _against_triton("-i grpc --streaming --concurrency-range 64", {"perf_analyzer": "0.3"}, rounds)
-
-
-def ceiling(rounds: int) -> None:
+def closed_loop(rounds: int) -> None:
     def row(flags: str, connections: int, target: str) -> list[str]:
         peer = partial(h2load, "tiny", flags, connections=connections)
         with responder(SERVER_CORE) as server:
@@ -107,7 +81,7 @@ def open_loop(rounds: int) -> None:
         return [f"{protocol}, {rate:,}/s", spread([each.throughput for each in costs]), *map(spread, lags)]
 
     header = ["open loop", "requests/s at the server", "median lag, µs (target 50 at 100,000/s)", "p99 lag, µs"]
-    table(header, (row(*case) for case in (("grpc", 100_000), ("grpc", 200_000), ("http", 100_000))))
+    table(header, (row(*case) for case in (("grpc", 100_000), ("grpc", 200_000), ("http", 50_000), ("http", 100_000))))
 
 
 def _chat(streams: int, server: Responder, folder: Path) -> list[object]:
@@ -185,4 +159,4 @@ def c_api(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, [http, grpc, streams, tokens, c_api, ceiling, open_loop], rounds=2)
+    run_parts(__doc__, [closed_loop, open_loop, tokens, c_api], rounds=2)
