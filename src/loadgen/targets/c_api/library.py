@@ -101,6 +101,14 @@ _PLAIN: dict[str, tuple[Any, ...]] = {
     "StringToDataType": (c_int, c_char_p),
 }
 
+# These wait for no other thread, so they keep the GIL: handing it over costs far more than they do.
+_KEEP_GIL = {
+    "InferenceRequestSetReleaseCallback",
+    "InferenceRequestSetResponseCallback",
+    "InferenceResponseError",
+    "InferenceResponseDelete",
+}
+
 
 class TritonError(Exception):
     def __init__(self, failure: Failure) -> None:
@@ -135,13 +143,13 @@ class Library:
         try:
             if layout.packages is not None:  # The wheel's libraries find one another only by this one's search path.
                 ctypes.CDLL(str(layout.home / "backends/python/libtriton_python.so"))
-            self._library = ctypes.CDLL(str(layout.library))
+            self._library, self._with_gil = ctypes.CDLL(str(layout.library)), ctypes.PyDLL(str(layout.library))
         except OSError as error:
             raise LoadgenError(f"cannot load Triton's library: {error}") from None
 
     def __getattr__(self, name: str) -> Any:
         try:
-            function: Any = self._library[f"TRITONSERVER_{name}"]
+            function: Any = (self._with_gil if name in _KEEP_GIL else self._library)[f"TRITONSERVER_{name}"]
         except AttributeError:
             raise TritonError(Failure("triton_unsupported", f"the library has no TRITONSERVER_{name}")) from None
         function.restype, *arguments = _PLAIN.get(name) or (_P, *_CALLS[name])

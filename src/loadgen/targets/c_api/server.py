@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -25,6 +26,7 @@ from loadgen.targets.c_api.library import Layout, Library, TritonError
 from loadgen.targets.c_api.python_backend import environment_with
 
 _EXIT_TIMEOUT_S = 3
+_MOST_KEPT_THREADS = 256  # A kept thread state is never freed, and a backend may start a thread for each request.
 _SWITCH_S = 0.0002  # How long a callback may wait for the interpreter before it reads the clock. Python's own is 5 ms.
 # A shell script that waits for its input to close, however this process ends. Then it kills the Python models whose
 # shared memory is named after folder $1, since they can outlive their server, and removes the folder and that memory.
@@ -35,7 +37,7 @@ for file in $(grep -las "backend_stub.*${1##*/}" /proc/[0-9]*/cmdline); do
 done
 rm -rf -- "$1" "/dev/shm/${1##*/}"*"""
 
-_libc = ctypes.CDLL(None)
+_libc = ctypes.PyDLL(None)  # Its calls are brief, and keep the GIL.
 _libc.malloc.restype, _libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
 _libc.free.restype, _libc.free.argtypes = None, [ctypes.c_void_p]
 
@@ -64,6 +66,7 @@ class Server:
         self._numbers = count(1)
         self._events: deque[tuple[int, int | None, bool, int | None]] = deque()  # A time of None marks a release.
         self._woken = False
+        self._thread, self._kept_threads = threading.local(), 0
         self._callbacks = c.Allocate(self._allocate), c.Free(self._free)
         self._released, self._responded = c.Event(self._on_release), c.Event(self._on_response)
         _never_freed.append(self)
@@ -136,6 +139,13 @@ class Server:
 
     # On Triton's threads.
 
+    def _keep_thread_state(self) -> None:
+        """Without this, ctypes maps and unmaps a Python thread state around each callback on a thread of Triton's."""
+        self._thread.seen = True
+        if self._kept_threads < _MOST_KEPT_THREADS:
+            self._kept_threads += 1
+            ctypes.pythonapi.PyGILState_Ensure()
+
     def _allocate(self, _: int, name: int, size: int, *rest: Any) -> int | None:
         buffer, note, memory_type, device = rest[-4:]
         buffer[0], note[0], memory_type[0], device[0] = _libc.malloc(size) if size else None, None, c.CPU, 0
@@ -152,6 +162,8 @@ class Server:
     def _on_response(self, response: int | None, flags: int, number: int) -> None:
         self._events.append((number, response, bool(flags & c.FINAL), monotonic_ns()))
         self._wake()
+        if not hasattr(self._thread, "seen"):
+            self._keep_thread_state()
 
     def _wake(self) -> None:
         """One wake of the loop serves every event that comes before it runs."""
