@@ -45,8 +45,12 @@ class Trial:
         if isinstance(self.server, Responder):
             return self.server.replies()
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(f"http://{self.server.http}/v2/models/{self.model}/stats") as reply:
-            return json.load(reply)["model_stats"][0]["inference_stats"]["success"]["count"]
+        try:
+            with direct.open(f"http://{self.server.http}/v2/models/{self.model}/stats") as reply:
+                return json.load(reply)["model_stats"][0]["inference_stats"]["success"]["count"]
+        except OSError as error:
+            log = self.server.log.read_text()[-2000:]
+            raise RuntimeError(f"Triton stopped answering under {self.process.args}:\n{log}") from error
 
     def family(self) -> list[psutil.Process]:
         return [self.process, *self.process.children(recursive=True)]
