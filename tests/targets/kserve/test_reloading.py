@@ -38,11 +38,14 @@ def state(tmp_path, monkeypatch):
     return tmp_path / "loadgen"
 
 
+def plan_for(server, model, protocol="http"):
+    return tune_plan(Flags({"model": model, "url": server.url(protocol), "protocol": protocol}))
+
+
 @contextmanager
 def opened(server, model, protocol="http", warnings=None):
     """Yields a function that loads changed settings into the model or its step, and the reloader's own `restore`."""
-    plan = tune_plan(Flags({"model": model, "url": server.url(protocol), "protocol": protocol}))
-    reloader = Reloader(plan, (warnings if warnings is not None else []).append)
+    reloader = Reloader(plan_for(server, model, protocol), (warnings if warnings is not None else []).append)
     with asyncio.Runner() as loop:
         try:
             (tunable,) = loop.run(reloader.open(lambda names: {names[0]: ["mode"]}))
@@ -129,6 +132,23 @@ def test_a_second_run_is_refused_and_a_config_that_someone_else_loads_is_left_al
         with pytest.raises(LoadgenError, match="someone else has loaded"):
             restore()
     assert server.call("models/m/config") == theirs
+
+
+def test_a_return_to_the_original_config_during_a_trial_is_noticed(server):
+    before, reloader = server.call("models/step/config"), Reloader(plan_for(server, "step"), print)
+
+    async def trial():
+        (step,) = await reloader.open(lambda names: {})
+        await reloader.apply({"step": step.settings | {"instances": 2}})
+        await reloader.check_still_loaded()
+        override(server, "step", before)
+        with pytest.raises(LoadgenError, match="someone else has loaded"):
+            await reloader.check_still_loaded()
+        await reloader.restore()
+        await reloader.close()
+
+    asyncio.run(trial())
+    assert server.call("models/step/config") == before
 
 
 def test_auto_complete_is_noticed_and_a_new_version_in_the_repository_does_not_take_over(own_triton):

@@ -1,7 +1,7 @@
 """Loads a Triton model with other settings, and puts its config back.
 
-The config is put back as an override too. A plain load would read config.pbtxt, which is not what was being served if
-the file has been edited since, or if the model was itself loaded with an override.
+The config is put back as an override too. A plain load keeps the last override while the model's files are unchanged.
+Once they have changed it reads config.pbtxt, which need not be what was being served.
 
 Each candidate's instance groups carry the run's id in their names, which Triton ignores. So the server itself shows
 that a run was killed, and the id names the file in which that run saved the configs.
@@ -202,11 +202,18 @@ class Reloader:
     def _with_versions(self, name: str, config: Document) -> Document:
         return {**config, "version_policy": {"specific": {"versions": [*map(int, self._saved.versions[name])]}}}
 
-    async def _refuse_foreign_change(self, name: str) -> None:
+    async def check_still_loaded(self) -> None:
+        """Call it after measuring. A restart, or a load by someone else, makes the figures those of another config."""
+        for name in self._saved.tuned:
+            await self._refuse_foreign_change(name, must_be_ours=name in self._loaded)
+
+    async def _refuse_foreign_change(self, name: str, must_be_ours: bool = False) -> None:
         config = await self._config(name)
-        if _mark(config) != self._id and _differences(config, self._saved.configs[name]):
+        if _mark(config) != self._id and (must_be_ours or _differences(config, self._saved.configs[name])):
             self._loaded.pop(name, None)
-            raise LoadgenError(f"someone else has loaded model '{name}' with another config, which is left as it is.")
+            raise LoadgenError(
+                f"someone else has loaded model '{name}', or the server has restarted. That config is left as it is."
+            )
 
     def _save(self) -> None:
         path = _saved_path(self._id)
@@ -378,4 +385,4 @@ def _claim(run: str, model: str, files: ExitStack) -> Path:
 
 
 def _reload_from_file(model: str) -> str:
-    return f"A POST to /v2/repository/models/{model}/load goes back to the repository's config.pbtxt."
+    return f"To go back to the repository's config.pbtxt, POST to /v2/repository/models/{model}/unload and then /load."
