@@ -43,6 +43,7 @@ def test_a_bad_try_is_explained(text, words):
     [
         ({"url": "a:1,b:1"}, "a single address"),
         ({"slo": ("throughput>5",)}, "must limit a time"),
+        ({"slo": ("p99<5ms", "throughput>5")}, "which throughput>5 does not"),
         ({"tolerance": "0%"}, "out of range"),
     ],
 )

@@ -32,8 +32,11 @@ def tune_plan(flags: Flags) -> Plan:
     plan = make_plan(flags.changed(tolerance=None, **({} if "slo" in flags else {"request_rate_range": "1"})))
     if len(plan.connection.endpoints) > 1:
         raise LoadgenError("loadgen tune reloads the model on one server.\nGive -u a single address.")
-    if plan.load.slo and not any(limit.caps_a_time for limit in plan.load.slo):
-        raise LoadgenError("loadgen tune seeks the most throughput, so --slo must limit a time.\nSuch as: 'p99<50ms'")
+    if other := next((limit for limit in plan.load.slo if not limit.caps_a_time), None):
+        raise LoadgenError(
+            f"loadgen tune seeks the most throughput, so each --slo must limit a time, which {other.text} does not.\n"
+            "Give one such as 'p99<50ms'. To allow for errors, use --max-error-rate."
+        )
     if not 0 < (tolerance := parse_share(flags.get("tolerance", TUNE_TOLERANCE))) <= 0.5:
         raise LoadgenError(f"--tolerance {flags['tolerance']} is out of range: give more than 0% and at most 50%.")
     return with_fields(plan, {"gates.tolerance": tolerance})
