@@ -1,6 +1,6 @@
 """Returns IN as OUT after 10 ms. Its parameters make it fail.
 
-mode   "unloadable" fails to load, and "failing" to answer
+mode   "unloadable" fails to load, "failing" to answer, and "short" leaves values out
 room   only so many instances fit at once
 """
 
@@ -38,4 +38,5 @@ class TritonPythonModel:
         time.sleep(0.01)
         if self.mode == "failing":
             return [pb.InferenceResponse(error=pb.TritonError("out of memory")) for _ in requests]
-        return [pb.InferenceResponse([pb.Tensor("OUT", request.inputs()[0].as_numpy())]) for request in requests]
+        values = (request.inputs()[0].as_numpy()[: 1 if self.mode == "short" else None] for request in requests)
+        return [pb.InferenceResponse([pb.Tensor("OUT", each)]) for each in values]

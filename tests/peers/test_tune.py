@@ -1,5 +1,6 @@
 """Whole runs of `loadgen tune` on a real Triton. They take too long for `make test`."""
 
+import os
 import shlex
 import signal
 
@@ -55,12 +56,13 @@ def test_the_best_config_is_confirmed_reported_and_loads_as_it_is(loadgen, serve
 
 
 def test_a_step_that_fails_to_load_or_to_answer_is_recorded_and_skipped(loadgen, server):
-    tries = ("--try", "step:parameters.mode=unloadable,failing", "--try", "step:instances=1")
+    tries = ("--try", "step:parameters.mode=unloadable,failing,short", "--try", "step:instances=1")
     done = loadgen("tune", "-m", "outer", "-u", server.http, *tries)
     assert done.code == 0, done.err
-    assert "Keep the present config" in done.out
+    assert "Keep the present config: every other candidate failed." in done.out
     assert "step:parameters.mode unloadable: failed: it did not load: MemoryError: no room" in done.out
     assert "step:parameters.mode failing: failed:" in done.out and "out of memory" in done.out
+    assert "step:parameters.mode short: failed: model 'outer' answers, but" in done.out
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -82,15 +84,27 @@ def test_an_error_restores_the_config(loadgen, server, tmp_path):
 
 
 def test_after_a_kill_the_next_run_gives_a_command_that_restores_the_config(loadgen, server):
-    process = under_way(loadgen, server)
+    process = under_way(loadgen, server, "-o", "run.json")
     process.kill()
     process.wait()
+    assert "ended before it had an answer" in loadgen("report", "run.json").out
     refused = loadgen("tune", "-m", "m", "-u", f"grpc://{server.grpc}")
     assert refused.code == 99 and "was killed" in refused.err
     restored = loadgen(*shlex.split(refused.err.partition("with: loadgen ")[2]))
     assert (restored.code, restored.err) == (0, "Model 'm' has its own config again.\n")
 
 
-def test_nothing_is_written_into_the_repository(loadgen, server):
-    done = loadgen("tune", "-m", "m", "-u", server.http, "-o", server.repository / "m/config.pbtxt")
+def test_a_server_that_dies_is_an_error_and_nothing_is_recommended(loadgen, own_triton, tmp_path):
+    doomed = own_triton({"m": MODELS["m"]})
+    process = loadgen.start("tune", "-m", "m", "-u", doomed.http, "-o", "best.pbtxt", env={"XDG_STATE_HOME": tmp_path})
+    assert any("dynamic-batching on" in line for line in process.stderr)
+    os.killpg(doomed.process.pid, signal.SIGKILL)  # With its Python processes, which would keep its ports open.
+    out, err = process.communicate(timeout=60)
+    assert process.returncode == 99 and "error: while trying " in err and "Traceback" not in err
+    assert "ended before it had an answer" in out and not (tmp_path / "best.pbtxt").exists()
+
+
+@pytest.mark.parametrize("path", ["m/config.pbtxt", "m/1/run.json", "best.pbtxt"])
+def test_nothing_is_written_into_the_repository(loadgen, server, path):
+    done = loadgen("tune", "-m", "m", "-u", server.http, "-o", server.repository / path)
     assert done.code == 99 and "never writes into a model repository" in done.err

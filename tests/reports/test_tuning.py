@@ -2,13 +2,14 @@ from dataclasses import replace
 
 import pytest
 
+from loadgen.analysis.tuning import gains
 from loadgen.errors import LoadgenError
 from loadgen.reports.document import document
 from loadgen.reports.html.page import page
 from loadgen.reports.markdown import markdown
 from loadgen.reports.result_file import dump_run, load_run
-from loadgen.result import Change, Estimate, Trial, Tuning
-from tests.reports.runs import level, run
+from loadgen.result import Cache, Change, ClientFigures, Estimate, Trial, Tuning
+from tests.reports.runs import level, run, server
 
 PRESENT, BEST = {"instances": 1, "max-batch-size": 8}, {"instances": 2, "max-batch-size": 4}
 
@@ -42,7 +43,22 @@ def test_an_unconfirmed_choice_is_not_called_the_best(outcome, words):
 
 def test_a_proof_far_under_the_estimate_is_pointed_out():
     proven = tuned(trials=(*tuned().tuning.trials, trial(BEST, 105, "proof")))
-    assert "passed at 70% of the short runs' rate" in markdown(proven)
+    assert "passed at only 70% of the short runs' rate" in document(proven).answers[2]
+
+
+def test_a_turn_in_which_loadgen_held_back_the_present_config_is_left_out_of_the_gain():
+    held = Trial(PRESENT, "confirmation", (level(throughput=Estimate(10), client=ClientFigures(bound=True)),), 0)
+    found = tuned(trials=(*tuned().tuning.trials, held, trial(BEST, 150, "confirmation")))
+    (gain,) = gains(found.plan, found.tuning)
+    assert (gain.change.value, gain.verdict) == (pytest.approx(0.5), "improved")
+    assert "from 3 fresh runs" in markdown(found) and "leaves out 1 turn" in markdown(found)
+
+
+@pytest.mark.parametrize(
+    ("figures", "words"), [({"cache": Cache(60, 1, 5, 5)}, "--vary-inputs"), ({"doubt": "more"}, "not loadgen's")]
+)
+def test_figures_that_are_not_of_the_model_alone_are_pointed_out(figures, words):
+    assert words in markdown(tuned(trials=(Trial(PRESENT, "search", (level(server=server(**figures)),), 0),), gains=()))
 
 
 def test_the_page_is_made_again_from_the_result_file_with_the_servers_words_as_text(tmp_path):

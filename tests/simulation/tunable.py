@@ -55,14 +55,17 @@ class TunableServer(Server):
     deaf:    it runs as at first, whatever it is told.
     refuses: takes settings, and says whether they fail to load.
     stalls:  takes settings, and gives the share of batches that take a second longer.
+    spare:   further instances, which its settings do not count.
     """
 
-    def __init__(self, cost, present=UNBATCHED, noise=0.0, seed=0, deaf=False, load_s=1.0, refuses=None, stalls=None):
+    def __init__(
+        self, cost, present=UNBATCHED, noise=0.0, seed=0, deaf=False, load_s=1.0, refuses=None, stalls=None, spare=0
+    ):
         super().__init__(None, seed=seed)
         self.cost, self.present, self.settings, self.loaded, self.counters = cost, present, present, [], self
         self._noise, self._deaf, self._load_s, self._refuses, self._stalls = noise, deaf, load_s, refuses, stalls
         self._queue, self._running, self._device_free_s, self._speed = deque(), 0, 0.0, 1.0
-        self._counts = Counter()
+        self._counts, self._spare = Counter(), spare
 
     def receive(self, request):
         self._queue.append(request)
@@ -75,7 +78,7 @@ class TunableServer(Server):
         return self.settings["max-batch-size"] if self.settings["dynamic-batching"] == "on" else 1
 
     def _dispatch(self):
-        while self._queue and self._running < self.settings["instances"]:
+        while self._queue and self._running < self.settings["instances"] + self._spare:
             now_s, delay_s = self._queue[0].now_s, self.settings.get("queue-delay-us", 0) / 1e6
             if len(self._queue) < self._rows and now_s < self._queue[0].sent_s + delay_s:
                 return
@@ -122,6 +125,9 @@ class TunableServer(Server):
             raise CandidateError("it did not load: out of memory")
         self.settings = self.present if self._deaf else settings["m"]
 
+    async def check_still_loaded(self):
+        pass
+
     async def refuse_other_clients(self):
         pass
 
@@ -135,14 +141,14 @@ class TunableServer(Server):
         return {"m": [f"{name}: {value}" for name, value in settings.get("m", self.present).items()]}
 
 
-def tune(server, *tries, budget_s=300, **flags):
+def tune(server, *tries, budget_s=300, cpu_share=0.0, **flags):
     """The Run. `flags` are by their options' names."""
     plan, choices = tune_plan(Flags({"model": "m", "url": "127.0.0.1:1", **flags})), [*map(parse_choice, tries)]
 
     def make_tuner(clock):
         return Tuner(plan, server, choices, budget_s, Observer(), lambda run: None, clock=clock)
 
-    return run_virtually(make_tuner, [server]).run
+    return run_virtually(make_tuner, [server], cpu_share=cpu_share).run
 
 
 def recommended(run):

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean, geometric_mean
 
 from loadgen.analysis.compare import paired_change
-from loadgen.analysis.doubts import doubts
+from loadgen.analysis.doubts import Doubt, doubts
+from loadgen.analysis.gates import passes
+from loadgen.analysis.thresholds import check
 from loadgen.plan import Plan
-from loadgen.result import Change, Level, Settings, Trial
+from loadgen.result import Change, Level, Settings, Trial, Tuning
 
 LATENCY_TOLERANCE = 0.1  # Latencies that are closer than this are equal.
 
@@ -64,29 +66,59 @@ def noise(candidates: Sequence[Standing]) -> float:
     return max(math.sqrt(squares / freedom), _LEAST_NOISE) if freedom > 1 else _UNKNOWN_NOISE
 
 
-def turns(trials: Sequence[Trial]) -> list[tuple[Trial, Trial]]:
-    """The confirmation's whole pairs: the present config, then the finalist."""
-    confirming = [trial for trial in trials if trial.stage == "confirmation"]
-    return list(zip(confirming[::2], confirming[1::2], strict=False))
+def rejections(tuning: Tuning) -> list[Trial]:
+    """The trials that ended a finalist's chances: it failed, or missed the SLO in its confirmation."""
+    later = (trial for trial in tuning.trials if trial.stage != "search" and trial.settings != tuning.present)
+    return [trial for trial in later if trial.error or (trial.stage == "confirmation" and not trial.served)]
 
 
-def gains(plan: Plan, trials: Sequence[Trial]) -> tuple[Change, ...]:
+def turns(tuning: Tuning) -> list[tuple[Trial, Trial]]:
+    """The whole pairs of the finalist's confirmation: the present config, then the finalist."""
+    confirming = [trial for trial in tuning.trials if trial.stage == "confirmation"]
+    pairs = zip(confirming[::2], confirming[1::2], strict=False)
+    return [(before, after) for before, after in pairs if after.settings == tuning.finalist]
+
+
+def fair_turns(plan: Plan, tuning: Tuning) -> list[tuple[Trial, Trial]]:
+    """The turns that show the gain. If loadgen held back the present config, a gain may be none."""
+    served = ((before, after) for before, after in turns(tuning) if before.served and after.served)
+    return [(before, after) for before, after in served if not _doubt(plan, before)]
+
+
+def _doubt(plan: Plan, trial: Trial) -> Doubt | None:
+    deciding = (trial.served or trial.levels[-1], trial.paced)
+    return next((doubt for level in deciding if level for doubt in doubts(plan, level)), None)
+
+
+def present_doubt(plan: Plan, tuning: Tuning) -> Doubt | None:
+    """Why the present config's figures may be loadgen's own, if that holds for most of its trials."""
+    every = [_doubt(plan, trial) for trial in tuning.trials if trial.settings == tuning.present and trial.levels]
+    found = [doubt for doubt in every if doubt]
+    return found[-1] if 2 * len(found) > len(every) else None
+
+
+def shown_to_miss(plan: Plan, levels: Sequence[Level]) -> bool:
+    """Whether a level failed the SLO, and none passed. One that merely did not pass shows nothing."""
+    paced = [level for level in levels if level.rate]
+    return not any(map(passes, paced)) and any(
+        (level.status == "overloaded" and not doubts(plan, level)) or check(plan, limit, level).outcome == "failed"
+        for level in paced
+        for limit in plan.load.slo
+    )
+
+
+def gains(plan: Plan, tuning: Tuning) -> tuple[Change, ...]:
     """The change in throughput, and in latency where that was measured. Each needs two pairs of levels."""
     tolerances = {"throughput": plan.gates.tolerance, plan.statistic: LATENCY_TOLERANCE}
     levels = {
-        "throughput": [(present.served, finalist.served) for present, finalist in turns(trials)],
-        plan.statistic: [(present.paced, finalist.paced) for present, finalist in turns(trials)],
+        "throughput": [(before.served, after.served) for before, after in fair_turns(plan, tuning)],
+        plan.statistic: [(before.paced, after.paced) for before, after in fair_turns(plan, tuning)],
     }
     changes = []
     for metric, each in levels.items():
-        if len(pairs := [(before, after) for before, after in each if before and after]) < 2:
-            continue
-        base, new = zip(*pairs, strict=True)
-        change = paired_change(base, new, metric, tolerances[metric], _SIDES)
-        # If loadgen held back the finalist, the gain is only larger. If it held back the other, there may be none.
-        if doubt := next((doubt for level in base for doubt in doubts(plan, level)), None):
-            change = replace(change, verdict="inconclusive", reason=f"with {_SIDES[0]}, {doubt.cause}")
-        changes.append(change)
+        if len(pairs := [(before, after) for before, after in each if before and after]) >= 2:
+            base, new = zip(*pairs, strict=True)
+            changes.append(paired_change(base, new, metric, tolerances[metric], _SIDES))
     return tuple(changes)
 
 

@@ -18,6 +18,7 @@ from loadgen.options import TUNE_BUDGET_S
 from loadgen.plan import Plan
 from loadgen.planning.flags import Flags
 from loadgen.planning.tuning import parse_choice, tune_plan
+from loadgen.reports import terminal
 from loadgen.reports.escaping import one_line
 from loadgen.reports.files import TUNING_FORMATS, check_file, replace_file
 from loadgen.reports.tuning import progress_line
@@ -41,7 +42,7 @@ class _Progress(Progress):
     def tried(self, run: Run) -> None:
         assert run.tuning is not None
         _say(progress_line(run, run.tuning))
-        self.outputs.write(run)
+        self.outputs.write(replace(run, error="the run had not ended when this was written"))
 
 
 def tune(flags: Flags) -> int:
@@ -69,10 +70,7 @@ def tune(flags: Flags) -> int:
     if (run := tuner.run) is None or run.tuning is None or not run.tuning.trials:
         return 128 + signals.number
     outcome, run = run.tuning.outcome, replace(run, error=next(iter(errors), "interrupted" if signals.number else None))
-    steps = [
-        partial(screen.report, replace(run, warnings=()), flags.get("format")),
-        partial(progress.outputs.write, run, final=True),
-    ]
+    steps = [partial(_show, run, flags.get("format")), partial(progress.outputs.write, run, final=True)]
     if outcome != "undecided" or not run.error:
         steps += [partial(_write_configs, path, tuner.recommended(), run) for path in configs]
     for step in steps:
@@ -85,6 +83,14 @@ def tune(flags: Flags) -> int:
     if signals.number:
         return 128 + signals.number
     return ExitCode.ERROR if errors else _CODES.get(outcome, ExitCode.OK)
+
+
+def _show(run: Run, chosen_format: str | None) -> None:
+    """The warnings and the error go to standard error alone."""
+    if screen.wants_table(chosen_format):
+        screen.draw(terminal.render(run, problems=False))
+    else:
+        screen.show(terminal.as_text(run, problems=False))
 
 
 async def _restore(plan: Plan) -> int:
@@ -106,19 +112,27 @@ def _check_outputs(paths: Sequence[Path], model: str) -> None:
     for path in paths:
         if path.suffix.lower() not in (_CONFIG, *TUNING_FORMATS):
             raise LoadgenError(f"-o {path} names no format of tune. End it in {', '.join((_CONFIG, *TUNING_FORMATS))}.")
-        folder = Path(os.path.realpath(path)).parent
-        with suppress(OSError):
-            is_model = folder.name == model or (folder / "config.pbtxt").exists()
-            if is_model and any(each.name.isdigit() and each.is_dir() for each in folder.iterdir()):
-                raise LoadgenError(
-                    f"-o {path} lies in the model folder {folder}, and loadgen never writes into a model repository.\n"
-                    "Write it elsewhere, and copy it there."
-                )
+        if found := _model_folder(Path(os.path.realpath(path)).parent, model):
+            raise LoadgenError(
+                f"-o {path} lies in or beside the model folder {found}, and loadgen never writes into a model "
+                "repository.\nWrite it elsewhere, and copy it there."
+            )
         if path.suffix.lower() == _CONFIG:
             try:
                 check_file(path)
             except OSError as error:
                 raise LoadgenError(f"cannot write {path}: {error.strerror}. Choose another path.") from None
+
+
+def _model_folder(folder: Path, model: str) -> Path | None:
+    """Where `folder` is a model's folder, one of its versions or `configs`, or the repository that holds `model`."""
+    above = [folder.parent] if folder.name.isdigit() or folder.name == "configs" else []
+    for each in (folder, *above, folder / model):
+        with suppress(OSError):
+            is_model = each.name == model or (each / "config.pbtxt").exists()
+            if is_model and any(version.name.isdigit() and version.is_dir() for version in each.iterdir()):
+                return each
+    return None
 
 
 def _write_configs(path: Path, configs: dict[str, list[str]], run: Run) -> None:

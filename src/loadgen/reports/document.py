@@ -85,7 +85,7 @@ def _of_tuning(run: Run, found: Tuning) -> Document:
         answers=tuning.answers(run, found),
         conditions=tuning.conditions(run, found),
         figures=_not_empty([*changes, *[table] * bool(table.columns), *others]),
-        fine_print=[tuning.turns_table(found)] if found.gains else [],
+        fine_print=[tuning.turns_table(run, found)] if found.gains else [],
     )
 
 

@@ -2,11 +2,22 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from statistics import median
 
 from loadgen.analysis.batching import SHAPE_LEVERS, mixed_shapes
 from loadgen.analysis.doubts import doubts
-from loadgen.analysis.figures import mean_batch, samples_for, show
-from loadgen.analysis.tuning import Standing, mean_time_us, standings, turns
+from loadgen.analysis.figures import mean_batch, samples_for, show, steps
+from loadgen.analysis.tuning import (
+    Standing,
+    fair_turns,
+    is_better,
+    mean_time_us,
+    present_doubt,
+    rejections,
+    shown_to_miss,
+    standings,
+    turns,
+)
 from loadgen.metrics import METRICS
 from loadgen.reports import wording
 from loadgen.reports.grid import Column, Grid
@@ -48,10 +59,19 @@ def _shortfall(run: Run, trial: Trial) -> str:
     """Why a trial has no throughput."""
     if trial.error or trial.skipped or not trial.levels:
         return f"failed: {trial.error}" if trial.error else f"skipped: {trial.skipped}"
-    if rates := [level.rate for level in trial.levels if level.rate]:
-        missed = "was not shown to meet" if trial.stage == "proof" else "missed"
-        return f"{missed} {wording.limit(run)} at {number(min(rates))} requests/s"
+    if paced := [level for level in reversed(trial.levels) if level.rate]:
+        lowest = min(paced, key=lambda level: level.load)
+        unproven = trial.stage == "proof" and not shown_to_miss(run.plan, [lowest])
+        return f"{'was not shown to meet' if unproven else 'missed'} {_slo_at(run, lowest)}"
     return f"dropped: it serves {_rate(max(level.throughput.value for level in trial.levels))} at most"
+
+
+def _slo_at(run: Run, level: Level) -> str:
+    """The SLO, the level's rate, and its figure for each limit."""
+    times = ((limit, level.estimate(limit.figure, limit.statistic)) for limit in run.plan.load.slo)
+    found = [f"{limit.statistic} {show(limit.figure, at.value)}" for limit, at in times if at]
+    found += ["overloaded"] * (level.status == "overloaded")
+    return f"{wording.limit(run)} at {number(level.load)} requests/s" + f" ({', '.join(found)})" * bool(found)
 
 
 def verdict(run: Run, tuning: Tuning) -> str:
@@ -69,55 +89,66 @@ def _outcome(run: Run, tuning: Tuning) -> Iterator[str]:
     gains = " ".join(_gain(run, tuning, gain) for gain in tuning.gains)
     if tuning.outcome == "better":
         yield f"Best settings: {finalist}."
-        met = sum(bool(present.served) for present, _ in turns(tuning.trials))
-        pairs = count(len(turns(tuning.trials)), "fresh run")
+        met = sum(bool(present.served) for present, _ in turns(tuning))
+        pairs = count(len(turns(tuning)), "fresh run")
         yield gains or f"They met {wording.limit(run)} in all {pairs}, and the present config in {met or 'none'}."
+        proven = (trial.served for trial in tuning.trials if trial.stage == "proof" and trial.served)
+        for level, gain in zip(proven, tuning.gains, strict=False):
+            if gain.new and (reached := level.throughput.value / gain.new) < _PROVEN_SHARE:
+                yield f"The gain may be less: full-length runs passed at only {reached:.0%} of the short runs' rate."
     elif tuning.outcome == "slo_unmet":
         yield f"No candidate met {wording.limit(run)}, at any load that was tried."
     elif tuning.outcome == "kept":
-        yield "Keep the present config: no candidate is clearly better."
+        others = standings(tuning.trials)[1:]
+        failed = others and all(each.error for each in others)
+        cause = "every other candidate failed" if failed else "no candidate is clearly better"
+        yield f"Keep the present config: {cause}."
     elif run.error:
         yield "The search ended before it had an answer."
     else:
-        cause = _why_undecided(run, tuning)
-        yield f"Keep the present config for now: {cause}. Raise --budget above {tuning.budget_s:g}."
+        yield f"Keep the present config for now: {_why_undecided(run, tuning)}"
     if tuning.outcome != "better" and tuning.finalist not in (None, tuning.present):
         yield f"The search's choice was {finalist}. {gains or 'No gain was confirmed.'}"
 
 
 def _why_undecided(run: Run, tuning: Tuning) -> str:
-    if any(trial.stage == "proof" for trial in tuning.trials):
-        return f"{wording.limit(run)} was not shown to hold in full-length runs"
+    """The cause, and what to do."""
+    if doubt := present_doubt(run.plan, tuning):
+        return f"{doubt.cause}. {doubt.lever}"
+    lever = f"Raise --budget above {tuning.budget_s:g}"
+    passed = [bool(trial.served) for trial in _proof_trials(tuning)]
+    if passed in ([True], [True, False]) and _proof_trials(tuning)[0].settings != tuning.present:
+        return f"it may meet {wording.limit(run)} at the rate at which the search's choice did. {lever}."
+    if passed == [False]:
+        return f"{wording.limit(run)} was not shown to hold in full-length runs. {lever}, or loosen --slo."
+    if rejections(tuning) and not any(each.levels for each in ranked(tuning) if each.settings == tuning.finalist):
+        return f"no candidate met {wording.limit(run)} in all of its runs. Loosen --slo."
     samples = max((samples_for(limit.statistic) for limit in run.plan.load.slo), default=0)
-    return "the budget is too short to decide" + f", where a proof needs {samples:,} requests" * bool(samples)
+    needs = f", where a proof needs {samples:,} requests" * bool(samples and not passed)
+    return f"the budget is too short to decide{needs}. {lever}."
 
 
 def _gain(run: Run, tuning: Tuning, gain: Change) -> str:
-    figure = "Throughput within the SLO" if run.plan.load.slo else "Throughput"
+    figure = "In short runs, throughput within the SLO" if run.plan.load.slo else "Throughput"
     if gain.metric != "throughput":
-        rate = next((trial.paced.load for trial, _ in turns(tuning.trials) if trial.paced), None)
+        rate = next((trial.paced.load for trial, _ in turns(tuning) if trial.paced), None)
         figure = f"At {number(rate)} requests/s, {gain.metric} latency"
     if gain.change is None:
         return f"{figure} cannot be compared: {gain.reason}."
     words = f"{figure} goes from {wording.compared(gain, gain.base)} to {wording.compared(gain, gain.new)}: "
-    words += f"{wording.percent_change(gain)} (95% interval: {wording.change_interval(gain)})."
-    doubted = gain.verdict == "inconclusive" and (gain.reason or "").startswith("with ")
-    return f"{words} But {gain.reason}." if doubted else words
+    return f"{words}{wording.percent_change(gain)} (95% interval: {wording.change_interval(gain)})."
+
+
+def _proof_trials(tuning: Tuning) -> list[Trial]:
+    return [trial for trial in tuning.trials if trial.stage == "proof" and not trial.error]
 
 
 def _proofs(run: Run, tuning: Tuning) -> Iterator[str]:
-    for trial in tuning.trials:
+    for trial in _proof_trials(tuning):
         subject = "the present config" if trial.settings == tuning.present else "the new config"
-        if trial.stage == "proof" and trial.served:
-            times = ((limit, trial.served.estimate(limit.figure, limit.statistic)) for limit in run.plan.load.slo)
-            found = [
-                f"{limit.statistic} {show(limit.figure, at.value)}" for limit, at in times if limit.statistic and at
-            ]
-            yield (
-                f"In a full-length run, {subject} met {wording.limit(run)} at {number(trial.served.load)} requests/s: "
-                f"{', '.join(found)}."
-            )
-        elif trial.stage == "proof":
+        if trial.served:
+            yield f"In a full-length run, {subject} met {_slo_at(run, trial.served)}."
+        else:
             yield f"In full-length runs, {subject} {_shortfall(run, trial)}."
 
 
@@ -131,7 +162,9 @@ def conditions(run: Run, tuning: Tuning) -> str:
     candidates = count(sum(not each.trials[0].skipped for each in standings(tuning.trials)), "candidate")
     words = [wording.conditions(without_trials(run)), f"It tried {candidates} in {tuning.duration_s:.0f} s."]
     if tuning.gains:
-        words.append(f"The change is from {len(turns(tuning.trials))} fresh runs of each config, taken in turns.")
+        pairs = fair_turns(run.plan, tuning)
+        seconds = median(trial.served.duration_s for pair in pairs for trial in pair if trial.served)
+        words.append(f"The change is from {len(pairs)} fresh runs of each config, in turns, of about {seconds:.1f} s.")
     if tuning.restored:
         words.append("The model has its own config again.")
     return " ".join(words)
@@ -158,6 +191,8 @@ def latency_key(run: Run) -> tuple[str, str | None]:
 def role(tuning: Tuning, settings: Settings) -> str:
     if settings == tuning.present:
         return "present"
+    if any(trial.settings == settings for trial in rejections(tuning)):
+        return "rejected"
     return ("best" if tuning.outcome == "better" else "finalist") if settings == tuning.finalist else ""
 
 
@@ -192,13 +227,16 @@ def _heading(key: str) -> str:
     return " ".join(key.rsplit(":", 1) if ":" in key else key.split(".", 1) if "." in key else key.split("-", 1))
 
 
-def turns_table(tuning: Tuning) -> Grid:
-    pairs = turns(tuning.trials)
+def turns_table(run: Run, tuning: Tuning) -> Grid:
+    pairs = turns(tuning)
     columns = [
         Column(side, [number(_throughput(pair[place].served)) for pair in pairs], "infer/s")
         for place, side in enumerate(("present", "finalist"))
     ]
-    return Grid("Confirmation", [Column("turn", [str(turn + 1) for turn in range(len(pairs))]), *columns])
+    unfair = len(pairs) - len(fair_turns(run.plan, tuning))
+    note = f"The change leaves out {count(unfair, 'turn')}, where the present config had no figure or was held back."
+    numbers = Column("turn", [str(turn + 1) for turn in range(len(pairs))])
+    return Grid("Confirmation", [numbers, *columns], [note] * bool(unfair))
 
 
 def _throughput(level: Level | None) -> float | None:
@@ -206,12 +244,10 @@ def _throughput(level: Level | None) -> float | None:
 
 
 def left_out(run: Run, tuning: Tuning) -> Items:
-    """The candidates that have no row."""
-    return [
-        ("", f"{name(tuning, each.settings)}: {_shortfall(run, each.trials[-1])}")
-        for each in standings(tuning.trials)
-        if not each.levels
-    ]
+    """The finalists that were rejected, and the candidates that have no row."""
+    last = [*rejections(tuning), *(each.trials[-1] for each in standings(tuning.trials) if not each.levels)]
+    stages = {"search": "", "confirmation": ", in its confirmation", "proof": ", in its proof"}
+    return [("", f"{name(tuning, trial.settings)}{stages[trial.stage]}: {_shortfall(run, trial)}") for trial in last]
 
 
 def notes(run: Run, tuning: Tuning) -> Items:
@@ -223,17 +259,16 @@ def notes(run: Run, tuning: Tuning) -> Items:
     if any(level.concurrency == most for trial in tuning.trials for level in trial.levels):
         said.append(f"Some candidates may serve more with over {most:,} requests in flight. Raise --max-in-flight.")
     if tuning.outcome == "better" and tuning.finalist:
-        proven = (trial.served for trial in tuning.trials if trial.stage == "proof" and trial.served)
-        for level, gain in zip(proven, tuning.gains[:1], strict=False):
-            if gain.new and (reached := level.throughput.value / gain.new) < _PROVEN_SHARE:
-                said.append(
-                    f"Full-length runs passed at {reached:.0%} of the short runs' rate, so the gain may be less."
-                )
         for key, value in tuning.finalist.items():
-            if key.endswith(BATCH_SIZE) and int(value) < int(tuning.present.get(key, 0)):
+            if key.rpartition(":")[2] == BATCH_SIZE and int(value) < int(tuning.present.get(key, 0)):
                 said.append(f"With {key} {value}, Triton refuses any request that holds a larger batch.")
-    elif tuning.outcome == "kept" and tuning.finalist not in (None, tuning.present):
+    elif tuning.outcome == "kept" and tuning.finalist not in (None, tuning.present) and not is_better(tuning.gains):
         said.append("A smaller gain may exist. To look for one, lower --tolerance, and use a quiet host.")
+    servers = [level.server for each in rows for level in each.levels if level.server]
+    if any(each.cache and each.cache.hits for server in servers for each in (server, *steps(server))):
+        said.append("The response cache answered requests, so these figures are not the model's. Add --vary-inputs.")
+    if any(server.doubt for server in servers):
+        said.append("The model answered requests that were not loadgen's, and those disturb these figures.")
     batching = any(value == ON for each in rows for key, value in each.settings.items() if key.endswith(BATCHING))
     if batching and (shapes := mixed_shapes(run.model, 2)):
         said.append(f"Only requests of one shape share a batch, and {shapes}. {SHAPE_LEVERS}")

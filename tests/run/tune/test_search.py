@@ -1,8 +1,22 @@
 """The real tuner on simulated servers, whose best settings follow from their costs."""
 
+import asyncio
+import re
+from dataclasses import replace
+
 import pytest
 
 from loadgen.analysis.tuning import standings, turns
+from loadgen.errors import LoadgenError
+from loadgen.planning.flags import Flags
+from loadgen.planning.tuning import parse_choice, tune_plan
+from loadgen.reports.document import document
+from loadgen.reports.markdown import markdown
+from loadgen.result import Estimate, Trial
+from loadgen.run.tune.search import Search
+from loadgen.run.tune.space import Space
+from loadgen.targets.kserve.model_config import Tunable
+from tests.reports.runs import level
 from tests.simulation.tunable import BATCHED, UNBATCHED, Cost, TunableServer, drawn_cost, recommended, tune
 
 PAYS = Cost(host_s=0.03, batch_s=0.06, row_s=0.005)  # 80/s at best: two instances, and batches of 8.
@@ -15,7 +29,7 @@ def test_it_finds_the_fewest_instances_that_fill_the_device_and_confirms_the_tru
     assert (tuning.outcome, tuning.finalist) == ("better", BATCHED | {"instances": 2})
     (gain,) = tuning.gains
     assert gain.change.low < 80 * 0.095 - 1 < gain.change.high
-    assert [(a.settings, b.settings) for a, b in turns(tuning.trials)] == [(UNBATCHED, tuning.finalist)] * 3
+    assert [(a.settings, b.settings) for a, b in turns(tuning)] == [(UNBATCHED, tuning.finalist)] * 3
     assert tuning.restored and not tuning.cut_short
 
 
@@ -45,13 +59,13 @@ def test_a_lucky_trial_is_no_gain_where_all_settings_are_equal():
 def test_a_large_gain_on_a_very_noisy_server_gets_the_further_turns_that_it_needs():
     server = TunableServer(Cost(0.05, 0, 0.001), noise=0.4, seed=3)
     tuning = tune(server, "instances=2", "dynamic-batching=off").tuning
-    assert len(turns(tuning.trials)) > 6 and tuning.outcome == "better"
+    assert len(turns(tuning)) > 6 and tuning.outcome == "better"
 
 
 def test_a_large_gain_that_the_budget_leaves_unconfirmed_is_undecided():
     server = TunableServer(Cost(0.05, 0, 0.001), noise=0.4, seed=3)
     tuning = tune(server, "instances=2", "dynamic-batching=off", budget_s=27).tuning
-    assert 3 <= len(turns(tuning.trials)) < 6 and tuning.outcome == "undecided"
+    assert 3 <= len(turns(tuning)) < 6 and tuning.outcome == "undecided"
 
 
 def test_of_equal_throughputs_the_lower_latency_wins():
@@ -99,7 +113,11 @@ def test_a_tail_that_short_runs_miss_keeps_a_candidate_from_winning():
 
 
 def test_an_slo_that_nothing_meets_is_said_to_be_unmet():
-    assert tune(TunableServer(PAYS), slo=("p90<50ms",)).tuning.outcome == "slo_unmet"
+    run = tune(TunableServer(PAYS), slo=("p90<50ms",))
+    assert run.tuning.outcome == "slo_unmet"
+    assert re.search(
+        r"the present config: missed p90.*50ms at .* \(p90 9\d\S* ms\)", markdown(run)
+    )  # One row takes 95 ms.
 
 
 def test_a_candidate_wins_by_meeting_an_slo_that_the_present_config_cannot():
@@ -107,3 +125,79 @@ def test_a_candidate_wins_by_meeting_an_slo_that_the_present_config_cannot():
     tuning = tune(TunableServer(Cost(0, 0.02, 0.02), waiting), "instances=1", slo=("p90<150ms",)).tuning
     assert (tuning.outcome, tuning.gains) == ("better", ())
     assert tuning.finalist.get("queue-delay-us", 0) < 150_000
+
+
+def test_more_instances_do_not_gain_by_being_sent_more_requests():
+    server = TunableServer(Cost(0.1, 0, 0.0001), spare=4)
+    (gain,) = tune(server, "instances=2", "dynamic-batching=off").tuning.gains
+    assert (gain.base, gain.new) == pytest.approx((50, 60), rel=0.03)
+
+
+def test_a_fit_that_the_server_has_beaten_skips_nothing():
+    server = TunableServer(Cost(0.1, 0, 0.0001), spare=4)
+    assert recommended(tune(server, "max-batch-size=8")) == BATCHED | {"instances": 8}
+
+
+def test_a_finalist_that_fails_in_its_confirmation_gives_way_to_the_next_best():
+    def refuses(settings):
+        return settings["instances"] == 4 and server.loaded.count(settings) > 1
+
+    server = TunableServer(Cost(0.05, 0, 0.001), refuses=refuses)
+    run = tune(server, "instances=2,4", "dynamic-batching=off")
+    assert recommended(run)["instances"] == 2
+    assert run.tuning.gains[0].change.value == pytest.approx(1, abs=0.05)
+    assert "instances 4, in its confirmation: failed: it did not load" in markdown(run)
+
+
+def test_a_present_config_that_fails_later_is_an_error_and_no_verdict():
+    server = TunableServer(PAYS, refuses=lambda settings: settings == UNBATCHED and bool(server.loaded))
+    with pytest.raises(LoadgenError, match="the present config cannot be measured: it did not load"):
+        tune(server)
+
+
+def test_a_search_that_the_budget_ends_before_the_best_candidate_does_not_vouch_for_the_present_config():
+    tuning = tune(
+        TunableServer(Cost(0.05, 0, 0.001), load_s=3), "instances=1,2", "max-batch-size=1", budget_s=16
+    ).tuning
+    assert [trial.settings["instances"] for trial in tuning.trials] == [1, 1]
+    assert tuning.outcome == "undecided"
+
+
+def test_the_budget_also_bounds_the_first_trial_of_a_slow_model():
+    run = tune(TunableServer(Cost(1, 0, 0.001)), slo=("p90<50ms",), budget_s=30)
+    assert run.tuning.outcome == "undecided" and run.tuning.duration_s < 30
+    assert "Raise --budget" in document(run).answers[0]
+
+
+def test_where_loadgen_is_the_limit_the_answer_is_undecided_and_says_so():
+    run = tune(TunableServer(PAYS), "instances=1", cpu_share=1.0)
+    assert run.tuning.outcome == "undecided"
+    assert "loadgen's busiest worker" in document(run).answers[0]
+
+
+@pytest.mark.parametrize(
+    ("p90_us", "outcome"),
+    [(Estimate(2e5, 1.5e5, 3e5), "better"), (Estimate(9e4, 8e4, 1.1e5), "undecided"), (Estimate(5e4), "undecided")],
+)
+def test_a_finalist_that_passes_only_at_a_low_rate_wins_only_if_the_present_config_fails_there(p90_us, outcome):
+    async def measure(order):
+        if order.stage == "proof" and order.settings["instances"] == 1:
+            return Trial(order.settings, "proof", (level(concurrency=None, rate=20.0, latency_us={"p90": p90_us}),))
+        rate = 20.0 if order.stage == "proof" else 50.0 * order.settings["instances"]
+        return Trial(order.settings, order.stage, (level(concurrency=None, rate=rate, throughput=Estimate(rate)),), 0)
+
+    plan = tune_plan(Flags({"model": "m", "slo": ("p90<100ms",)}))
+    space = Space("m", [Tunable("m", {"instances": 1})], [parse_choice("instances=2")], 1)
+    search = Search(plan, space, 300, measure, lambda: None)
+    asyncio.run(search.run())
+    assert search.tuning.outcome == outcome
+
+
+def test_a_model_that_queues_requests_inside_itself_is_filled_but_not_flooded():
+    class Opaque(TunableServer):
+        def figures(self, before, after):
+            return replace(super().figures(before, after), queue_us=0.0)
+
+    first = tune(Opaque(Cost(0.1, 0, 0.0001), spare=39), "instances=1", "dynamic-batching=off").tuning.trials[0]
+    assert first.served.throughput.value == pytest.approx(400, rel=0.05)
+    assert [each.concurrency for each in first.levels][-1] == 128

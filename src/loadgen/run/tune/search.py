@@ -7,13 +7,22 @@ reported comes only from the confirmation, in which the finalist and the present
 
 import math
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from statistics import fmean
 from typing import Literal
 
 from loadgen.analysis import figures
-from loadgen.analysis.tuning import LATENCY_TOLERANCE, Standing, gains, is_better, noise, standings, turns
+from loadgen.analysis.tuning import (
+    LATENCY_TOLERANCE,
+    Standing,
+    gains,
+    is_better,
+    noise,
+    present_doubt,
+    rejections,
+    shown_to_miss,
+    standings,
+    turns,
+)
 from loadgen.errors import LoadgenError
 from loadgen.plan import Plan
 from loadgen.result import Settings, Trial, Tuning
@@ -33,6 +42,10 @@ class OutOfTimeError(Exception):
     """The next measurement would end after its deadline."""
 
 
+class _RejectedError(Exception):
+    """The finalist has failed, so the next best takes its place."""
+
+
 @dataclass(frozen=True)
 class Order:
     """What to measure in one trial."""
@@ -48,6 +61,7 @@ class Order:
 
 
 Measure = Callable[[Order], Awaitable[Trial]]  # May raise OutOfTimeError.
+_Outcome = Literal["better", "kept", "slo_unmet", "undecided"]
 
 
 class Search:
@@ -70,22 +84,38 @@ class Search:
         self.tuning = Tuning(space.present, budget_s)
 
     async def run(self) -> None:
-        first = await self._take(Order(self._space.present, "search", math.inf, is_new=True))
-        if first.error:
-            raise LoadgenError(f"the present config cannot be measured: {first.error}")
+        try:
+            await self._take(Order(self._space.present, "search", self.tuning.budget_s, is_new=True))
+        except OutOfTimeError:
+            self._keep(Trial(self._space.present, skipped="the budget ended before it was measured"))
+            return
         try:
             while order := self._next_order():
                 await self._take(order)
         except OutOfTimeError:
-            self.tuning = replace(self.tuning, cut_short=True)
-        self.tuning = replace(self.tuning, finalist=self._leader().settings)
-        with suppress(OutOfTimeError):
-            outcome = await self._decide(self._leader())
+            self.tuning = replace(self.tuning, cut_short=any(self._untried(settled=True)))
+        outcome = None
+        while outcome is None:
+            self.tuning = replace(self.tuning, finalist=self._leader().settings, gains=())
+            try:
+                outcome = await self._decide(self._leader())
+            except OutOfTimeError:
+                outcome = "undecided"
+            except _RejectedError:
+                continue
+        # That nothing is better is known only if the search tried all that it would, and the server was the limit.
+        if outcome == "better" or not (self.tuning.cut_short or present_doubt(self._plan, self.tuning)):
             self.tuning = replace(self.tuning, outcome=outcome)
 
     async def _take(self, order: Order) -> Trial:
         trial = await self._measure(order)
         self._keep(trial)
+        if trial.error and trial.settings == self._space.present:
+            erring = any(level.errors for level in trial.levels)
+            advice = "\nAllow for errors with --max-error-rate, or lighten the load with --max-in-flight." * erring
+            raise LoadgenError(f"the present config cannot be measured: {trial.error}{advice}")
+        if trial in rejections(self.tuning):
+            raise _RejectedError
         return trial
 
     def _keep(self, trial: Trial) -> None:
@@ -93,9 +123,8 @@ class Search:
         self._on_trial()
 
     def _trial_s(self) -> float:
-        """How long a trial takes, from those that ran to an answer."""
-        trials = self.tuning.trials
-        return fmean([trial.duration_s for trial in trials if trial.served] or [trials[0].duration_s])
+        """The longest so far. The confirmation loads the finalist many times, and that is often the slowest load."""
+        return max((trial.duration_s for trial in self.tuning.trials if trial.served), default=0)
 
     def _next_order(self) -> Order | None:
         budget_s, top = self.tuning.budget_s, self._top()
@@ -107,7 +136,7 @@ class Search:
             self._keep(Trial(settings, skipped=reason))
         if due is None:
             return None
-        rate = _PACED * top.throughput / self._plan.data.batch_size
+        rate = _PACED * top.throughput / self._plan.data.inferences
         if not self._plan.load.slo and not (self._paced_rate and 0.9 < self._paced_rate / rate < 1.1):
             self._paced_rate = float(f"{rate:.3g}")
         effort = (1 + len(due.trials)) / 2
@@ -143,15 +172,19 @@ class Search:
                 )
         return None
 
+    def _candidates(self) -> list[Standing]:
+        rejected = [trial.settings for trial in rejections(self.tuning)]
+        return [each for each in standings(self.tuning.trials) if each.settings not in rejected]
+
     def _top(self) -> Standing:
         """The present config, if none has served anything."""
-        return max(standings(self.tuning.trials), key=lambda each: each.throughput)
+        return max(self._candidates(), key=lambda each: each.throughput)
 
     def _leader(self) -> Standing:
         """Of those that serve about the most: the lowest latency, then fewest instances, then fewest changes."""
         top = self._top()
         least = (1 - self._tolerance) * top.throughput
-        equals = [each for each in standings(self.tuning.trials) if each.levels and each.throughput >= least]
+        equals = [each for each in self._candidates() if each.levels and each.throughput >= least]
         timed = [(each, us) for each in equals if (us := each.latency_us(self._plan.statistic, self._paced_rate))]
         if timed:
             equals = [each for each, us in timed if us <= (1 + LATENCY_TOLERANCE) * min(us for _, us in timed)]
@@ -183,30 +216,31 @@ class Search:
         due = [each for each in (leader, *rivals) if len(each.trials) < _MOST_TRIALS] if rivals else []
         return min(due, key=lambda each: len(each.trials), default=None)
 
-    async def _decide(self, finalist: Standing) -> Literal["better", "kept", "slo_unmet", "undecided"]:
+    async def _decide(self, finalist: Standing) -> _Outcome:
         present = standings(self.tuning.trials)[0]
         if not finalist.levels:
-            return "undecided" if self.tuning.cut_short else "slo_unmet"
-        if finalist.settings != present.settings and await self._confirm(finalist, present):
-            if not self._plan.load.slo:
-                return "better"
-            if (proven := await self._prove(finalist.settings, self._confirmed(1))) is None:
-                return "undecided"
-            # Short levels can miss a tail. If the full ones passed only where the present config may pass too, it must
-            # be shown not to.
-            if 0 < self._confirmed(0) < proven or not await self._prove(present.settings, proven, proven):
-                return "better"
-        elif self._plan.load.slo:
-            with suppress(OutOfTimeError):
-                if present.levels and await self._prove(present.settings, present.throughput):
-                    return "kept"
-            return "undecided"
-        tried_others = any(each.trials[0].levels or each.error for each in standings(self.tuning.trials)[1:])
-        return "undecided" if self.tuning.cut_short and not tried_others else "kept"
+            return "undecided" if rejections(self.tuning) else "slo_unmet"
+        better = finalist.settings != present.settings and await self._confirm(finalist, present)
+        if not self._plan.load.slo:
+            return "better" if better else "kept"
+        if better:
+            return await self._prove_finalist(finalist.settings)
+        return (
+            "kept"
+            if (await self._prove(present.settings, present.throughput or finalist.throughput)).served
+            else "undecided"
+        )
 
-    def _confirmed(self, side: int) -> float:
-        """The mean throughput in the confirmation: 0 for the present config's, 1 for the finalist's."""
-        return Standing({}, [pair[side] for pair in turns(self.tuning.trials)]).throughput
+    async def _prove_finalist(self, settings: Settings) -> _Outcome:
+        """Short levels can miss a tail, so the finalist must pass in full ones, at a rate beyond the present config."""
+        proof = await self._prove(settings, Standing(settings, [after for _, after in turns(self.tuning)]).throughput)
+        if proof.served is None:
+            return "undecided"
+        proven = proof.served.load * self._plan.data.inferences
+        if any(gain.base and gain.base < proven for gain in self.tuning.gains):
+            return "better"
+        proof = await self._prove(self._space.present, proven, proven)
+        return "kept" if proof.served else "better" if shown_to_miss(self._plan, proof.levels) else "undecided"
 
     async def _confirm(self, finalist: Standing, present: Standing) -> bool:
         """Whether the finalist is clearly better.
@@ -214,34 +248,37 @@ class Search:
         Each look risks a lucky result, so before and after the usual number of turns only a plain one counts. There are
         more turns only while a large gain is lost in the noise.
         """
-        deadline_s = self.tuning.budget_s - self._proof_s
         paced_rate = self._paced_rate if finalist.throughput < _CLEAR_GAIN * present.throughput else None
         for turn in range(1, _MOST_TURNS + 1):
+            # Without the first turns there is nothing to prove, so they may use the proof's time.
+            deadline_s = self.tuning.budget_s - self._proof_s * (turn > _LEAST_TURNS)
             try:
                 for each in (present, finalist):
                     order = Order(each.settings, "confirmation", deadline_s, paced_rate=paced_rate)
-                    trial = await self._take(replace(order, expected=each.throughput))
+                    await self._take(replace(order, expected=each.throughput))
             except OutOfTimeError:
                 unproven = self._seems_large() and not is_better(self.tuning.gains)
                 if unproven or not _LEAST_TURNS < turn <= _USUAL_TURNS:
                     raise
                 break
-            self.tuning = replace(self.tuning, gains=gains(self._plan, self.tuning.trials))
-            if trial.served is None:
-                return False
+            self.tuning = replace(self.tuning, gains=gains(self._plan, self.tuning))
             if (turn >= _LEAST_TURNS and self._is_plain()) or (turn == _USUAL_TURNS and is_better(self.tuning.gains)):
                 break
             if turn == _MOST_TURNS or (turn >= _USUAL_TURNS and not self._seems_large()):
                 return False
-        if self.tuning.gains:
-            return is_better(self.tuning.gains)
-        return not any(before.error for before, _ in turns(self.tuning.trials))  # It met the SLO once at most.
+        return is_better(self.tuning.gains) or self._present_misses_slo()
+
+    def _present_misses_slo(self) -> bool:
+        """Whether it met the SLO too seldom in the confirmation for a gain to be known."""
+        return sum(bool(before.served) for before, _ in turns(self.tuning)) < 2
 
     def _seems_large(self) -> bool:
         return any(gain.change and 1 + gain.change.value >= _CLEAR_GAIN for gain in self.tuning.gains[:1])
 
     def _is_plain(self) -> bool:
         """Whether every interval lies wholly on one side of its tolerance."""
+        if not self.tuning.gains:
+            return self._present_misses_slo()
         for gain in self.tuning.gains:
             if gain.change is None or gain.change.low is None or gain.change.high is None:
                 return False
@@ -252,7 +289,6 @@ class Search:
                 break
         return True
 
-    async def _prove(self, settings: Settings, most: float, least: float = 0.0) -> float | None:
-        """The highest throughput in that range at which the SLO passed, by the same rule as in a capacity search."""
-        served = (await self._take(Order(settings, "proof", self.tuning.budget_s, least=least, expected=most))).served
-        return served.load * self._plan.data.batch_size if served else None
+    async def _prove(self, settings: Settings, most: float, least: float = 0.0) -> Trial:
+        """Seeks the highest throughput in that range that passes the SLO, by the same rule as a capacity search."""
+        return await self._take(Order(settings, "proof", self.tuning.budget_s, least=least, expected=most))

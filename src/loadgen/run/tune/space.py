@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from loadgen.analysis import figures
-from loadgen.analysis.batching import batch_cost
+from loadgen.analysis.batching import BatchCost, batch_cost
 from loadgen.errors import LoadgenError
 from loadgen.result import Level, ServerFigures, Settings, Trial
 from loadgen.targets.kserve.model_config import (
@@ -26,6 +26,7 @@ from loadgen.targets.kserve.model_config import (
 _INSTANCE_COUNTS = (1, 2, 3, 4, 6, 8)
 _DELAYS_US = (100, 200, 500, 1000, 2000, 5000, 10_000, 20_000, 50_000, 100_000)
 _FULL = 0.9  # Batches that fill this share of their room on average gain nothing from a longer wait.
+_FIT_SLACK = 1.2  # A fit that a level has beaten by more than this ratio sets no ceiling.
 _OF_THE_BATCHER = (BATCH_SIZE, DELAY, PREFERRED)
 
 
@@ -146,16 +147,23 @@ class _ModelSpace:
     def ceiling(self, settings: Settings, measured: Sequence[tuple[Settings, Level]]) -> float:
         """The most inferences a second that the fitted cost of a batch allows, with every batch full.
 
-        More instances can only slow a batch down, so a fit to as many or fewer holds.
+        More instances can only slow a batch down, so a fit to as many or fewer holds. It does not hold for a model
+        that has served more than the fit allows, as one does whose instances each work on many batches at once.
         """
-        count, rows, ceiling = int(settings[INSTANCES]), self.rows(settings), math.inf
+        count, ceiling = int(settings[INSTANCES]), math.inf
         parameters = {name: value for name, value in settings.items() if name.startswith(PARAMETER)}
         for fewer in {int(own[INSTANCES]) for own, _ in measured if int(own[INSTANCES]) <= count}:
-            alike = [level for own, level in measured if own == own | parameters | {INSTANCES: fewer}]
-            cost = batch_cost(filter(None, map(self.figures_in, alike)))
-            if cost and rows <= cost.most_rows:
-                ceiling = min(ceiling, count * self.model.devices * rows / cost.time_us(rows) * 1e6)
+            alike = [(own, level) for own, level in measured if own == own | parameters | {INSTANCES: fewer}]
+            cost = batch_cost(filter(None, (self.figures_in(level) for _, level in alike)))
+            if cost is None or self.rows(settings) > cost.most_rows:
+                continue
+            if all(level.throughput.value < _FIT_SLACK * self._allowed(own, cost) for own, level in alike):
+                ceiling = min(ceiling, self._allowed(settings, cost))
         return ceiling
+
+    def _allowed(self, settings: Settings, cost: BatchCost) -> float:
+        rows = self.rows(settings)
+        return int(settings[INSTANCES]) * self.model.devices * rows / cost.time_us(rows) * 1e6
 
 
 def _moves(name: str, values: Iterable[int]) -> list[Settings]:

@@ -10,10 +10,11 @@ from dataclasses import replace
 from loadgen.analysis.doubts import doubts
 from loadgen.analysis.figures import samples_for
 from loadgen.analysis.gates import passes, room, too_many_errors
-from loadgen.errors import LoadgenError
+from loadgen.errors import BrokenReplyError, LoadgenError
 from loadgen.load.clock import Clock
 from loadgen.load.spool import Rows
 from loadgen.plan import Measurement, Plan
+from loadgen.reports.tuning import name as candidate_name
 from loadgen.result import Level, Run, Settings, Trial
 from loadgen.run.capacity import find_capacity
 from loadgen.run.record import Observer
@@ -21,6 +22,7 @@ from loadgen.run.runner import Runner
 from loadgen.run.tune.search import Order, OutOfTimeError, Search
 from loadgen.run.tune.space import Choice, Space, choices_by_model
 from loadgen.stats.stabilizers import GATE_S
+from loadgen.targets.kserve.control import ControlError
 from loadgen.targets.kserve.model_config import parameter_keys
 from loadgen.targets.kserve.reloading import CandidateError, Reloader
 
@@ -29,7 +31,9 @@ _TAIL_SHARE = 0.3  # A short level holds this share of the samples that the SLO'
 _LONGEST_LEVEL = 1 / 60  # Of the budget.
 _LOWEST_RATE = 1 / 16  # Of the peak throughput.
 _RUNG = 1.05  # Of the capacity search.
-_MOST_RAISES = 4
+_QUEUED_SHARE = 0.3  # A server whose requests spend this share of their time in its queues is full.
+_CROWD = 100  # With fewer in flight, latency can rise well before the throughput stops rising.
+_LEAST_REQUESTS = 5  # A level lasts until so many have ended, however low its rate.
 
 
 class Tuner(Runner):
@@ -51,6 +55,7 @@ class Tuner(Runner):
         self._on_trial, self._dither = on_trial, random.Random(plan.seed).random
         self._search: Search | None = None
         self._levels: list[Level] = []  # Of the trial under way.
+        self._first_loads: dict[frozenset[object], float] = {}  # By candidate: less would not fill it.
         self._deadline_s = math.inf
         self._restored: bool | None = None
         self._began_ns = self._clock.now_ns()
@@ -81,8 +86,8 @@ class Tuner(Runner):
         """Whatever ends it, the model gets its config back. Raises LoadgenError."""
         errors = []
         try:
-            models = await self._reloader.open(self._parameters)
-            self._space = Space(self._plan.model, models, self._choices, self._plan.data.batch_size)
+            self._tunables = await self._reloader.open(self._parameters)
+            self._make_space()  # To refuse a bad --try before any request is sent.
             await super().measure()
         except LoadgenError as error:
             errors.append(error)
@@ -95,17 +100,25 @@ class Tuner(Runner):
             await self._reloader.close()
             self._ended_ns = self._clock.now_ns()
         if errors:
-            raise type(errors[0])(self._record.hide("\n".join(map(str, errors))))
+            errors[0].args = (self._record.hide("\n".join(map(str, errors))),)  # Its type decides the exit code.
+            raise errors[0]
 
     def _parameters(self, models: list[str]) -> dict[str, list[str]]:
         chosen = choices_by_model(self._choices, models)
         return {model: parameter_keys(dict.fromkeys(names, "")) for model, names in chosen.items()}
+
+    def _make_space(self) -> Space:
+        return Space(self._plan.model, self._tunables, self._choices, self._plan.data.batch_size)
 
     async def _choose_levels(self) -> None:
         def report() -> None:
             assert self.run is not None
             self._on_trial(self.run)
 
+        model = self._models[None]
+        model.checked = False  # So each level checks its first reply: other settings may break the model's answers.
+        self._plan = model.plan  # A recording sets the batch size.
+        self._space = self._make_space()
         self._search = Search(self._plan, self._space, self._budget_s, self._trial, report)
         await self._search.run()
 
@@ -122,6 +135,13 @@ class Tuner(Runner):
             self._record.update(levels=())
 
     async def _trial(self, order: Order) -> Trial:
+        assert self._search is not None
+        try:
+            return await self._load_and_measure(order)
+        except ControlError as error:  # The candidate may be what brought the server down.
+            raise LoadgenError(f"while trying {candidate_name(self._search.tuning, order.settings)}: {error}") from None
+
+    async def _load_and_measure(self, order: Order) -> Trial:
         began_s, self._levels, self._deadline_s = self._elapsed_s(), [], order.deadline_s
         served = paced = error = None
         self._check_time(0)
@@ -134,9 +154,11 @@ class Tuner(Runner):
                 if self._plan.load.slo:
                     served = await self._estimated_capacity(order, served)
                 elif order.paced_rate:
-                    paced = await self._short_level(order.paced_rate, _LEVEL_S * order.effort, closed=False)
-        except CandidateError as failure:
-            served, error = None, self._record.hide(str(failure))
+                    paced = await self._paced(order.paced_rate, _LEVEL_S * order.effort)
+        except (CandidateError, BrokenReplyError) as failure:
+            served, error = None, self._record.hide(str(failure).partition("\n")[0].rstrip("."))
+        if self._levels:
+            await self._reloader.check_still_loaded()
         if any(level.server and level.server.doubt for level in self._levels):
             await self._models[None].outwait_backlog()
             await self._reloader.refuse_other_clients()
@@ -155,9 +177,9 @@ class Tuner(Runner):
         _stop_if_cancelled()
         if fault := self._models[None].pool.fault:
             raise LoadgenError(fault)
-        if level.status == "failed" or not level.requests:
+        if level.status == "failed" or not (level.requests or level.errors):
             raise CandidateError(level.reason or "no request succeeded")
-        if too_many_errors(self._plan, level):
+        if too_many_errors(self._plan, level) or not level.requests:
             sample = next(iter(level.error_samples.values()), "").strip().partition("\n")[0]
             raise CandidateError(f"{sum(level.errors.values()):,} of {level.attempts:,} requests failed: {sample}")
         return level
@@ -168,7 +190,7 @@ class Tuner(Runner):
         blank = replace(self._unmeasured(None, 0, load, closed=True), concurrency=None, rate=load)
         blank = replace(blank, concurrency=int(load), rate=None) if closed else blank
         for length_s in (seconds, 2 * seconds):
-            self._check_time(length_s)
+            self._check_time(length_s if closed else max(length_s, _LEAST_REQUESTS / load))
             measurement = replace(model.plan.measurement, rule="duration", duration_s=length_s)
             plan = replace(model.plan, measurement=measurement)
             plan = replace(plan, load=replace(plan.load, slo=())) if closed else plan
@@ -178,23 +200,29 @@ class Tuner(Runner):
                 break
         return level
 
+    async def _paced(self, rate: float, seconds: float) -> Level:
+        """Long enough for the samples that --percentile needs, after a warm-up, if time allows."""
+        needed_s = min(1.5 * samples_for(self._plan.statistic) / rate, _LONGEST_LEVEL * self._budget_s)
+        return await self._short_level(rate, max(seconds, needed_s), closed=False)
+
     async def _saturated(self, settings: Settings, seconds: float) -> Level:
-        """A closed loop with a batch running and another waiting at each instance, whatever is still on the network."""
-        wanted, most = 2 * self._space.requests_at_once(settings), self._plan.load.max_in_flight
+        """A closed loop with a batch running and another waiting at each instance.
+
+        The load rises until requests queue or more stops helping, since an instance may work on many at once.
+        Otherwise a candidate with more instances would gain merely by being sent more.
+        """
+        key, most = frozenset(settings.items()), self._plan.load.max_in_flight
         if self._plan.transport.shared_memory != "none" or self._plan.sequences.end_id:
             most = self._models[None].most_slots  # The regions and ids have room for no more.
-        level = await self._short_level(min(wanted, most), seconds, closed=True)
-        for _ in range(_MOST_RAISES):
-            if level.server is None or level.server.request_us is None or level.load >= most:
-                break
-            inside = level.load * level.server.request_us / level.latency_us["mean"].value
-            if inside >= 0.7 * wanted:
-                break
-            concurrency = math.ceil(level.load * min(4.0, wanted / inside))
-            fuller = await self._short_level(min(concurrency, most), seconds, closed=True)
-            if fuller.throughput.value < (1 + self._plan.gates.tolerance) * level.throughput.value:
-                break
-            level = fuller
+        first = self._first_loads.get(key, 2 * self._space.requests_at_once(settings))
+        level = await self._short_level(min(first, most), seconds, closed=True)
+        while level.load < most and not _is_queueing(level):
+            self._first_loads[key] = level.load
+            lighter, level = level, await self._short_level(min(4 * level.load, most), seconds, closed=True)
+            if level.throughput.value < (1 + self._plan.gates.tolerance) * lighter.throughput.value:
+                return lighter
+            if level.load >= _CROWD and _mean_us(lighter) <= (1 - _QUEUED_SHARE) * _mean_us(level):
+                break  # They wait inside the model.
         return level
 
     def _samples(self) -> int:
@@ -202,7 +230,7 @@ class Tuner(Runner):
 
     async def _estimated_capacity(self, order: Order, saturated: Level) -> Level | None:
         """The capacity search on short levels. They are too short for intervals, so their bare figures steer it."""
-        batch_size, held = self._models[None].plan.data.inferences, dict[float, Level]()
+        batch_size, held = self._plan.data.inferences, dict[float, Level]()
 
         async def hold(rate: float) -> Level:
             if rate not in held:
@@ -232,7 +260,7 @@ class Tuner(Runner):
 
     async def _proven_capacity(self, order: Order) -> Level | None:
         """The capacity search as `loadgen --slo` runs it. If the time runs out, the highest load that has passed."""
-        model, batch_size = self._models[None], self._models[None].plan.data.inferences
+        model, batch_size = self._models[None], self._plan.data.inferences
         await self._saturated(order.settings, _LEVEL_S)  # Warms up the new instances.
         self._proven_rate, self._proof_concurrency = 0.0, 0
         latest: dict[float, Level] = {}
@@ -255,6 +283,15 @@ class Tuner(Runner):
         if not latest:
             raise OutOfTimeError
         return max(filter(passes, latest.values()), key=lambda level: level.load, default=None)
+
+
+def _is_queueing(level: Level) -> bool:
+    queue_us = (level.server and level.server.queue_us) or 0
+    return queue_us >= _QUEUED_SHARE * _mean_us(level)
+
+
+def _mean_us(level: Level) -> float:
+    return level.latency_us["mean"].value
 
 
 def _stop_if_cancelled() -> None:
