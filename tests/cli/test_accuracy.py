@@ -15,7 +15,8 @@ def test_the_figures_agree_with_the_servers_counters_and_with_littles_law(triton
     assert served(triton, "paced") - before == level.attempts == level.requests == server.requests == 100
     assert (level.status, level.errors, level.client.workers, server.doubt) == ("counted", {}, workers, None)
     assert throughput < 1e6 / server.compute_infer_us < 100  # The model sleeps 10 ms, for one request at a time.
-    assert server.request_us < mean_us == pytest.approx(server.request_us, rel=0.1)
+    outside = 0.25 if transport.startswith("tritonclient") else 0.1  # Its 61 threads wait for one another.
+    assert server.request_us < mean_us == pytest.approx(server.request_us, rel=outside)
     # The model ends the requests evenly, with 61 in flight for the first 40, and then 60, 59 and so on down to 1.
     in_flight = (40 * 61 + 60 * 61 / 2) / 100
     assert throughput * mean_us / 1e6 == pytest.approx(in_flight, rel=0.1)

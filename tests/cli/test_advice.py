@@ -83,7 +83,9 @@ def test_a_rate_below_the_one_that_was_served_ends_an_overload_and_more_instance
     assert "higher instance_group count" in said["queue-bound"]
     configure("single", "kind: KIND_CPU", "kind: KIND_CPU count: 3")
     after, said = tried("-m single2 --concurrency-range 4 --request-count 16")
-    assert "queue-bound" not in said and after.server.queue_us < before.server.queue_us / 3
+    # In units of the model's own time, which a busy host lengthens.
+    queued_before, queued_after = (each.server.queue_us / each.server.compute_infer_us for each in (before, after))
+    assert "queue-bound" not in said and queued_after < queued_before / 3
 
 
 def test_the_preferred_size_that_is_advised_ends_a_vain_wait(tried, configure):

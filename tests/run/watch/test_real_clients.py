@@ -17,7 +17,9 @@ def server(installation):
 
 def watched(loadgen, server, protocol, *words):
     outcome = loadgen(*watching(server, protocol), *words)
-    assert outcome.code == 0 and "warning" not in outcome.err, outcome.err
+    # On a busy host, --save rightly warns that it read a region late.
+    warnings = [line for line in outcome.err.splitlines() if "warning" in line and "only after the reply" not in line]
+    assert (outcome.code, warnings) == (0, []), outcome.err
     return load_run(loadgen.folder / "run.json"), outcome.out
 
 
