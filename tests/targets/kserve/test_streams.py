@@ -39,7 +39,8 @@ async def held(slots, streams):
             sender.send(slot, 0, None)
         sender.flush()
         await until(lambda: len(seen) == slots)
-        yield sender, peers[0], sorted(seen, key=lambda each: each[1]), waiter.outcomes
+        seen.sort(key=lambda each: each[1])
+        yield sender, peers[0], seen, waiter.outcomes
         sender.pool.close()
 
 
@@ -60,6 +61,30 @@ async def test_a_timeout_or_an_error_leaves_the_others_on_its_stream_alone():
             peer.write(f.frame(f.DATA, 0, 1, f.message(reply.SerializeToString())))
         assert await outcomes[1] is None
         assert (outcomes[0].done(), outcomes[2].result().message, peer.cancelled) == (False, "no", [])
+
+
+@on_uvloop
+async def test_a_hung_request_blocks_no_later_one_and_its_stream_is_cancelled_with_the_last():
+    async with held(2, 1) as (sender, peer, seen, _):
+        for slot in range(2):  # As a closed loop does when both time out.
+            sender.cancel(slot)
+            sender.send(slot, 0, None)
+            sender.flush()
+        await until(lambda: len(peer.requests) == 4)
+        assert peer.cancelled == [1]
+        assert [stream_id for stream_id, _ in seen] == [1, 1, 3, 3]
+
+
+@pytest.mark.parametrize("late_has_id", [False, True])
+@on_uvloop
+async def test_a_late_error_with_no_id_is_not_charged_to_the_next_request(late_has_id):
+    async with held(3, 1) as (sender, peer, seen, outcomes):
+        sender.cancel(0)
+        peer.write(f.frame(f.HEADERS, f.END_HEADERS, 1, b"\x88\x0f\x10\x10application/grpc"))
+        for id_, error in ((seen[0][1] * late_has_id, "late"), ("", "second"), (seen[2][1], "")):
+            reply = ModelStreamInferResponse(error_message=error, infer_response={"id": id_})
+            peer.write(f.frame(f.DATA, 0, 1, f.message(reply.SerializeToString())))
+        assert ((await outcomes[1]).message, await outcomes[2]) == ("second", None)
 
 
 @pytest.mark.parametrize(("slots", "streams", "advised"), [(9, None, True), (1, None, False), (9, 2, False)])

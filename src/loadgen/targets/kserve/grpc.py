@@ -316,6 +316,7 @@ class _Stream(Call):
         self._sender = sender
         self.keep = True
         self.open_slots: dict[bytes, _Slot] = {}  # By the request's id as a protobuf field, oldest first.
+        self.given_up = 0  # Requests ahead of those that have timed out, and whose replies may still come.
 
     def on_message(self, message: bytes, at_ns: int) -> None:
         for request_id in self.open_slots:  # Only the oldest, since replies keep their requests' order.
@@ -338,7 +339,8 @@ class _Stream(Call):
             return
         response = envelope.infer_response
         slot = self.open_slots.get(ID_FIELD[:2] + response.id.encode()) if response.id else oldest
-        if slot is None:
+        if slot is None or (self.given_up and not response.id):
+            self.given_up = max(0, self.given_up - 1)
             return
         flag = response.parameters.get("triton_final_response")
         final = flag is None or flag.bool_param
@@ -417,13 +419,21 @@ class StreamSender(GrpcSender[_Stream]):
             stream.start(parts, size, False)
 
     def cancel(self, slot: int) -> None:
-        """One request of a stream cannot be cancelled, so the server keeps it while the stream has others."""
+        """One request of a stream cannot be cancelled, so the server keeps it while the stream has others.
+
+        Later requests get a new stream, since a request that hangs would block them all.
+        """
         state = self._slots[slot]
-        state.failure = None
-        if state.stream is not None:
-            state.stream.open_slots.pop(state.request_id, None)
-            if not state.stream.open_slots:
-                state.stream.cancel()
+        stream, state.failure = state.stream, None
+        if stream is None or stream.open_slots.pop(state.request_id, None) is None:
+            return
+        if not stream.open_slots:
+            stream.cancel()
+            return
+        stream.given_up += 1
+        if stream is self.calls[slot % self._most_streams]:
+            stream.finish()
+            self.calls[slot % self._most_streams] = self.new_call(slot)
 
     def with_advice(self, failure: Failure) -> Failure:
         """Names the way around Triton's crash, if this failure may be that crash. docs/limits.md has its cause."""
