@@ -44,6 +44,13 @@ def test_a_sweep_has_one_line_for_each_level_at_80_columns():
     assert "40 20 (75%), 24 (25%)" in rows(terminal.render(sweep(), verbose=True))
 
 
+def test_the_legend_names_the_level_that_lacks_the_most_samples():
+    legend = "~ has too few samples for an interval: p99 needs "
+    one, two = level(requests=999), level(concurrency=2, requests=400)
+    assert f"{legend}1 more request" in rows(terminal.render(run(one)), 140)
+    assert f"{legend}600 more requests at concurrency 2" in rows(terminal.render(run(one, two)), 140)
+
+
 def test_a_wider_terminal_gets_more_columns():
     assert "mean p50 p90 p95 p99 server server mean client" in rows(terminal.render(sweep()), 140)
 

@@ -116,13 +116,24 @@ def legend(run: Run, rows: Sequence[Level], columns: Sequence[Column]) -> list[s
     if "imprecise" in cells:
         notes.append("imprecise: steady, but an interval is wider than ±30%. Measure for longer")
     if any(cell.startswith("~") for cell in cells):
-        lacking = [(more, key) for level in rows for key, more in wording.samples_lacking(run, level).items()]
-        lacking = [(more, key) for more, key in lacking if any(key in column.name.split() for column in columns)]
-        needs = ": {1} needs up to {0:,} more requests".format(*max(lacking)) if lacking else ""
-        notes.append(f"~ has too few samples for an interval{needs}")
+        notes.append(f"~ has too few samples for an interval{_most_lacking(run, rows, columns)}")
     if any(cell.startswith(">") for cell in cells):
         notes.append("> is a lower bound: unanswered requests count at the age that they had reached")
     return [*notes, wording.NO_NETWORK] if "*" in cells else notes
+
+
+def _most_lacking(run: Run, rows: Sequence[Level], columns: Sequence[Column]) -> str:
+    """The percentile in these columns that is furthest from having an interval, and its level if there are several."""
+    lacking = [
+        (more, key, level.label)
+        for level in rows
+        for key, more in wording.samples_lacking(run, level).items()
+        if any(key in column.name.split() for column in columns)
+    ]
+    if not lacking:
+        return ""
+    more, key, label = max(lacking)
+    return f": {key} needs {count(more, 'more request')}" + (f" at {label}" if len(rows) > 1 else "")
 
 
 def _search(run: Run, latest: int | None, arrange: Arrangement) -> Grid:
