@@ -34,3 +34,10 @@ FOR_CLIENT = ContextVar("for_client", default=False)
 def option(flag: str, keyword: str) -> str:
     """An option as the reader of a message gives it: a flag on the command line, or a keyword of `loadgen.Client`."""
     return keyword if FOR_CLIENT.get() else flag
+
+
+def timed_out(timeout_s: float, begun: bool) -> Failure:
+    """`begun` says that the request had had a response, as a long stream of tokens has."""
+    if begun:
+        return Failure(TIMEOUT, f"the reply began, but did not end within {timeout_s:g} s (--timeout)")
+    return Failure(TIMEOUT, f"no answer within {timeout_s:g} s")

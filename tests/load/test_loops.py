@@ -107,6 +107,18 @@ def test_only_a_request_past_the_timeout_is_cancelled(rig):
     assert times_ms(samples.pending_starts) == [1000, 500] and not load.sender.unflushed
 
 
+@pytest.mark.parametrize(
+    ("responses", "message"),
+    [(0, "no answer within 0.95 s"), (1, "the reply began, but did not end within 0.95 s (--timeout)")],
+)
+def test_a_timeout_says_whether_the_reply_had_begun(rig, responses, message):
+    load = rig(ClosedLoop, timeout_s=0.95, streamed=True)
+    for _ in range(responses):
+        load.respond(0, 10)
+    load.until(1200)
+    assert load.loop.collect().messages == {"timeout": message}
+
+
 def test_closing_abandons_what_is_in_flight(rig):
     load = rig(ClosedLoop, slots=3, requests=3, timeout_s=1)
     load.end(1, 10)

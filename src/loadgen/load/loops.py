@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress
 
-from loadgen.errors import TIMEOUT, Failure
+from loadgen.errors import TIMEOUT, Failure, timed_out
 from loadgen.load.clock import Clock
 from loadgen.load.feeds import Feed, Send
 from loadgen.load.replies import ReplyChecker
@@ -157,7 +157,7 @@ class Loop:
             for slot, sent_ns in enumerate(self._sent):
                 if 0 < sent_ns < expired_ns:
                     self._sender.cancel(slot)
-                    self.done(slot, now_ns, Failure(TIMEOUT, f"no answer within {timeout_s:g} s"))
+                    self.done(slot, now_ns, timed_out(timeout_s, bool(self._first_response[slot])))
             self._sender.flush()
         pause_s = min(_SWEEP_S, timeout_s / 2)
         self._sweeper = asyncio.get_running_loop().call_later(pause_s, self._sweep, self._now_ns() + int(pause_s * 1e9))

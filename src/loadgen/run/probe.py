@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import dataclass, field
 
-from loadgen.errors import BAD_REPLY, CONNECTION, TIMEOUT, BrokenReplyError, Failure, LoadgenError
+from loadgen.errors import BAD_REPLY, CONNECTION, TIMEOUT, BrokenReplyError, Failure, LoadgenError, timed_out
 from loadgen.inputs.signature import Signature
 from loadgen.inputs.workload import Tensor
 from loadgen.load.clock import Clock
@@ -69,7 +69,7 @@ async def probe(job: Job, signature: Signature, sequence_id: int, clock: Clock) 
                     raise
                 except TimeoutError:
                     sender.cancel(0)
-                    failure = Failure(TIMEOUT, f"no answer within {timeout_s:g} s")
+                    failure = timed_out(timeout_s, bool(listener.replies))
             if failure is None:
                 outputs = _outputs(job, inspector, request, listener.replies)
                 warning = inspector.warning(request, outputs)
