@@ -17,7 +17,7 @@ SERVER = ServerFigures("m", "1", 2000, 2000, 2000, 10_200, 0, 6000, 0, 4200, 0)
 def network(*levels):
     grid = tables.levels(run(*levels))
     (column,) = (each for each in grid.columns if each.name == "network")
-    return column.cells, any("too small to tell" in note for note in grid.footnotes)
+    return column.cells, any("too small to tell" in note for note in grid.notes(grid.columns))
 
 
 def test_parts_that_pass_the_mean_latency_leave_no_network_time_but_perf_analyzers_zero():

@@ -13,7 +13,7 @@ from loadgen.reports.junit import junit
 from loadgen.reports.markdown import markdown
 from loadgen.reports.terminal import LiveView, sparkline
 from loadgen.reports.wording import CHUNKS
-from loadgen.result import Estimate, Window
+from loadgen.result import ClientFigures, Estimate, Window
 from tests.reports.runs import (
     COMPARISON,
     HOSTILE,
@@ -49,6 +49,13 @@ def test_the_legend_names_the_level_that_lacks_the_most_samples():
     one, two = level(requests=999), level(concurrency=2, requests=400)
     assert f"{legend}1 more request" in rows(terminal.render(run(one)), 140)
     assert f"{legend}600 more requests at concurrency 2" in rows(terminal.render(run(one, two)), 140)
+
+
+@pytest.mark.parametrize(("width", "shown"), [(80, False), (200, True)])
+def test_the_legend_explains_only_the_marks_of_columns_that_fit(width, shown):
+    one = level(client=ClientFigures(network_too_small=True))
+    text = " ".join(rows(terminal.render(run(one)), width))
+    assert (" * " in text, "network (*)" in text) == (shown, shown)
 
 
 def test_a_wider_terminal_gets_more_columns():

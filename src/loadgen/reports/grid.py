@@ -1,6 +1,6 @@
 """A table of short strings, which the terminal, Markdown and the page each draw in their own way."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from loadgen.result import Estimate
@@ -21,6 +21,11 @@ class Grid:
     title: str
     columns: list[Column]
     footnotes: list[str] = field(default_factory=list)
+    legend: Callable[[Sequence[Column]], list[str]] | None = None  # What the marks in the given columns mean.
+
+    def notes(self, shown: Sequence[Column]) -> list[str]:
+        """The lines under the table, when it is drawn with these of its columns."""
+        return [*self.footnotes, *(self.legend(shown) if self.legend else ())]
 
 
 def is_filled(column: Column) -> bool:

@@ -59,7 +59,7 @@ def _grid(grid: Grid) -> Iterator[str]:
             *zip(*(map(_escape, column.cells) for column in grid.columns), strict=True),
         ]
         yield "\n".join(f"| {' | '.join(row)} |" for row in rows)
-    yield from map(_escape, grid.footnotes)
+    yield from map(_escape, grid.notes(grid.columns))
 
 
 def _escape(text: str) -> str:

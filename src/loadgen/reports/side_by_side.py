@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from loadgen.analysis.figures import is_search
@@ -65,7 +66,7 @@ def _table(runs: Runs) -> Grid:
         *token_tables.tokens_first(merged, levels, tables.figures(merged, levels)),
         Column("status", [status for *_, status in rows], words=True),
     ]
-    return Grid("", columns, tables.legend(merged, levels, columns))
+    return Grid("", columns, legend=partial(tables.legend, merged, levels))
 
 
 def _rows(run: Run) -> list[tuple[Level, str]]:

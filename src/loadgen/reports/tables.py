@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from loadgen.analysis.batching import batch_cost
 from loadgen.analysis.capacity import Trial, limits_of, trials
@@ -48,7 +49,7 @@ def levels(run: Run, latest: int | None = None, arrange: Arrangement = lambda ru
     columns += arrange(run, rows, figures(run, rows))
     status = Column("status", [status_of(run, level) for level in rows], words=True)
     footnotes = [f"{letter} is {variant}" for variant, letter in names(run).items() if letter != variant]
-    return Grid("", [*key_columns(run, rows), *columns, status], footnotes + legend(run, rows, [*columns, status]))
+    return Grid("", [*key_columns(run, rows), *columns, status], footnotes, partial(legend, run, rows))
 
 
 def figures(run: Run, rows: Sequence[Level]) -> list[Column]:
@@ -133,7 +134,9 @@ def _most_lacking(run: Run, rows: Sequence[Level], columns: Sequence[Column]) ->
     if not lacking:
         return ""
     more, key, label = max(lacking)
-    return f": {key} needs {count(more, 'more request')}" + (f" at {label}" if len(rows) > 1 else "")
+    return f": {key} needs {count(more, 'more request')}" + (
+        f" at {label}" if len({level.label for level in rows}) > 1 else ""
+    )
 
 
 def _search(run: Run, latest: int | None, arrange: Arrangement) -> Grid:
@@ -159,12 +162,13 @@ def _search(run: Run, latest: int | None, arrange: Arrangement) -> Grid:
         Column("runs passed", passed, drop_order=2),
         Column("why not passed", [trial.cause for trial in tried], words=True),
     ]
-    footnotes = legend(run, rows, columns)
+    footnotes = []
     if any(trial.outcome == "undecided" for trial in tried):
-        footnotes.insert(0, "undecided: could not be shown to pass, nor to fail, so it does not count as capacity")
+        footnotes.append("undecided: could not be shown to pass, nor to fail, so it does not count as capacity")
     if any(len(trial.levels) > 1 for trial in tried):
         footnotes.append("A load with several runs shows the deciding one: the last, or the worse pass")
-    return Grid("", [*key_columns(run, rows, tries=False), *filter(is_filled, columns)], footnotes)
+    columns = [*key_columns(run, rows, tries=False), *filter(is_filled, columns)]
+    return Grid("", columns, footnotes, partial(legend, run, rows))
 
 
 def by_load(run: Run) -> list[Trial]:
@@ -218,7 +222,7 @@ def routes(run: Run) -> Grid:
         Column("compared with", others, words=True),
     ]
     footnotes = [f"{route.name}: {route.step}" for route in ran if route.step and route.step_us is not None]
-    return Grid("", [*key_columns(run, rows), *filter(is_filled, columns)], legend(run, rows, columns) + footnotes)
+    return Grid("", [*key_columns(run, rows), *filter(is_filled, columns)], footnotes, partial(legend, run, rows))
 
 
 def bursts(run: Run) -> Grid:

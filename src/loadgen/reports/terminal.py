@@ -99,7 +99,7 @@ class Fitted:
             yield Text(one_line(self.grid.title), "bold")
         if columns:
             yield _table(columns, ruled=not self.grid.title)
-        yield from (Text(one_line(footnote), "dim") for footnote in self.grid.footnotes)
+        yield from (Text(one_line(footnote), "dim") for footnote in self.grid.notes(columns))
 
 
 def _head(column: Column, stacked: bool) -> list[str]:
