@@ -68,3 +68,13 @@ def test_goodput_at_any_load_counts_the_requests_that_met_every_required_time(lo
 def test_goodput_needs_a_limit_on_a_time_that_was_measured(limit, known):
     level = simulate(Server(fixed(0.01)), f"--request-count 50 --require '{limit}'").level
     assert level.goodput == (level.throughput.value if known else None)
+
+
+@pytest.mark.parametrize("limit", ["ttft.p90<500ms", "p90<500ms"])
+@pytest.mark.parametrize("users", [1, 4])
+def test_a_level_that_a_gate_ends_early_counts_the_time_of_its_last_round(limit, users):
+    flags = f"--concurrency-range {users} --require {limit} --max-duration 20"
+    level = simulate(Planned((2.5, {"gap_s": 0.15})), flags).level  # Each stream has 11 tokens and takes 4 s.
+    assert "still unanswered" in level.reason
+    assert level.throughput.value == pytest.approx(users / 4, rel=0.001)
+    assert [window.tokens_per_s for window in level.windows] == pytest.approx([users * 11 / 4] * 5, rel=0.001)

@@ -83,6 +83,16 @@ def _window_latency(plan: Plan, latency: Histogram) -> dict[str, float]:
     return {key: value_ns / 1000 for key, value_ns in figures.items()}
 
 
+def _with_last_round(spans: Sequence[Span], concurrency: int) -> list[Span]:
+    """For a closed loop that was stopped with its last round in flight, so that no later start marks that round's end.
+
+    The spans last at least as long as their requests kept the slots busy (Little's law).
+    """
+    whole, last = join(spans), spans[-1]
+    end_ns = whole.first_start_ns + whole.cohort.counts["in_flight_ns"] // concurrency
+    return [*spans[:-1], replace(last, next_start_ns=max(last.next_start_ns, end_ns))]
+
+
 class LevelSummary:
     def __init__(
         self,
@@ -100,6 +110,8 @@ class LevelSummary:
         self._warm_up = [span for span in spans if span.end_ns <= outcome.start_ns]
         self._cool_down = [span for span in spans if span.start_ns >= outcome.end_ns]
         self._measured = regroup(spans[len(self._warm_up) : len(spans) - len(self._cool_down)], _MOST_WINDOWS)
+        if outcome.early and blank.concurrency and not any(span.cohort.size for span in self._cool_down):
+            self._measured = _with_last_round(self._measured, blank.concurrency)
         self._whole = join(self._measured)
         self._cohort = self._whole.cohort
         self._activity = Activity.merged(outcome.overload) if outcome.overload else self._whole.activity
