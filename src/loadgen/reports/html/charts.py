@@ -343,7 +343,8 @@ def _windows(figure: Any, run: Run, levels: list[Level]) -> str | None:
     bottom.set_xlabel("seconds, with the levels laid end to end")
     figure.set_figheight(3.8)
     thin_ticks(names)
-    return "Each step is a window. Those on grey were cut as warm-up, and are in no other figure."
+    cut = any(not window.pooled for level in rows for window in level.windows)
+    return "Each step is a window." + " Those on grey were cut as warm-up, and are in no other figure." * cut
 
 
 def _batches(figure: Any, run: Run, levels: list[Level]) -> str | None:
