@@ -68,6 +68,7 @@ def tune(flags: Flags) -> int:
             raise
         errors.append(str(error))
     if (run := tuner.run) is None or run.tuning is None or not run.tuning.trials:
+        screen.complain("error", "interrupted before the first trial had ended, so there is no report.")
         return 128 + signals.number
     outcome, run = run.tuning.outcome, replace(run, error=next(iter(errors), "interrupted" if signals.number else None))
     steps = [partial(_show, run, flags.get("format")), partial(progress.outputs.write, run, final=True)]

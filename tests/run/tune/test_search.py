@@ -13,7 +13,7 @@ from loadgen.planning.tuning import parse_choice, tune_plan
 from loadgen.reports.document import document
 from loadgen.reports.markdown import markdown
 from loadgen.result import Estimate, Trial
-from loadgen.run.tune.search import Search
+from loadgen.run.tune.search import OutOfTimeError, Search
 from loadgen.run.tune.space import Space
 from loadgen.targets.kserve.model_config import Tunable
 from tests.reports.runs import level
@@ -66,6 +66,24 @@ def test_a_large_gain_that_the_budget_leaves_unconfirmed_is_undecided():
     server = TunableServer(Cost(0.05, 0, 0.001), noise=0.4, seed=3)
     tuning = tune(server, "instances=2", "dynamic-batching=off", budget_s=27).tuning
     assert 3 <= len(turns(tuning)) < 6 and tuning.outcome == "undecided"
+
+
+@pytest.mark.parametrize(("rates", "outcome"), [((70, 140, 85, 120), "undecided"), ((100, 101, 100, 101), "kept")])
+def test_a_budget_that_ends_while_the_interval_allows_a_gain_does_not_vouch_for_the_present_config(rates, outcome):
+    left = list(rates)
+
+    async def measure(order):
+        rate = 100.0 * order.settings["instances"]
+        if order.stage == "confirmation" and not left:
+            raise OutOfTimeError
+        if order.stage == "confirmation" and order.settings["instances"] == 2:
+            rate = left.pop()
+        return Trial(order.settings, order.stage, (level(throughput=Estimate(rate)),), 0)
+
+    space = Space("m", [Tunable("m", {"instances": 1})], [parse_choice("instances=2")], 1)
+    search = Search(tune_plan(Flags({"model": "m"})), space, 300, measure, lambda: None)
+    asyncio.run(search.run())
+    assert search.tuning.outcome == outcome
 
 
 def test_of_equal_throughputs_the_lower_latency_wins():

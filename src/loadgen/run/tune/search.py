@@ -257,8 +257,8 @@ class Search:
                     order = Order(each.settings, "confirmation", deadline_s, paced_rate=paced_rate)
                     await self._take(replace(order, expected=each.throughput))
             except OutOfTimeError:
-                unproven = self._seems_large() and not is_better(self.tuning.gains)
-                if unproven or not _LEAST_TURNS < turn <= _USUAL_TURNS:
+                unsettled = self._seems_large() or any(gain.verdict == "inconclusive" for gain in self.tuning.gains[:1])
+                if (unsettled and not is_better(self.tuning.gains)) or not _LEAST_TURNS < turn <= _USUAL_TURNS:
                     raise
                 break
             self.tuning = replace(self.tuning, gains=gains(self._plan, self.tuning))
