@@ -111,7 +111,8 @@ def test_the_settings_that_are_advised_fill_the_batches_with_the_gain_promised(t
 
 
 def test_batching_is_not_advised_for_a_model_that_takes_as_long_for_each_row(server, loadgen):
-    run, _ = measure(loadgen, server, "-m proportional --concurrency-range 1,4 --request-count 16 --no-gather")
+    # The fit needs three batches of one size above 1. Two each of 2, 3 and 4 rows hold 18 requests, so send many more.
+    run, _ = measure(loadgen, server, "-m proportional --concurrency-range 1,4 --request-count 48 --no-gather")
     assert batch_cost(run).per_row_us == pytest.approx(40_000, rel=0.25)
     assert "small-batches" not in [finding.code for finding in run.findings]
 
