@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from loadgen.analysis.figures import split_us
+from loadgen.plan import Service
 from loadgen.reports import tables, wording
 from loadgen.reports.perf_analyzer.csv import _level_row
 from loadgen.result import ClientFigures, ServerFigures, ShapeMix
@@ -33,6 +34,15 @@ def test_parts_that_pass_the_mean_latency_leave_no_network_time_but_perf_analyze
 def test_no_network_time_is_shown_as_zero(us):
     levels = (level(concurrency=n, client=ClientFigures(network_us=each)) for n, each in ((1, us), (2, 500)))
     assert network(*levels) == (["*", "0.50"], True)
+
+
+def test_a_server_inside_loadgen_has_overhead_and_no_network():
+    clients = {1: ClientFigures(network_too_small=True), 2: ClientFigures(network_us=500)}
+    levels = (level(concurrency=n, client=client) for n, client in clients.items())
+    grid = tables.levels(run(*levels, service=Service("triton_c_api")))
+    cells, notes = {each.name: each.cells for each in grid.columns}, " ".join(grid.notes(grid.columns))
+    assert cells["overhead"] == ["*", "0.50"] and "network" not in cells
+    assert "overhead (*)" in notes and "network" not in notes
 
 
 def test_the_header_has_the_range_of_an_input_with_several_shapes():

@@ -88,7 +88,7 @@ def _costs(run: Run, rows: Sequence[Level]) -> list[Column]:
         scaled = [None if value is None else value / unit_us for value in values]
         return Column(name, aligned(scaled, 0 if unit == "us" else 2), unit, drop_order=drop_order)
 
-    network = times("network", [level.client.network_us or None for level in rows], 9)
+    network = times(wording.network_name(run), [level.client.network_us or None for level in rows], 9)
     for row, level in enumerate(rows):
         if network_too_small(level) or not network.cells[row].strip("0."):
             network.cells[row] = "*"
@@ -120,7 +120,7 @@ def legend(run: Run, rows: Sequence[Level], columns: Sequence[Column]) -> list[s
         notes.append(f"~ has too few samples for an interval{_most_lacking(run, rows, columns)}")
     if any(cell.startswith(">") for cell in cells):
         notes.append("> is a lower bound: unanswered requests count at the age that they had reached")
-    return [*notes, wording.NO_NETWORK] if "*" in cells else notes
+    return [*notes, wording.no_network(run)] if "*" in cells else notes
 
 
 def _most_lacking(run: Run, rows: Sequence[Level], columns: Sequence[Column]) -> str:

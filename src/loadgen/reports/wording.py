@@ -15,10 +15,6 @@ from loadgen.units import UNKNOWN, count, duration, number, quantity, share
 
 _WIDE = 0.3  # An interval with a longer arm, as a share of its value, is too lopsided for one ± to describe.
 CHUNKS = "The server counts no tokens, so each chunk stands for one."
-NO_NETWORK = (
-    "Where queue and compute fill the latency, the network (*) is too small to tell: "
-    "the server's counters cover slightly other requests"
-)
 # The metrics that have their own place in the reports. Any other in the metric table gets a plain table and chart.
 _LAID_OUT = {
     "throughput",
@@ -130,6 +126,18 @@ def transport(run: Run) -> str:
     if how.client != "loadgen":
         parts.append(f"through {how.client}")
     return ", ".join(parts)
+
+
+def network_name(run: Run) -> str:
+    """The name for what is left of the latency after the client's times and the server's queue and compute."""
+    return "overhead" if traits_of(run.plan).in_process else "network"
+
+
+def no_network(run: Run) -> str:
+    return (
+        f"Where queue and compute fill the latency, the {network_name(run)} (*) is too small to tell: "
+        "the server's counters cover slightly other requests"
+    )
 
 
 def timer(run: Run) -> str:
