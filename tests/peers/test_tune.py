@@ -4,13 +4,17 @@ import os
 import shlex
 import signal
 
+import numpy as np
 import pytest
 
+from loadgen.inputs.recording import RecordedRequest, Recorder
+from loadgen.inputs.tensors import from_array
 from loadgen.reports.result_file import load_run
 from tests.support import Model, ensemble, start_triton
 
 MODELS = {
     "m": Model(max_batch_size=8, parameters={"sleep_ms": 40}),
+    "slow": Model(parameters={"sleep_ms": 5000}),
     "step": Model("picky.py"),
     "outer": ensemble(("step", {"IN": "IN"}, "OUT")),
 }
@@ -73,6 +77,23 @@ def test_a_signal_restores_the_config_and_keeps_the_trials_but_recommends_nothin
     tuning = load_run(tmp_path / "run.json").tuning
     assert (process.returncode, tuning.restored, tuning.outcome) == (128 + number, True, "undecided")
     assert len(tuning.trials) >= 2 and not (tmp_path / "best.pbtxt").exists()
+
+
+def test_a_signal_before_the_first_trial_has_ended_says_why_there_is_no_report(loadgen, server):
+    process = loadgen.start("tune", "-m", "slow", "-u", server.http, "--allow-other-clients")
+    assert "will be reloaded" in process.stderr.readline()
+    process.send_signal(signal.SIGINT)
+    out, err = process.communicate(timeout=60)
+    assert (process.returncode, out) == (130, "") and "interrupted before the first trial had ended" in err
+
+
+def test_a_batch_size_with_no_room_for_a_recorded_request_is_refused(loadgen, server, tmp_path):
+    recorder = Recorder(tmp_path / "traffic")
+    for at_ns, rows in enumerate((1, 4)):
+        recorder.add(RecordedRequest("m", "", at_ns, (from_array("IN", "FP32", np.zeros((rows, 4))),)))
+    recorder.close()
+    done = loadgen("tune", "-m", "m", "-u", server.http, "--input-data", "traffic", "--try", "max-batch-size=2,8")
+    assert done.code == 99 and "max-batch-size=2 is too small: a request needs 4" in done.err
 
 
 def test_an_error_restores_the_config(loadgen, server, tmp_path):

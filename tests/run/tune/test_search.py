@@ -93,6 +93,13 @@ def test_of_equal_throughputs_the_lower_latency_wins():
     assert [(gain.metric, gain.verdict) for gain in tuning.gains] == [("throughput", "same"), ("mean", "improved")]
 
 
+def test_the_runs_that_compare_a_percentile_are_long_enough_for_its_interval():
+    server = TunableServer(Cost(0.01, 0.02, 0.03), BATCHED | {"instances": 2, "queue-delay-us": 400_000})
+    tuning = tune(server, "max-batch-size=8", "dynamic-batching=on", percentile=95, budget_s=900).tuning
+    paced = [trial.paced for trial in tuning.trials if trial.paced]
+    assert paced and all(each.latency_us["p95"].high is not None for each in paced)
+
+
 def test_a_setting_of_try_takes_those_values_alone_and_the_others_are_searched():
     server = TunableServer(PAYS)
     assert recommended(tune(server, "instances=3,5")) == BATCHED | {"instances": 3}

@@ -33,7 +33,7 @@ def test_a_preferred_size_is_dropped_with_the_batch_size_that_held_it():
         (["a:instances=2", "a:instances=3"], 1, "gives instances twice"),
         (["b:queue-delay-us=5"], 1, "needs a dynamic batcher"),
         (["a:max-batch-size=4"], 1, "an ensemble that uses the model needs 8"),
-        (["a:max-batch-size=8"], 16, "-b needs 16"),
+        (["a:max-batch-size=8"], 16, "a request needs 16"),
         (["a:preferred-batch-size=9"], 1, "above the largest max-batch-size, 8"),
         (["a:dynamic-batching=off", "a:queue-delay-us=5"], 1, "no effect with dynamic-batching=off"),
     ],

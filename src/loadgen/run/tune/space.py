@@ -69,7 +69,7 @@ class _ModelSpace:
         if given.get(BATCHING) == (OFF,) and (unfit := sorted(given.keys() & _OF_THE_BATCHER)):
             raise LoadgenError(f"--try {unfit[0]} has no effect with dynamic-batching=off.\nLeave one out.")
         if (least := min(map(int, given.get(BATCH_SIZE, [self._least_rows])))) < self._least_rows:
-            cause = "-b" if request_rows > model.least_batch_size else "an ensemble that uses the model"
+            cause = "a request" if request_rows > model.least_batch_size else "an ensemble that uses the model"
             raise LoadgenError(f"--try max-batch-size={least} is too small: {cause} needs {self._least_rows}.")
         most = max(map(int, given.get(BATCH_SIZE, [model.settings.get(BATCH_SIZE, 0)])))
         if over := [size for each in given.get(PREFERRED, ()) for size in preferred_sizes(each) if size > most]:
