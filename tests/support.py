@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -182,6 +183,11 @@ class Triton:
     def regions(self, kind="system"):
         """The name, key, offset and byte_size of each registered region. The other kind is "cuda"."""
         return self.call(f"{kind}sharedmemory/status")
+
+
+def region_files(pid):
+    """The system regions of one loadgen process. Triton's own files hold a UUID, a part of which can equal the pid."""
+    return [path.name for path in Path("/dev/shm").iterdir() if re.match(rf"loadgen-[0-9a-f]+-{pid}-", path.name)]
 
 
 def with_needs(names, models):

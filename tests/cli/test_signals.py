@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.proxy import answered, finish, first_levels, http_proxy, over, refusal, saved, until
-from tests.support import echo
+from tests.support import echo, region_files
 
 SHARED = ("--shared-memory", "system")
 START, END = 1, 2  # Triton's flags of a sequence's requests.
@@ -36,10 +36,6 @@ def gone(pid):
 
 def regions_of(process, server):
     return [region["name"] for region in server.regions() if f"-{process.pid}-" in region["name"]]
-
-
-def files_of(process):
-    return list(Path("/dev/shm").glob(f"loadgen-*-{process.pid}-*"))
 
 
 class Gate:
@@ -70,7 +66,7 @@ def test_a_signal_closes_sequences_unregisters_and_writes_results(loadgen, trito
     assert level["attempts"] == len(records) - 1  # Less the probe.
     starts, ends = (Counter(each["correlation_id"] for each in records if each["flags"] & bit) for bit in (START, END))
     assert starts == ends and len(starts) == 4
-    assert regions_of(process, triton) == files_of(process) == []
+    assert regions_of(process, triton) == region_files(process.pid) == []
 
 
 def test_a_signal_during_start_up_ends_quietly_and_leaves_no_worker(loadgen, triton):
@@ -95,7 +91,7 @@ def test_a_signal_during_the_probe_waits_for_its_answer_and_unregisters(loadgen,
         gate.opened.set()
         outcome = finish(process)
     assert (outcome.code, outcome.err) == (143, "")
-    assert regions_of(process, triton) == files_of(process) == []
+    assert regions_of(process, triton) == region_files(process.pid) == []
 
 
 def test_a_signal_during_the_clean_up_does_not_cut_it_short(loadgen, triton):
@@ -148,7 +144,7 @@ def test_after_sigkill_levels_are_on_disk_and_the_next_run_removes_only_the_dead
     dead.wait()
     until(lambda: all(map(gone, children)))
     assert len(children) == 2 and saved(loadgen)["levels"][: len(levels)] == levels
-    assert files_of(dead) == [] and len(regions_of(dead, server)) == 2
+    assert region_files(dead.pid) == [] and len(regions_of(dead, server)) == 2
 
     assert loadgen("-m", "paced", *over("unary", server), *SHARED, "--request-count", 1).code == 0
     assert len(server.regions()) == len(regions_of(live, server)) == 2
@@ -165,7 +161,7 @@ def test_regions_of_a_run_that_was_killed_while_registering_go_with_the_next_run
         gate.opened.set()
         until(lambda: len(regions_of(process, triton)) == 2)
     assert loadgen("-m", "quick", "-u", triton.http, *SHARED, "--request-count", 1).code == 0
-    assert regions_of(process, triton) == files_of(process) == []
+    assert regions_of(process, triton) == region_files(process.pid) == []
 
 
 def test_closing_the_terminal_unregisters_and_writes_results(loadgen, triton):
@@ -185,7 +181,7 @@ def test_closing_the_terminal_unregisters_and_writes_results(loadgen, triton):
     os.close(window)
     assert process.wait(60) == 128 + signal.SIGHUP
     assert saved(loadgen)["levels"][0]["status"] == "interrupted"
-    assert regions_of(process, triton) == files_of(process) == []
+    assert regions_of(process, triton) == region_files(process.pid) == []
 
 
 def test_a_run_under_nohup_outlives_sighup(loadgen, triton):

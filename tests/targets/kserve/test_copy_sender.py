@@ -2,10 +2,8 @@
 
 import hashlib
 import json
-import re
 import signal
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +13,7 @@ from loadgen.memory import regions
 from loadgen.memory.layout import Slices
 from loadgen.plan import Endpoint, Plan
 from loadgen.targets.kserve.copy_sender import CopyingJob, CopySender
+from tests.support import region_files
 
 KINDS = ["system", pytest.param("cuda", marks=pytest.mark.gpu)]
 WAYS = {
@@ -36,8 +35,7 @@ def level_of(loadgen):
 
 
 def leftovers(triton, kind, pid):
-    held = [region["name"] for region in triton.regions(kind)] + [path.name for path in Path("/dev/shm").iterdir()]
-    return [name for name in held if re.match(rf"loadgen-[0-9a-f]+-{pid}-", name)]
+    return [region["name"] for region in triton.regions(kind) if f"-{pid}-" in region["name"]] + region_files(pid)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -10,7 +10,6 @@ import sys
 import time
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,7 +23,7 @@ from loadgen.plan import Data, Plan, Transport
 from loadgen.targets.kserve.control import Control
 from loadgen.targets.kserve.shared_memory import SharedMemory, output_sizes
 from tests.proxy import answered, finish, until
-from tests.support import DATATYPES, Model
+from tests.support import DATATYPES, Model, region_files
 from tests.targets.driving import CLIENTS, described, job_for, received, sample, send_rounds
 
 
@@ -36,7 +35,7 @@ def kind(request, triton, loadgen):
     yield request.param
     assert triton.regions(request.param) == before
     owners = [os.getpid(), *(process.pid for process in loadgen.started)]
-    assert [path for pid in owners for path in Path("/dev/shm").glob(f"loadgen-*-{pid}-*")] == []
+    assert [name for pid in owners for name in region_files(pid)] == []
 
 
 @pytest.mark.parametrize("client", CLIENTS)
