@@ -1,5 +1,6 @@
 """Fixtures around a real Triton, whose models are in tests/support.py, and the rules for GPU tests."""
 
+import gc
 import re
 import shutil
 import signal
@@ -39,6 +40,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("deep"):
+        gc.collect()  # An earlier test's finalizer would fail if the collector ran it at the recursion limit.
     if item.get_closest_marker("gpu"):
         try:
             import cupy

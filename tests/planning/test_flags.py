@@ -72,7 +72,7 @@ def test_each_listed_model_has_its_own_flags_over_the_shared_ones(plans):
         ('models = ["a", "b"]', r"\[\[models\]\]"),
         ('[[models]]\nmodel = "a"\nduration = 5', "holds for all models"),
         ('[[models]]\nmodel = "a"\nconcurrency-range = "1:4"', "one steady load"),
-        ("a = " + "[" * 5000, "not valid TOML"),
+        pytest.param("a = " + "[" * 5000, "not valid TOML", id="deep", marks=pytest.mark.deep),
         ("#" * (2 << 20), "more than 1,048,576 bytes"),
     ],
     ids=lambda value: repr(value)[:30],

@@ -63,7 +63,7 @@ def test_a_file_cut_anywhere_says_so(load):
         ("Concurrency,Inferences/Second\n1,2\n", "not a result file"),
         ('{"experiments": []}', "no 'format'"),
         ("[1]", "no 'format'"),
-        pytest.param("[" * 100_000, "not a result file", id="nested"),
+        pytest.param("[" * 100_000, "not a result file", id="nested", marks=pytest.mark.deep),
         ("{}".encode("utf-16"), "UTF-8"),
         ('{"format": 2, "levels": "anything"}', "format 2.*Upgrade"),
         ('{"format": 1}', "in its plan"),

@@ -353,7 +353,7 @@ def test_the_checksum_follows_the_prompts_and_their_lengths_alone(read):
         ('{"text": "a", "image": "in.jsonl"}', {}, "which is no PNG"),
         ('{"conversations": ["a"]}', {}, "has the turn 'a'"),
         ('{"custom_id": 1, "url": "/v1/embeddings", "body": {"input": "a"}}', {}, "Give that path with --endpoint"),
-        pytest.param("[" * 100_000, {}, "nests too deeply", id="deep"),
+        pytest.param("[" * 100_000, {}, "nests too deeply", id="deep", marks=pytest.mark.deep),
         ('"a"\n{"prompt": "b", "stream": true}', {}, 'has "stream": true'),
         ("question\na", {"name": "in.csv"}, "line 1 has no column of prompts"),
         ("prompt,n\na,1\nb,c,1", {"name": "in.csv"}, "line 3 is not valid CSV"),

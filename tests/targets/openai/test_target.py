@@ -224,7 +224,7 @@ def test_a_fault_fails_one_request_in_the_words_of_the_server(server, monkeypatc
         ("completions", b'{"error":"asleep"}', "an error: asleep"),
         ("completions", b"<p>Sign in</p>", "<p>Sign in</p>"),
         ("completions", b'{"choices":[{"text":"\xff"}]}', "cannot be read"),
-        pytest.param("completions", b'{"error":' + b"[" * 100_000, "cannot be read", id="deep"),
+        pytest.param("completions", b'{"error":' + b"[" * 100_000, "cannot be read", id="deep", marks=pytest.mark.deep),
     ],
 )
 def test_a_whole_reply_is_counted_or_refused(server, path, body, expected):
