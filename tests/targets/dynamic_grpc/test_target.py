@@ -1,11 +1,15 @@
 import base64
+import io
 import json
 import os
 import signal
+import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import uvloop
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -16,7 +20,7 @@ from loadgen.inputs.tensors import to_array
 from loadgen.planning.flags import Flags
 from loadgen.planning.plans import make_plans
 from loadgen.targets.base import RefusedError
-from loadgen.targets.dynamic_grpc.generator import split_messages
+from loadgen.targets.dynamic_grpc.generator import run_generator, split_messages
 from tests.targets.dynamic_grpc.server import PROTO, SERVICE, descriptor_set, generator, word, words_server
 from tests.targets.grpc_server import first_reply, plan_of
 
@@ -88,6 +92,29 @@ def test_a_generator_needs_no_definition_and_no_extra(monkeypatch, compression):
         for more in ("", f"--proto {PROTO}"):
             with pytest.raises(LoadgenError, match=r"pip install '\.\[proto\]'"):
                 first_reply(f"{line(server, 'Say', {'message': {}})} {more}")
+
+
+@pytest.mark.parametrize("command", ["echo a", "exit 3", "sleep 60"])
+def test_a_generators_pipe_is_closed_once(monkeypatch, command):
+    """A second close would hit whichever file had been given the descriptor's number since the first."""
+    was_open, popen = [], subprocess.Popen
+
+    class Pipe(io.FileIO):
+        def close(self):
+            if not self.closed:
+                was_open.append(Path(f"/proc/self/fd/{self.fileno()}").exists())
+            super().close()
+
+    def start(*arguments, **options):
+        process = popen(*arguments, **options)
+        with process.stdout as original:
+            process.stdout = Pipe(os.dup(original.fileno()))
+        return process
+
+    monkeypatch.setattr(subprocess, "Popen", start)
+    with suppress(LoadgenError):
+        uvloop.run(run_generator(command, 0.5))
+    assert was_open == [True]
 
 
 def test_a_generators_command_reaches_no_export(server, loadgen):

@@ -22,12 +22,11 @@ async def run_generator(command: str, timeout_s: float) -> bytes:
         process = subprocess.Popen(command, shell=True, stdout=subprocess.PIPE, start_new_session=True)
     except OSError as error:
         raise LoadgenError(f"the message_generator cannot start: {error.strerror}.") from None
-    reader, output, pipe, code = asyncio.StreamReader(), bytearray(), None, None
+    assert process.stdout is not None
+    output, code = bytearray(), None
     try:
         async with asyncio.timeout(timeout_s):
-            loop = asyncio.get_running_loop()
-            pipe, _ = await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), process.stdout)
-            while piece := await reader.read(1 << 20):
+            while piece := await _read_pipe(process.stdout.fileno()):
                 output += piece
                 if len(output) > limits.REQUEST_BYTES:
                     raise LoadgenError(
@@ -45,12 +44,22 @@ async def run_generator(command: str, timeout_s: float) -> bytes:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-        if pipe is not None:
-            pipe.close()
+        process.stdout.close()
     if code:
         how = f"exit code {code}" if code > 0 else f"signal {-code}"
         raise LoadgenError(f"the message_generator ended with {how}.\nRun it by itself in this folder, to see why.")
     return bytes(output)
+
+
+async def _read_pipe(descriptor: int) -> bytes:
+    """uvloop's pipe transport closes its descriptor twice, and by the second time another file may have the number."""
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(descriptor, readable.set)
+    try:
+        await readable.wait()
+    finally:
+        loop.remove_reader(descriptor)
+    return os.read(descriptor, 1 << 20)
 
 
 def split_messages(output: bytes) -> tuple[list[bytes], int]:
