@@ -153,13 +153,21 @@ def test_after_sigkill_levels_are_on_disk_and_the_next_run_removes_only_the_dead
 
 
 def test_regions_of_a_run_that_was_killed_while_registering_go_with_the_next_run(loadgen, triton):
-    with http_proxy(triton.http, gate := Gate("-outputs/register")) as address:
+    gate = Gate("-outputs/register")
+
+    def hold_the_reply(request):
+        reply = request.forward()  # Before the kill, after which any other run on this host may remove the file.
+        gate(request)
+        return reply
+
+    with http_proxy(triton.http, hold_the_reply) as address:
         process = loadgen.start("-m", "quick", "-u", address, *SHARED)
         until(gate.reached.is_set, process)
+        assert len(region_files(process.pid)) == 1
         process.kill()
         process.wait()
         gate.opened.set()
-        until(lambda: len(regions_of(process, triton)) == 2)
+    assert len(regions_of(process, triton)) == 2
     assert loadgen("-m", "quick", "-u", triton.http, *SHARED, "--request-count", 1).code == 0
     assert regions_of(process, triton) == region_files(process.pid) == []
 
